@@ -1,0 +1,124 @@
+"""Sizes, durations and names, as people write and read them."""
+
+import math
+import re
+from typing import NamedTuple
+
+from leased.errors import BadInput
+
+MIB = 2**20
+GIB = 2**30
+MAX_BYTES = 2**50
+MAX_SECONDS = 10 * 365 * 86400
+MAX_NAME_LENGTH = 1024
+MAX_CARDS = 64
+
+_MAX_TEXT = 64
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])i?b?|(b|%))", re.ASCII)
+_SECONDS_IN = {
+    spelling: seconds
+    for seconds, spellings in {
+        0.001: "ms",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+        604800: "w week weeks",
+    }.items()
+    for spelling in spellings.split()
+}
+_DURATION_PART = re.compile(rf"{_NUMBER}\s*([a-z]+)\s*", re.ASCII)
+
+
+class Size(NamedTuple):
+    """So many bytes, or a fraction of whichever card is used."""
+
+    bytes: int = 0
+    fraction: float = 0.0
+
+    def on(self, capacity_bytes: int) -> int:
+        return self.bytes or int(self.fraction * capacity_bytes)
+
+    def __str__(self) -> str:
+        return f"{self.fraction * 100:g}%" if self.fraction else format_size(self.bytes)
+
+
+def parse_size(value: object) -> Size:
+    """Read `10GiB`, `0.6 gb`, `512Mi` or `50%`. Units are binary whatever their spelling."""
+    text = _clean(value, "size")
+    match = _SIZE.fullmatch(text)
+    if not match:
+        raise BadInput(f"{value!r} is not a size: {_advice(text, 'GiB', '10GiB, 512MiB or 50%')}")
+    number = float(match[1])
+    if match[3] == "%":
+        if not 0 < number <= 100:
+            raise BadInput(f"{value!r} is not a share of a card: write above 0% and up to 100%")
+        return Size(fraction=number / 100)
+    size_bytes = math.ceil(number * 1024 ** "bkmgt".index(match[2] or "b"))
+    if size_bytes > MAX_BYTES:
+        raise BadInput(f"{value!r} is larger than any GPU: check the unit")
+    return Size(size_bytes)
+
+
+def parse_duration(value: object) -> float:
+    """Read `90s`, `10 min`, `1h30m` or `7d`, as seconds."""
+    text = _clean(value, "duration")
+    parts = _DURATION_PART.findall(text)
+    if not parts or _DURATION_PART.sub("", text) or any(u not in _SECONDS_IN for _, u in parts):
+        raise BadInput(f"{value!r} is not a duration: {_advice(text, 's', '90s, 10m, 1h or 7d')}")
+    seconds = sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
+    if seconds > MAX_SECONDS:
+        raise BadInput(f"{value!r} is over ten years: check the unit")
+    return seconds
+
+
+def _clean(value: object, kind: str) -> str:
+    text = " ".join(str(value).split()).lower()
+    if len(text) > _MAX_TEXT:
+        raise BadInput(f"{text[:20]!r}... is not a {kind}: it is over {_MAX_TEXT} characters long")
+    return text
+
+
+def _advice(text: str, unit: str, examples: str) -> str:
+    if re.fullmatch(_NUMBER, text, re.ASCII):
+        return f"add a unit, as in {text}{unit}"
+    if re.match(r"\d+,\d", text):
+        return f"write it without a comma, as in 1.5{unit} or 1500{unit}"
+    return f"write it like {examples}"
+
+
+def format_size(size_bytes: float) -> str:
+    if abs(size_bytes) < GIB:
+        return f"{size_bytes / MIB:.0f} MiB"
+    return f"{size_bytes / GIB:.1f}".removesuffix(".0") + " GiB"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f}".removesuffix(".0") + "s"
+    for unit, length, limit in (("s", 1, 120), ("m", 60, 3600), ("h", 3600, 172800)):
+        if seconds < limit:
+            return f"{seconds / length:.{unit == 'h':d}f}".removesuffix(".0") + unit
+    return f"{seconds / 86400:.1f}".removesuffix(".0") + "d"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Escape whatever could drive a terminal or forge a line of a log."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def wire_name(text: str) -> str:
+    """A printable name within the daemon's limit. Long names that differ stay different."""
+    text = printable(text)
+    if len(text) <= MAX_NAME_LENGTH:
+        return text
+    import hashlib  # rarely needed, and slow to load
+
+    return f"{text[: MAX_NAME_LENGTH - 20]}...{hashlib.sha256(text.encode()).hexdigest()[:16]}"
