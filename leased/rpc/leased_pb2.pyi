@@ -100,7 +100,7 @@ class HelloCall(_message.Message):
     def __init__(self, observer: bool = ..., key: _Optional[str] = ..., project: _Optional[str] = ..., job_id: _Optional[str] = ..., job_name: _Optional[str] = ..., priority: _Optional[int] = ..., cards: _Optional[_Iterable[str]] = ..., default: _Optional[_Union[Demand, _Mapping]] = ..., parent: _Optional[int] = ..., supervisor: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("version", "token", "tenant", "order", "cards", "simulated", "shared")
+    __slots__ = ("version", "token", "tenant", "order", "cards", "simulated", "shared", "sees_caller")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
@@ -108,6 +108,7 @@ class Welcome(_message.Message):
     CARDS_FIELD_NUMBER: _ClassVar[int]
     SIMULATED_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
+    SEES_CALLER_FIELD_NUMBER: _ClassVar[int]
     version: str
     token: str
     tenant: int
@@ -115,7 +116,8 @@ class Welcome(_message.Message):
     cards: _containers.RepeatedCompositeFieldContainer[Card]
     simulated: bool
     shared: Grant
-    def __init__(self, version: _Optional[str] = ..., token: _Optional[str] = ..., tenant: _Optional[int] = ..., order: _Optional[_Iterable[str]] = ..., cards: _Optional[_Iterable[_Union[Card, _Mapping]]] = ..., simulated: bool = ..., shared: _Optional[_Union[Grant, _Mapping]] = ...) -> None: ...
+    sees_caller: bool
+    def __init__(self, version: _Optional[str] = ..., token: _Optional[str] = ..., tenant: _Optional[int] = ..., order: _Optional[_Iterable[str]] = ..., cards: _Optional[_Iterable[_Union[Card, _Mapping]]] = ..., simulated: bool = ..., shared: _Optional[_Union[Grant, _Mapping]] = ..., sees_caller: bool = ...) -> None: ...
 
 class Demand(_message.Message):
     __slots__ = ("memory_bytes", "memory_fraction", "count", "exclusive", "all_cards", "alone")
@@ -190,7 +192,7 @@ class Fixture(_message.Message):
     def __init__(self, name: _Optional[str] = ..., bytes: _Optional[_Mapping[str, int]] = ..., costly: bool = ...) -> None: ...
 
 class AcquireCall(_message.Message):
-    __slots__ = ("sequence", "name", "demand", "timeout_seconds", "waited_seconds", "pinned_order", "held", "live", "fixtures", "capped", "from_plan", "startup", "shed")
+    __slots__ = ("sequence", "name", "demand", "timeout_seconds", "waited_seconds", "pinned_order", "held", "live", "fixtures", "capped", "from_plan", "startup", "sheds", "shed")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     DEMAND_FIELD_NUMBER: _ClassVar[int]
@@ -203,6 +205,7 @@ class AcquireCall(_message.Message):
     CAPPED_FIELD_NUMBER: _ClassVar[int]
     FROM_PLAN_FIELD_NUMBER: _ClassVar[int]
     STARTUP_FIELD_NUMBER: _ClassVar[int]
+    SHEDS_FIELD_NUMBER: _ClassVar[int]
     SHED_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     name: str
@@ -216,8 +219,9 @@ class AcquireCall(_message.Message):
     capped: bool
     from_plan: bool
     startup: bool
+    sheds: bool
     shed: int
-    def __init__(self, sequence: _Optional[int] = ..., name: _Optional[str] = ..., demand: _Optional[_Union[Demand, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., waited_seconds: _Optional[float] = ..., pinned_order: _Optional[_Iterable[str]] = ..., held: _Optional[_Iterable[_Union[Held, _Mapping]]] = ..., live: _Optional[_Iterable[_Union[Fixture, _Mapping]]] = ..., fixtures: _Optional[_Iterable[str]] = ..., capped: bool = ..., from_plan: bool = ..., startup: bool = ..., shed: _Optional[int] = ...) -> None: ...
+    def __init__(self, sequence: _Optional[int] = ..., name: _Optional[str] = ..., demand: _Optional[_Union[Demand, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., waited_seconds: _Optional[float] = ..., pinned_order: _Optional[_Iterable[str]] = ..., held: _Optional[_Iterable[_Union[Held, _Mapping]]] = ..., live: _Optional[_Iterable[_Union[Fixture, _Mapping]]] = ..., fixtures: _Optional[_Iterable[str]] = ..., capped: bool = ..., from_plan: bool = ..., startup: bool = ..., sheds: bool = ..., shed: _Optional[int] = ...) -> None: ...
 
 class Waiting(_message.Message):
     __slots__ = ("message",)

@@ -1,0 +1,100 @@
+"""A wait or a refusal in words, with the holders' names."""
+
+from leased.core import accounting, placement
+from leased.core.model import FRESH_SECONDS, Card, Holding, Request, State, Tenant
+from leased.core.needs import STARTUP, Need, Option
+from leased.units import format_duration, format_size, plural
+
+HOLDERS_NAMED = 6
+
+
+def title(name: str) -> str:
+    return "(collection)" if name == STARTUP else name
+
+
+def wish(need: Need) -> str:
+    cards = plural(need.count, "card")
+    if need.alone:
+        return f"{cards} free of other jobs"
+    if need.exclusive:
+        return f"{cards} to itself" + (f" with {need.memory}" if any(need.memory) else "")
+    if not any(need.memory):
+        return f"a context on {cards}"
+    return f"{cards} with {need.memory}" + (" each" if need.count > 1 else "")
+
+
+def waited(state: State, request: Request, now: float, verb: str = "has waited") -> str:
+    elapsed = format_duration(now - request.arrived_at)
+    if not request.options:
+        return f"A worker {verb} {elapsed} for {request.blocked.value}."
+    test, need = request.options[0]
+    opening = f"{title(test.name)} {verb} {elapsed} for {wish(need)}"
+    return f"{opening}, behind {request.blocked.value}.\n{cards(state, request, now)}"
+
+
+def deadlocked(state: State, request: Request, now: float) -> str:
+    test, need = request.options[0]
+    return (
+        f"{title(test.name)} needs {wish(need)}, but the jobs that hold the memory wait too, "
+        f"and none can free more.\n{cards(state, request, now)}\n"
+        "Declare the sizes of the largest tests, so that fewer jobs start at once, "
+        "or run fewer workers."
+    )
+
+
+def too_big(state: State, tenant: Tenant, option: Option) -> str:
+    test, need = option
+    sizes = ", ".join(_size_of(state.cards[uuid]) for uuid in tenant.order)
+    return (
+        f"{title(test.name)} needs {wish(need)}, and this job can use "
+        f"{plural(len(tenant.order), 'card')} ({sizes}). Ask for less, or use a larger host."
+    )
+
+
+def _size_of(card: Card) -> str:
+    return "size unknown" if card.unmetered else format_size(card.capacity_bytes)
+
+
+def out_of_reach(state: State, tenant: Tenant, option: Option) -> str:
+    test, need = option
+    lost = [str(state.cards[uuid].index) for uuid in tenant.order if state.cards[uuid].lost]
+    if lost:
+        cause = f"card {', '.join(lost)} is lost. See `leasectl doctor`, and run the job again"
+    else:
+        cause = (
+            "its process started CUDA on a smaller card before that was known. "
+            "The next run will start on a larger one"
+        )
+    return f"{title(test.name)} needs {wish(need)}, but {cause}."
+
+
+def cards(state: State, request: Request, now: float) -> str:
+    possible = placement.candidates(state, request.tenant, request.options[0][1])
+    ordered = sorted(possible, key=lambda card: card.index)
+    return "\n".join(f"  card {card.index}: {_card(state, card, now)}" for card in ordered)
+
+
+def _card(state: State, card: Card, now: float) -> str:
+    if card.drained_by:
+        return f"drained by {card.drained_by}"
+    if now - card.sampled_at > FRESH_SECONDS:
+        return "the driver does not answer"
+    room = accounting.room_on(state, card)
+    holdings = [h for h in card.holdings.values() if h.charged_bytes or h.lease]
+    holdings.sort(key=lambda holding: -holding.charged_bytes)
+    parts = [] if card.unmetered else [f"{format_size(max(room.free_bytes, 0))} free"]
+    parts += [_holder(holding, now) for holding in holdings[:HOLDERS_NAMED]]
+    if len(holdings) > HOLDERS_NAMED:
+        parts.append(f"{len(holdings) - HOLDERS_NAMED} more")
+    if room.outside_bytes > state.headroom_bytes // 2:
+        parts.append(f"{format_size(room.outside_bytes)} used outside any lease")
+    return "; ".join(parts)
+
+
+def _holder(holding: Holding, now: float) -> str:
+    tenant, lease = holding.tenant, holding.lease
+    who = f"{tenant.job.name} ({tenant.user}, pid {tenant.pid})"
+    size = format_size(holding.charged_bytes)
+    if lease:
+        return f"{size} held for {format_duration(now - lease.granted_at)} by {who} {title(lease.name)}"
+    return f"{size} {'left behind' if tenant.gone else 'kept'} by {who}"

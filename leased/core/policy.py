@@ -1,0 +1,195 @@
+"""Who goes next.
+
+Waiters are served by priority, then age. The first that does not fit reserves its cards, and
+later ones pass it only if they will not delay it. A worker that offers a choice of tests gets
+the longest that fits now.
+"""
+
+import math
+from dataclasses import dataclass
+
+from leased.core import accounting, deadlock, placement
+from leased.core.accounting import Room
+from leased.core.model import FRESH_SECONDS, Blocked, Card, Request, State, Tenant
+from leased.core.needs import STARTUP, Need, Option, Test
+
+
+@dataclass(slots=True)
+class Reservation:
+    starts_at: float  # infinite if a running lease's length is unknown
+    spare_bytes: float  # what others may hold on the card even then
+    for_residents: bool = False
+
+
+@dataclass(slots=True)
+class Choice:
+    test: Test
+    need: Need
+    cards: list[Card]
+
+
+def ranked(state: State, request: Request, options: list[Option]) -> list[Option]:
+    """Best first. Long and large tests lead, so that a run does not end on one of them."""
+    tenant = request.tenant
+    card = state.cards[tenant.order[0]]
+    # While such a test is left, not all the job's workers can be admitted. So it cannot wait.
+    crowding = state.usable_bytes(card) - len(tenant.job.tenants) * tenant.project.context_bytes
+    workers = (t.request for t in tenant.job.tenants.values() if t.request)
+    if not card.unmetered and min(workers, key=lambda other: other.id) is request:
+        large = [o for o in options if o[1].memory.on(card.capacity_bytes) > max(crowding, 0)]
+        options = large or options
+
+    def merit(option: Option) -> tuple[float, float]:
+        need = option[1]
+        share = (
+            1
+            if need.exclusive
+            else need.memory.on(card.capacity_bytes) / (card.capacity_bytes or 1)
+        )
+        seconds = 1 if need.seconds is None else need.seconds
+        return seconds * need.count * (share + 0.25), -(option[0].index or 0)
+
+    return sorted(options, key=merit, reverse=True)
+
+
+class Round:
+    """One pass over the queue, in order. Reservations last for the pass."""
+
+    def __init__(self, state: State, now: float) -> None:
+        self.state, self.now = state, now
+        self.rooms = {uuid: accounting.room_on(state, card) for uuid, card in state.cards.items()}
+        self.reservations: dict[str, Reservation] = {}
+
+    def recount(self, cards: list[Card]) -> None:
+        for card in cards:
+            self.rooms[card.uuid] = accounting.room_on(self.state, card)
+
+    def choose(self, request: Request, by_force: bool = False) -> Choice | None:
+        """What to grant now, if anything. `by_force` asks only whether it fits."""
+        tenant = request.tenant
+        reasons = []
+        for test, need in request.options:
+            if need.count == 0:
+                return Choice(test, need, [])
+            possible = placement.candidates(self.state, tenant, need)
+            obstacles = [self._obstacle(request, card, test, need, by_force) for card in possible]
+            if Blocked.SAMPLE in obstacles:  # moments away: do not settle for another card or test
+                reasons = [Blocked.SAMPLE]
+                break
+            open_ = [card for card, found in zip(possible, obstacles, strict=True) if not found]
+            while cards := placement.choose(tenant, need, possible, open_):
+                if by_force or deadlock.may_admit(self.state, self.rooms, tenant, need, cards):
+                    self._use_spare(tenant, Choice(test, need, cards))
+                    return Choice(test, need, cards)
+                obstacles.insert(0, Blocked.ADMISSION)
+                open_.remove(cards[0])
+            found = [obstacle for obstacle in obstacles if obstacle]
+            reasons.append(next((o for o in found if o is not Blocked.DRAINED), Blocked.DRAINED))
+        request.blocked = reasons[0]
+        if request.blocked in (Blocked.MEMORY, Blocked.SAMPLE, Blocked.TURN):
+            self._reserve(request)
+        return None
+
+    def _obstacle(
+        self, request: Request, card: Card, test: Test, need: Need, by_force: bool
+    ) -> Blocked | None:
+        if card.drained_by:
+            return Blocked.DRAINED
+        if self.now - max(card.sampled_at, request.sample_after) > FRESH_SECONDS:
+            return Blocked.DRIVER
+        tenant, room = request.tenant, self.rooms[card.uuid]
+        own = tenant.holdings.get(card.uuid)
+        stale = card.sampled_at < max(request.sample_after, self.now - FRESH_SECONDS)
+        if stale or self.now < self.state.frozen_until or (own and own.lease):
+            return Blocked.SAMPLE
+        wanted = accounting.wanted_bytes(self.state, tenant, card, test, need)
+        extra = wanted - (own.charged_bytes if own else 0)
+        exclusive = accounting.is_exclusive(self.state, card, need, wanted)
+        if room.exclusive or (exclusive and (room.leases or self.now < card.lingering_until)):
+            return Blocked.MEMORY
+        if not card.unmetered:
+            if extra > room.free_bytes:
+                return Blocked.MEMORY
+            if need.alone and not accounting.is_alone(tenant, room, self.now):
+                return Blocked.MEMORY
+        reservation = self.reservations.get(card.uuid)
+        if reservation and not by_force and not self._may_pass(reservation, tenant, need, extra):
+            return Blocked.TURN
+        return None
+
+    def _may_pass(self, reservation: Reservation, tenant: Tenant, need: Need, extra: int) -> bool:
+        if reservation.for_residents:  # those must run on to their end, and no new ones come
+            return tenant.has_residents()
+        if not need.exclusive and extra <= reservation.spare_bytes:
+            return True
+        return self._ends_before(reservation, need)
+
+    def _ends_before(self, reservation: Reservation, need: Need) -> bool:
+        ends_at = math.inf if need.seconds is None else self.now + need.seconds
+        return ends_at <= reservation.starts_at < math.inf
+
+    def _use_spare(self, tenant: Tenant, choice: Choice) -> None:
+        for card in choice.cards:
+            reservation = self.reservations.get(card.uuid)
+            if reservation and not self._ends_before(reservation, choice.need):
+                wanted = accounting.wanted_bytes(self.state, tenant, card, choice.test, choice.need)
+                reservation.spare_bytes -= wanted - accounting.charged_bytes(tenant, card)
+
+    def _reserve(self, request: Request) -> None:
+        tenant, (test, need) = request.tenant, request.options[0]
+        if len(self.reservations) == len(self.rooms) or (
+            test.name == STARTUP and need.source == "default"
+        ):
+            return
+        possible = placement.candidates(self.state, tenant, need)
+        outlooks = {
+            card: outlook
+            for card in possible
+            if not card.drained_by
+            and card.uuid not in self.reservations
+            and (outlook := self.outlook(tenant, card, test, need))
+        }
+        soonest = sorted(outlooks, key=lambda c: (outlooks[c].for_residents, outlooks[c].starts_at))
+        cards = placement.choose(tenant, need, possible, soonest)
+        if request.blocked is Blocked.MEMORY:
+            if any(outlooks[card].for_residents for card in cards):
+                request.blocked = Blocked.RESIDENTS
+            elif not cards and not any(card.uuid in self.reservations for card in possible):
+                request.blocked = Blocked.OUTSIDE
+        starts_at = max((outlooks[card].starts_at for card in cards), default=0)
+        for card in cards:
+            outlooks[card].starts_at = starts_at
+            self.reservations[card.uuid] = outlooks[card]
+
+    def outlook(self, tenant: Tenant, card: Card, test: Test, need: Need) -> Reservation | None:
+        """When the card will have room. None if that is up to nobody whom leased can hold back."""
+        room: Room = self.rooms[card.uuid]
+        wanted = accounting.wanted_bytes(self.state, tenant, card, test, need)
+        exclusive = accounting.is_exclusive(self.state, card, need, wanted)
+        spare = room.free_bytes - wanted + accounting.charged_bytes(tenant, card)
+        others = [holding for holding in card.holdings.values() if holding.tenant is not tenant]
+        running = sorted(
+            ((holding.lease, holding) for holding in others if holding.lease),
+            key=lambda pair: (pair[0].expected_end, pair[0].id),
+        )
+        starts_at = self.now
+        for lease, holding in running:
+            if spare >= 0 and not exclusive and not room.exclusive:
+                break
+            stays = accounting.context_bytes(holding.tenant, card) + lease.need.fixture_bytes
+            spare += max(holding.charged_bytes - stays - lease.watches[card.uuid].kept_bytes, 0)
+            starts_at = max(starts_at, lease.expected_end)
+        active = [h for h in others if h.charged_bytes and not h.tenant.is_dormant(self.now)]
+        if need.alone and active:
+            return Reservation(math.inf, 0, for_residents=True)
+        if need.alone and not accounting.is_alone(tenant, room, self.now):
+            return None
+        if spare >= 0 or card.unmetered:
+            return Reservation(starts_at, -math.inf if exclusive else spare)
+        unnamed = card.unlisted_bytes if running or self.now < card.lingering_until else 0
+        if spare + unnamed >= 0:  # probably the running leases' own memory, counted twice
+            return Reservation(starts_at, -math.inf)
+        held = sum(holding.charged_bytes for holding in active)
+        if room.free_bytes + held + unnamed >= wanted - accounting.charged_bytes(tenant, card):
+            return Reservation(math.inf, 0, for_residents=True)
+        return None

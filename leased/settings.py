@@ -1,0 +1,104 @@
+"""The daemon's config file and options. `leasectl doctor` checks it too."""
+
+import difflib
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from leased.errors import BadInput
+from leased.units import MIB, parse_duration, parse_size
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+HOST_CONFIG = Path("/etc/leased/config.toml")
+MAX_CONFIG_BYTES = MIB
+
+
+@dataclass(frozen=True)
+class Settings:
+    cards: tuple[str, ...] = ()  # indexes or UUIDs; none means all
+    headroom_bytes: int = 256 * MIB
+    history_seconds: float = 30 * 86400
+    multi_gpu_environment: dict[str, str] = field(default_factory=dict)
+
+
+def load_settings(path: Path | None) -> Settings:
+    if path is None and not HOST_CONFIG.exists():
+        return Settings()
+    path = path or HOST_CONFIG
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise BadInput(f"{path} is over 1 MiB, so it is not a config file")
+        table = tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise BadInput(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise BadInput(f'{path} is not TOML: {error}. Text needs quotes, as in "1GiB"') from None
+    values = {}
+    for key, value in table.items():
+        known = key.strip().lower().replace("-", "_")
+        if known not in _KEYS:
+            close = difflib.get_close_matches(known, _KEYS, n=1)
+            hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(_KEYS)}"
+            raise BadInput(f"{path}: unknown key {key!r}: {hint}")
+        name, parse = _KEYS[known]
+        if name in values:
+            raise BadInput(f"{path}: {known} is set twice")
+        try:
+            values[name] = parse(value)
+        except BadInput as error:
+            raise BadInput(f"{path}: {key}: {error}") from None
+    return Settings(**values)
+
+
+def parse_address(text: str) -> tuple[str, int]:
+    host, colon, port = text.strip().rpartition(":")
+    if not (colon and host and port.isdecimal() and 0 < int(port) < 65536):
+        raise BadInput(f"--metrics {text!r} is not an address: write it like 127.0.0.1:9835")
+    return host.strip("[]"), int(port)
+
+
+def _cards(value: Any) -> tuple[str, ...]:
+    if not (isinstance(value, list) and value and all(type(v) in (int, str) for v in value)):
+        raise BadInput('write a list of indexes or UUIDs, as in [0, 1] or ["GPU-5e0d..."]')
+    return tuple(str(card) for card in value)
+
+
+def _headroom(value: Any) -> int:
+    size = parse_size(value)
+    if size.fraction:
+        raise BadInput("write bytes and not a share, as in 256MiB")
+    return size.bytes
+
+
+def _environment(value: Any) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise BadInput('write a table, with lines such as NCCL_P2P_DISABLE = "1"')
+    for name, text in value.items():
+        if name.lower() in _KEYS:
+            raise BadInput(f"{name} is inside this table: move it above the [table] line")
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise BadInput(f"{name!r} is not the name of a variable")
+        if name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "MASTER_PORT"):
+            raise BadInput(f"{name} is set by leased for each lease: remove it")
+        if type(text) not in (int, str) or "\0" in str(text):
+            raise BadInput(f'{name} needs text in quotes, as in "1"')
+    return {name: str(text) for name, text in value.items()}
+
+
+_KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "cards": ("cards", _cards),
+    "headroom": ("headroom_bytes", _headroom),
+    "history": ("history_seconds", parse_duration),
+    "multi_gpu_environment": ("multi_gpu_environment", _environment),
+}
