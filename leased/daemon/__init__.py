@@ -1,0 +1,1 @@
+"""The world around the scheduler: NVML, processes, sockets, SQLite, metrics and config."""

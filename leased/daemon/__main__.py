@@ -1,0 +1,3 @@
+from leased.daemon.main import main
+
+main(prog_name="leased")

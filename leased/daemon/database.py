@@ -1,0 +1,156 @@
+"""The SQLite file. Leasing goes on without it: a failure becomes a line in `status`."""
+
+import logging
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+from leased.errors import CannotStart
+
+log = logging.getLogger(__name__)
+
+# Only ever append to this. A file's user_version is the number that it has had applied.
+MIGRATIONS = [
+    """
+    CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+    CREATE TABLE tenants (id INTEGER PRIMARY KEY, identity TEXT NOT NULL, memento TEXT NOT NULL);
+    CREATE TABLE projects (
+        uid INTEGER, project TEXT, context_bytes INTEGER NOT NULL, largest_bytes INTEGER,
+        PRIMARY KEY (uid, project));
+    CREATE TABLE sizes (
+        uid INTEGER, project TEXT, name TEXT, peak_bytes TEXT NOT NULL, counts TEXT NOT NULL,
+        seconds REAL, fixture_bytes INTEGER NOT NULL, allocator_only INTEGER NOT NULL,
+        PRIMARY KEY (uid, project, name)) WITHOUT ROWID;
+    CREATE TABLE history (
+        id INTEGER PRIMARY KEY, ended REAL NOT NULL, seconds REAL NOT NULL, waited REAL NOT NULL,
+        uid INTEGER NOT NULL, project TEXT NOT NULL, job TEXT NOT NULL, name TEXT NOT NULL,
+        cards TEXT NOT NULL, count INTEGER NOT NULL, memory_bytes INTEGER NOT NULL,
+        peak_bytes INTEGER, declared INTEGER NOT NULL, overrun INTEGER NOT NULL,
+        outcome TEXT NOT NULL);
+    """,
+]
+RETRY_SECONDS = 2.0
+MAX_UNWRITTEN = 100_000
+
+Statement = tuple[str, Sequence[Any]]
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.damage = ""
+        self.failure = ""
+        self.replacements = 0
+        self._connection: sqlite3.Connection | None = None
+        self._unwritten: deque[Statement] = deque(maxlen=MAX_UNWRITTEN)
+        self._retry_at = 0.0
+        try:
+            self._connect()
+        except (sqlite3.Error, OSError) as error:
+            self._failed(error)
+
+    def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        try:
+            return self._connect().execute(sql, parameters).fetchall()
+        except (sqlite3.Error, OSError) as error:
+            self._failed(error)
+            return []
+
+    def write(self, sql: str, *parameters: Any) -> None:
+        """Takes effect at the next `commit`."""
+        self._unwritten.append((sql, parameters))
+
+    def commit(self) -> None:
+        """What cannot be written now is kept, and tried again."""
+        if self._unwritten and time.monotonic() >= self._retry_at and self.apply(self._unwritten):
+            self._unwritten.clear()
+
+    def apply(self, statements: Iterable[Statement]) -> bool:
+        """All of them now, or none."""
+        try:
+            with self._connect() as connection:
+                for sql, parameters in statements:
+                    connection.execute(sql, parameters)
+        except (sqlite3.Error, OSError) as error:
+            self._failed(error)
+            return False
+        self.failure = ""
+        return True
+
+    def close(self) -> None:
+        self._retry_at = 0
+        self.commit()
+        self._disconnect()
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._connection:
+            return self._connection
+        version = self._inspect() if self.path.exists() else 0
+        connection = sqlite3.connect(self.path, timeout=0.05)
+        try:
+            # A commit survives kill -9 without an fsync, and a power cut voids the leases anyway.
+            connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL")
+            if 0 < version < len(MIGRATIONS):
+                with closing(sqlite3.connect(f"{self.path}.v{version}")) as copy:
+                    connection.backup(copy)
+            for number, script in enumerate(MIGRATIONS[version:], version + 1):
+                connection.executescript(f"BEGIN; {script}; PRAGMA user_version={number}; COMMIT")
+        except BaseException:
+            connection.close()
+            raise
+        self._connection = connection
+        return connection
+
+    def _inspect(self) -> int:
+        with closing(open_read_only(self.path)) as connection:
+            version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+            if version > len(MIGRATIONS):
+                raise CannotStart(
+                    f"{self.path} was written by a newer leased (format {version}; this one reads "
+                    f"up to {len(MIGRATIONS)}). Upgrade leased, or choose another --state-dir."
+                )
+            if connection.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
+                raise sqlite3.DatabaseError("it fails SQLite's check")
+            if not version and connection.execute("SELECT 1 FROM sqlite_master").fetchone():
+                raise sqlite3.DatabaseError("it holds another program's tables")
+        return version
+
+    def _failed(self, error: Exception) -> None:
+        # SQLite reports corruption with the base class, and all else with a subclass.
+        if type(error) is sqlite3.DatabaseError:
+            with suppress(OSError):
+                return self._set_aside(error)
+        if not self.failure:
+            log.error("cannot use %s: %s", self.path, error)
+        self.failure = (
+            f"Cannot write {self.path} ({error}). Leasing goes on, but a restart now would forget "
+            "running leases and new sizes. Free some disk space, or check the folder's permissions."
+        )
+        self._retry_at = time.monotonic() + RETRY_SECONDS
+
+    def _set_aside(self, error: Exception) -> None:
+        self._disconnect()
+        kept = f"{self.path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{self.replacements}"
+        for suffix in ("-wal", "-shm"):
+            with suppress(FileNotFoundError):
+                Path(f"{self.path}{suffix}").rename(kept + suffix)
+        self.path.rename(kept)
+        self.replacements += 1
+        self.damage = (
+            f"The database was damaged ({error}), and is kept as {kept}. Sizes are being learned "
+            "again; `leasectl sizes import` restores an export."
+        )
+        log.error("%s", self.damage)
+
+
+def open_read_only(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)

@@ -1,0 +1,125 @@
+"""Prometheus metrics. Labels come from fixed lists and card numbers, never from clients."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, start_http_server
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from leased.core import events
+from leased.daemon.host import Host
+from leased.daemon.sampler import IDLE_SECONDS
+from leased.daemon.status import snapshot
+from leased.daemon.wire import OUTCOMES
+from leased.errors import CannotStart
+
+WAIT_BUCKETS = (0.01, 0.1, 1, 5, 15, 60, 300, 900, 1800, 3600)
+CARD_STATES = ("ok", "drained", "lost", "silent", "unmetered")
+REFUSALS = ("too_big", "timeout", "deadlock", "card_lost", "cancelled")
+# A test that usually takes a moment is not hung after ten moments.
+SHORTEST_USUAL_SECONDS = 30
+
+
+def serve_metrics(host: Host, address: str, port: int) -> None:
+    registry = CollectorRegistry()
+    registry.register(_Gauges(host))
+    waits = Histogram(
+        "leased_wait_seconds",
+        "Time from request to grant.",
+        ["gpus"],
+        buckets=WAIT_BUCKETS,
+        registry=registry,
+    )
+    ended = Counter("leased_leases", "Leases that have ended.", ["outcome"], registry=registry)
+    refusals = Counter("leased_refusals", "Requests refused.", ["cause"], registry=registry)
+    overruns = Counter(
+        "leased_overruns", "Leases that used more than their size.", registry=registry
+    )
+    for metric, values in (
+        (waits, ("single", "multi")),
+        (ended, (*OUTCOMES, "died")),
+        (refusals, REFUSALS),
+    ):
+        for value in values:
+            metric.labels(value)
+
+    def observe(action: events.Action) -> None:
+        match action:
+            case events.Grant(lease, False) if lease.cards and not lease.is_startup:
+                waits.labels("multi" if len(lease.cards) > 1 else "single").observe(
+                    lease.waited_seconds
+                )
+            case events.Finished(lease, outcome, usage) if not lease.is_startup:
+                ended.labels(outcome).inc(bool(lease.cards))
+                overruns.inc(bool(usage.overrun))
+            case events.Refuse(_, cause) if cause in REFUSALS:
+                refusals.labels(cause).inc()
+
+    host.observers.append(observe)
+    try:
+        start_http_server(port, address, registry)
+    except OSError as error:
+        raise CannotStart(
+            f"cannot serve metrics at {address}:{port}: {error}. Change --metrics."
+        ) from None
+
+
+class _Gauges(Collector):
+    def __init__(self, host: Host) -> None:
+        self._host, self._loop = host, asyncio.get_running_loop()
+
+    def collect(self) -> list[Metric]:
+        """Runs on the HTTP server's thread. The state is only ever read on the loop."""
+
+        async def read() -> list[Metric]:
+            return list(self._read())
+
+        return asyncio.run_coroutine_threadsafe(read(), self._loop).result(timeout=10)
+
+    def _read(self) -> Iterator[Metric]:
+        host, now = self._host, time.monotonic()
+        status = snapshot(host, fresh_after=now - 2 * IDLE_SECONDS)
+
+        def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"leased_{name}", text, labels=labels)
+
+        capacity = gauge("card_capacity_bytes", "Usable memory.", "card")
+        used = gauge("card_used_bytes", "Memory in use, as the driver sees it.", "card")
+        memory = gauge("card_memory_bytes", "Memory as leased accounts for it.", "card", "kind")
+        states = gauge("card_state", "1 for the state that the card is in.", "card", "state")
+        running = gauge("card_leases", "Running leases.", "card")
+        overdue = gauge(
+            "card_overdue_ratio", "The largest age of a lease over its usual length.", "card"
+        )
+        age = gauge("card_sample_age_seconds", "Time since the driver last answered.", "card")
+        for card in status["cards"]:
+            index = str(card["index"])
+            leases = [holder for holder in card["holders"] if holder["state"] == "running"]
+            ratios = [
+                lease["held_seconds"] / max(lease["usual_seconds"], SHORTEST_USUAL_SECONDS)
+                for lease in leases
+                if lease["usual_seconds"] is not None
+            ]
+            sampled_at = max(host.state.cards[card["uuid"]].sampled_at, host.started_at)
+            if card["capacity_bytes"]:
+                capacity.add_metric([index], card["capacity_bytes"])
+                used.add_metric([index], card["used_bytes"])
+                for kind in ("leased", "resident", "outside", "free"):
+                    memory.add_metric([index, kind], card[f"{kind}_bytes"])
+            for state in CARD_STATES:
+                states.add_metric([index, state], card["state"] == state)
+            running.add_metric([index], len(leases))
+            overdue.add_metric([index], max(ratios, default=0))
+            age.add_metric([index], now - sampled_at)
+        yield from (capacity, used, memory, states, running, overdue, age)
+        waits = [waiter["waited_seconds"] for waiter in status["waiting"]]
+        yield GaugeMetricFamily("leased_waiting", "Requests that wait.", len(waits))
+        yield GaugeMetricFamily(
+            "leased_longest_wait_seconds", "The oldest of them.", max(waits, default=0)
+        )
+        failing = bool(host.store.database.failure)
+        yield GaugeMetricFamily(
+            "leased_database_failing", "1 while state cannot be saved.", failing
+        )

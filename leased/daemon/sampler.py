@@ -1,0 +1,101 @@
+"""The one thread that talks to the driver, so that a hang there never stops the loop.
+
+A card's total takes microseconds to read and its list of processes milliseconds. So the total is
+polled fast, and the list is read when the total changes, on request, and now and then.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from leased.daemon.driver import CardInfo, CardIsLost, Driver, ReadFailed
+from leased.daemon.owners import GpuProcess, Owners
+
+POLL_SECONDS = 0.01
+LIST_SECONDS = 0.25
+IDLE_SECONDS = 2.0
+STEADY_TRIES = 3
+
+
+class Sample(NamedTuple):
+    card: str
+    began_at: float
+    used_bytes: int = 0
+    spike_bytes: int = 0
+    processes: tuple[GpuProcess, ...] = ()
+    lost: bool = False
+    error: str = ""
+
+
+class Sampler:
+    def __init__(self, driver: Driver, owners: Owners) -> None:
+        self.inventory: Future[list[CardInfo]] = Future()
+        self.busy_until = 0.0
+        self._driver, self._owners = driver, owners
+        self._cards: list[str] = []
+        self._deliver: Callable[[Sample], object] = lambda sample: None
+        self._wanted: set[str] = set()
+        self._wake = threading.Event()
+        self._latest: dict[str, Sample] = {}
+        threading.Thread(target=self._run, name="sampler", daemon=True).start()
+
+    def watch(self, cards: list[str], deliver: Callable[[Sample], object]) -> None:
+        self._deliver, self._cards = deliver, cards
+        self.request(cards)
+
+    def request(self, cards: list[str]) -> None:
+        self._wanted.update(cards)
+        self._wake.set()
+
+    def stay_busy(self, now: float) -> None:
+        was_idle = self.busy_until < now
+        self.busy_until = now + IDLE_SECONDS
+        if was_idle:
+            self._wake.set()
+
+    def _run(self) -> None:
+        try:
+            self.inventory.set_result(self._driver.discover())
+        except Exception as error:
+            self.inventory.set_exception(error)
+            return
+        while True:
+            busy = time.monotonic() < self.busy_until
+            self._wake.wait(POLL_SECONDS if busy else IDLE_SECONDS)
+            self._wake.clear()
+            for card in self._cards:
+                while self._wanted:  # somebody waits for these
+                    self._sample(self._wanted.pop(), force=True)
+                self._sample(card, force=False)
+
+    def _sample(self, card: str, force: bool) -> None:
+        began_at = time.monotonic()
+        latest = self._latest.get(card, Sample(card, -math.inf))
+        due = force or began_at - latest.began_at > LIST_SECONDS
+        if not due and (latest.lost or latest.error):
+            return
+        try:
+            used = self._driver.used_bytes(card)
+            if not due and used == latest.used_bytes:
+                return
+            sample = self._read(card, began_at, used)
+        except CardIsLost:
+            sample = Sample(card, began_at, lost=True)
+        except ReadFailed as error:
+            sample = Sample(card, began_at, error=str(error))
+        self._latest[card] = sample
+        self._deliver(sample)
+
+    def _read(self, card: str, began_at: float, used: int) -> Sample:
+        """The total and the list are read at different moments. Try for a pair that agrees."""
+        totals = [used]
+        for _ in range(STEADY_TRIES):
+            listed = self._driver.processes(card)
+            totals.append(self._driver.used_bytes(card))
+            if totals[-1] == totals[-2]:
+                break
+        processes = tuple(self._owners.identify(card, listed))
+        return Sample(card, began_at, max(totals[-2:]), max(totals), processes)

@@ -1,0 +1,1 @@
+"""The unit file, which `leasectl install` fills in."""
