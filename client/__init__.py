@@ -1,0 +1,12 @@
+"""Lease GPU memory from Python, or from pytest with `-p leased.client`.
+
+with leased.client.lease(memory="8GiB") as lease:
+    ...
+"""
+
+from leased.client.api import Lease, lease
+from leased.errors import LeasedError
+
+__all__ = ["Lease", "LeasedError", "lease"]
+
+pytest_plugins = ["leased.client.plugin"]

@@ -1,0 +1,128 @@
+"""A lease for a block of Python, and the object that describes one."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from leased.client import naming
+from leased.client.connection import Message
+from leased.client.demand import demand_of
+from leased.client.meter import Meter
+from leased.client.tenant import Tenant, Waiter, free_port, refusal_error
+from leased.errors import BadInput, Unreachable
+from leased.units import parse_duration, wire_name
+
+MODES = ("auto", "require", "off")
+PRIORITIES = {"low": -1, "normal": 0, "high": 1}
+
+# A process has one lease at a time: a nested block shares it, and another thread waits for it.
+_turn = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Lease:
+    """In this process, the leased cards are `cuda:0`, `cuda:1` and so on."""
+
+    cards: tuple[int, ...]  # as nvidia-smi numbers them on the host
+    uuids: tuple[str, ...]
+    memory_bytes: int  # on each card
+    waited_seconds: float
+    port: int  # a TCP port that no other lease has
+
+
+def describe(tenant: Tenant, grant: Message, waited_seconds: float, port: int) -> Lease:
+    numbers = tuple(tenant.card(uuid)["index"] for uuid in grant["cards"])
+    return Lease(numbers, tuple(grant["cards"]), grant["memory_bytes"], waited_seconds, port)
+
+
+@contextlib.contextmanager
+def lease(
+    memory: str | None = None,
+    *,
+    count: int | None = None,
+    exclusive: bool = False,
+    name: str | None = None,
+    timeout: str = "1h",
+) -> Iterator[Lease]:
+    """Wait for `memory` on each of `count` cards, and hold it for the block.
+
+    Without `memory`, the size is learned under `name`, which defaults to the calling line.
+    Raises `LeasedError` if there is no GPU or daemon, or the request is refused.
+    """
+    caller = sys._getframe(2)
+    name = name or f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+    with (
+        _turn,
+        holding(name, demand_of(memory, count, exclusive), parse_duration(timeout)) as block,
+    ):
+        yield block.lease
+
+
+@dataclass
+class Block:
+    lease: Lease
+    outcome: str = "passed"
+    overrun: str = ""
+
+
+class _MeteredWaiter(Waiter):
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+
+    def fields(self) -> Message:
+        return {"held": self._meter.held()}
+
+
+@contextlib.contextmanager
+def holding(
+    name: str,
+    demand: Message,
+    timeout_seconds: float,
+    *,
+    project: str = "",
+    priority: str = "normal",
+    for_child: bool = False,
+) -> Iterator[Block]:
+    """Behind `lease` and `leasectl run`."""
+    if demand.get("count") == 0:
+        raise BadInput("a lease needs at least one card: write a count of 1 or more")
+    mode = os.environ.get("LEASED_MODE", "").strip().lower() or "auto"
+    if mode not in MODES:
+        raise BadInput(f"LEASED_MODE: {mode!r} is not one of {', '.join(MODES)}")
+    if mode == "off":
+        yield Block(Lease((), (), 0, 0.0, free_port(0)))
+        return
+    hello = {
+        "project": wire_name(project) or naming.project_name(Path.cwd()),
+        "job_name": naming.job_name(),
+        "priority": PRIORITIES[priority],
+    }
+    with contextlib.closing(Tenant(hello, require=mode == "require")) as tenant:
+        if shared := tenant.welcome.get("shared"):
+            yield Block(describe(tenant, shared, 0.0, free_port(0)))
+            return
+        meter, began_at = Meter(tenant.cuda), time.monotonic()
+        call = {"name": wire_name(name), "demand": {"count": 1, **demand}}
+        kind, grant = tenant.acquire(call, timeout_seconds, _MeteredWaiter(meter))
+        if kind == "refusal":
+            raise refusal_error(grant)
+        port = free_port(tenant.enter(grant, only_leased=for_child))
+        block = Block(describe(tenant, grant, time.monotonic() - began_at, port))
+        meter.begin()
+        try:
+            yield block
+        except BaseException:
+            block.outcome = "failed"
+            raise
+        finally:
+            if os.getpid() == tenant.pid:
+                meter.hand_back()
+                # The work is done, and a daemon that has gone holds nothing against it.
+                with contextlib.suppress(Unreachable):
+                    usage = tenant.release(grant, block.outcome, activity=meter.activity({}))
+                    block.overrun = usage["overrun"]

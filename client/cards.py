@@ -1,0 +1,87 @@
+"""The cards as this process numbers them. A container sees only some, so the daemon gets UUIDs."""
+
+import os
+import subprocess
+import sys
+
+from leased.client import cuda
+from leased.client.environment import Environment
+from leased.errors import BadInput, NoDriver
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+ORDER = "CUDA_DEVICE_ORDER"
+PROBE_SECONDS = 60
+
+
+def hidden_by_user() -> bool:
+    return os.environ.get(VISIBLE, "0").strip().lower() in ("", "-1", "none", "nodevfiles")
+
+
+def probe() -> list[str]:
+    """Every card that CUDA would number here. A child asks, since asking starts CUDA."""
+    environment = {**os.environ, ORDER: "PCI_BUS_ID"}
+    if not _names_mig():
+        environment.pop(VISIBLE, None)
+    command = [sys.executable, "-S", cuda.__file__]
+    try:
+        done = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=PROBE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise NoDriver("CUDA hangs as it starts. See whether `nvidia-smi` hangs too.") from None
+    if done.returncode:
+        raise NoDriver(f"{done.stderr.strip()}. Check that `nvidia-smi` works.")
+    return [word for word in done.stdout.split() if word.startswith("GPU-")]
+
+
+def _names_mig() -> bool:
+    return "MIG-" in os.environ.get(VISIBLE, "")
+
+
+class Cards:
+    def __init__(self, local: list[str], environment: Environment, driver: cuda.Cuda) -> None:
+        self.local = local
+        self._environment, self._driver = environment, driver
+        self._written: str | None = None
+        self.allowed = self._named(os.environ[VISIBLE]) if VISIBLE in os.environ else local
+        if not self.allowed:
+            raise BadInput(
+                f"{VISIBLE}={os.environ[VISIBLE]!r} names none of this host's {len(local)} cards: "
+                "write indexes or UUIDs, as `nvidia-smi -L` shows them"
+            )
+
+    def _named(self, text: str) -> list[str]:
+        """As CUDA does, stop at the first name that is not a card."""
+        if _names_mig():
+            return self.local
+        named = []
+        for name in text.lower().replace(" ", "").split(","):
+            found = [
+                uuid
+                for number, uuid in enumerate(self.local)
+                if name == str(number) or (len(name) > 4 and uuid.lower().startswith(name))
+            ]
+            if not found:
+                break
+            named.append(found[0])
+        return list(dict.fromkeys(named))
+
+    def pinned(self) -> list[str] | None:
+        """The order, if CUDA or the suite has fixed it."""
+        started = self._driver.devices()
+        if started is not None:
+            return started
+        text = os.environ.get(VISIBLE, self._written)
+        chosen = text is not None and self._written is not None and text != self._written
+        return self._named(text or "") if chosen or _names_mig() else None
+
+    def show(self, order: list[str]) -> None:
+        """Make `order` this process's and its children's. A test may have cleared the variables."""
+        self._environment.set_default(ORDER, "PCI_BUS_ID")
+        if self.pinned() is not None and VISIBLE in os.environ:
+            return
+        self._written = ",".join(
+            str(self.local.index(uuid)) for uuid in order if uuid in self.local
+        )
+        self._environment.set(VISIBLE, self._written)
+        self._environment.set(ORDER, "PCI_BUS_ID")

@@ -1,0 +1,1 @@
+"""The `leasectl` command. Nothing here is ever imported by a test process."""

@@ -1,0 +1,185 @@
+"""`leasectl doctor`: each finding comes with its remedy."""
+
+import os
+import stat
+import textwrap
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pynvml
+
+from leased import __version__
+from leased.client.cli import output
+from leased.client.cli.remote import connect
+from leased.client.connection import Message
+from leased.errors import Denied, LeasedError
+from leased.processes import read_process
+from leased.rpc import paths
+from leased.settings import HOST_CONFIG, load_settings
+from leased.units import plural
+
+DRIVER_SECONDS = 10.0
+_STYLES = {"ok": "green", "warn": "yellow", "FAIL": "bold red"}
+
+
+class Finding(NamedTuple):
+    level: str
+    text: str
+    remedy: str = ""
+
+
+def examine() -> int:
+    console, failed = output.console(), False
+    for check in (_driver, _config, _socket, _daemon, _mps):
+        for finding in check():
+            failed |= finding.level == "FAIL"
+            lines = [
+                part
+                for text in finding[1:]
+                for part in textwrap.wrap(text, max(console.width - 6, 20), break_long_words=False)
+            ]
+            for number, text in enumerate(lines):
+                label = output.line(f"{'' if number else finding.level:<6}", _STYLES[finding.level])
+                console.print(label.append_text(output.line(text, "default")), soft_wrap=True)
+    return int(failed)
+
+
+def _driver() -> list[Finding]:
+    found: list[list[Finding]] = []
+    asker = threading.Thread(target=lambda: found.append(list(_ask_driver())), daemon=True)
+    asker.start()
+    asker.join(DRIVER_SECONDS)
+    return (
+        found[0]
+        if found
+        else [
+            Finding(
+                "FAIL",
+                "The driver does not answer.",
+                "Look in `dmesg` for Xid errors; a reboot may be needed.",
+            )
+        ]
+    )
+
+
+def _ask_driver() -> Iterator[Finding]:
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+        yield Finding(
+            "ok", f"Driver {pynvml.nvmlSystemGetDriverVersion()}, with {plural(count, 'card')}."
+        )
+    except pynvml.NVMLError as error:
+        remedy = "Install it, so that `nvidia-smi` works. Start containers with --gpus."
+        yield Finding("FAIL", f"The NVIDIA driver is not usable: {error}.", remedy)
+        return
+    for index in range(count):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            if pynvml.nvmlDeviceGetComputeMode(handle) != pynvml.NVML_COMPUTEMODE_DEFAULT:
+                remedy = f"Run: sudo nvidia-smi -i {index} -c DEFAULT"
+                yield Finding("FAIL", f"Card {index}'s compute mode forbids sharing.", remedy)
+            if pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+                remedy = f"To share it by memory, run: sudo nvidia-smi -i {index} -mig 0"
+                yield Finding(
+                    "warn", f"Card {index} has MIG on, so it takes one lease at a time.", remedy
+                )
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
+                remedy = f"Try `sudo nvidia-smi -i {index} -r`, or reboot. The other cards go on."
+                yield Finding("FAIL", f"Card {index} does not answer: {error}.", remedy)
+
+
+def _config() -> Iterator[Finding]:
+    try:
+        if HOST_CONFIG.exists():
+            load_settings(HOST_CONFIG)
+            yield Finding("ok", f"{HOST_CONFIG} is valid.")
+    except LeasedError as error:
+        yield Finding("FAIL", f"{error}.", "The daemon will not start until that is mended.")
+
+
+def _socket() -> Iterator[Finding]:
+    socket = paths.configured_socket()
+    if socket is None:
+        text = "No host daemon is set up, so other users and containers are not coordinated."
+        yield Finding("warn", text, "On a shared runner, run: sudo leasectl install")
+    elif os.path.exists(socket):
+        doors = [door for door in (socket, paths.grpc_socket(socket)) if door.exists()]
+        closed = [door for door in doors if not door.stat().st_mode & stat.S_IWOTH]
+        closed += [folder for folder in socket.parents if not folder.stat().st_mode & stat.S_IXOTH]
+        if closed:
+            remedy = f"If they run jobs here: sudo chmod o+{'x' if closed[0].is_dir() else 'rw'} {closed[0]}"
+            yield Finding("warn", f"Other users cannot open {closed[0]}.", remedy)
+        else:
+            yield Finding("ok", f"Every user can open {socket}.")
+
+
+def _daemon() -> Iterator[Finding]:
+    try:
+        with connect() as remote:
+            welcome, status = remote.welcome, remote.call("status")
+    except Denied as error:
+        yield Finding(
+            "FAIL",
+            str(error).partition(": ")[0],
+            "Ask its owner to open the socket and its folder to you.",
+        )
+        return
+    except LeasedError as error:
+        if paths.configured_socket():
+            yield Finding("FAIL", str(error), "Its log may say why: journalctl -u leased")
+        return
+    if welcome["version"] == __version__:
+        yield Finding("ok", f"The daemon answers at both doors, and is version {__version__} too.")
+    else:
+        text = f"The daemon is version {welcome['version']}, and this client {__version__}."
+        yield Finding(
+            "warn", text, "They work together. After an upgrade: sudo systemctl restart leased"
+        )
+    yield from _visibility(welcome, status)
+    for problem in status["problems"]:
+        yield Finding("FAIL", problem, "See the daemon's log: journalctl -u leased")
+    for card in status["cards"]:
+        if card["state"] == "drained":
+            yield Finding(
+                "warn",
+                f"Card {card['index']} is {card['note']}.",
+                f"Run: sudo leasectl resume {card['index']}",
+            )
+        elif card["state"] == "unmetered":
+            yield Finding(
+                "warn",
+                f"Card {card['index']}: {card['note']}.",
+                "That is safe; expect no sharing there.",
+            )
+
+
+def _visibility(welcome: Message, status: Message) -> Iterator[Finding]:
+    blind = [str(card["index"]) for card in status["cards"] if not card["names_processes"]]
+    if not welcome["sees_caller"]:
+        remedy = (
+            "Run it in the host's pid namespace (hostPID, --pid=host), with no hidepid on /proc."
+        )
+        yield Finding(
+            "warn", "The daemon cannot see this process, so memory is counted twice.", remedy
+        )
+    elif blind:
+        text = f"The driver does not say who holds the memory on card {', '.join(blind)}."
+        yield Finding(
+            "warn",
+            text,
+            "Declare sizes, and expect less sharing. Run the daemon outside any container.",
+        )
+    else:
+        yield Finding("ok", "The daemon can see processes, and who holds the memory now in use.")
+
+
+def _mps() -> Iterator[Finding]:
+    processes = (read_process(int(name)) for name in os.listdir("/proc") if name.isdecimal())
+    if any(process and process.command.startswith("nvidia-cuda-mps") for process in processes):
+        text = "MPS is running. Its server holds its clients' memory, which is then counted twice."
+        yield Finding("warn", text, "Stop it: echo quit | sudo nvidia-cuda-mps-control")
+    else:
+        yield Finding("ok", "MPS is not running.")

@@ -1,0 +1,69 @@
+"""`leasectl install`: the systemd unit, pointed at this installation."""
+
+import re
+import site
+import stat
+import sys
+from importlib.resources import files
+from pathlib import Path
+
+import leased
+from leased.errors import BadInput, Denied
+from leased.settings import parse_address
+
+UNIT = "etc/systemd/system/leased.service"
+USERS = "etc/sysusers.d/leased.conf"
+_REMEDY = (
+    "Install leased where every user can read it:\n"
+    "  sudo /usr/bin/python3 -m venv /opt/leased\n"
+    "  sudo /opt/leased/bin/pip install PATH_OR_GIT_URL\n"
+    "  sudo /opt/leased/bin/leasectl install"
+)
+
+
+def install_unit(root: Path, metrics: str | None) -> str:
+    if obstacle := unreadable():
+        raise BadInput(f"the service's user could not run this installation: {obstacle}. {_REMEDY}")
+    command = f"ExecStart={_quoted(sys.executable)} -m leased.daemon"
+    unit = files("leased.systemd").joinpath("leased.service").read_text()
+    unit = unit.replace("ExecStart=/usr/local/bin/leased", command)
+    if metrics:
+        parse_address(metrics)
+        unit = unit.replace(command, f"{command} --metrics {_quoted(metrics.strip())}")
+    for name, text in ((UNIT, unit), (USERS, 'u leased - "GPU lease daemon"\n')):
+        try:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(text)
+        except OSError as error:
+            raise Denied(
+                f"cannot write {root / name} ({error.strerror}): run this with sudo"
+            ) from None
+    return (
+        f"Wrote {root / UNIT} and {root / USERS}. Next:\n"
+        "  sudo systemd-sysusers && sudo systemctl daemon-reload && sudo systemctl enable --now leased"
+    )
+
+
+def unreadable() -> str:
+    """What would stop an unprivileged user from running this Python and importing leased."""
+    package = Path(leased.__file__)
+    if site.ENABLE_USER_SITE and package.is_relative_to(site.getusersitepackages()):
+        return "it is in your own site-packages"
+    for path in (Path(sys.executable), Path(stat.__file__), package):
+        for form in (path, path.resolve()):
+            if form.is_relative_to("/tmp") or form.is_relative_to("/var/tmp"):
+                return f"{form} is in a temporary folder, which the service cannot see"
+            for folder in reversed(form.parents):
+                if not folder.stat().st_mode & stat.S_IXOTH:
+                    return f"other users cannot enter {folder}"
+        if not path.stat().st_mode & stat.S_IROTH:
+            return f"other users cannot read {path}"
+    return ""
+
+
+def _quoted(word: str) -> str:
+    """As systemd reads a command line."""
+    if re.fullmatch(r"[\w./:\[\]-]+", word):
+        return word
+    escaped = word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+    return '"' + escaped.replace("%", "%%") + '"'

@@ -1,0 +1,215 @@
+"""The commands and their options. Each imports its own work, so that the others start fast."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from leased import __version__
+from leased.client.api import PRIORITIES
+from leased.errors import BadInput, LeasedError
+from leased.units import parse_duration, plural, printable, wire_name
+
+_FILE = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_project = click.option("--project", default="", help="Only this project.")
+_user = click.option("--user", default="", help="Another user's sizes. For root.")
+
+
+class _Leasectl(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        try:
+            return super().invoke(ctx)
+        except LeasedError as error:
+            click.echo("leasectl: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
+            ctx.exit(error.exit_status)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+
+
+@click.group(cls=_Leasectl, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="leasectl")
+def main() -> None:
+    """See and manage this host's GPU leases."""
+
+
+def _call(field: str, start: bool = False, **arguments: Any) -> Any:
+    from leased.client.cli.remote import connect
+
+    with connect(start) as remote:
+        return remote.call(field, **arguments)
+
+
+@main.command()
+@_json
+@click.option("--watch", is_flag=True, help="Redraw every second.")
+def status(as_json: bool, watch: bool) -> None:
+    """Show who holds each card, and who waits for what."""
+    from leased.client.cli.status import show
+
+    show(lambda: _call("status"), as_json, watch)
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@click.option("--memory", metavar="SIZE", help="The peak on each card. Default: learned.")
+@click.option("--count", metavar="N", help="The number of cards.")
+@click.option("--exclusive", is_flag=True, help="No other lease on the cards.")
+@click.option("--name", default="", help="To learn the size under. Default: the whole command.")
+@click.option("--project", default="", help="The namespace of the name. Default: the repository.")
+@click.option("--timeout", default="1h", metavar="DURATION", help="The longest wait. Default: 1h.")
+@click.option(
+    "--priority", default="normal", type=click.Choice(list(PRIORITIES), case_sensitive=False)
+)
+@click.argument("command", nargs=-1, required=True)
+def run(command: tuple[str, ...], **options: Any) -> None:
+    """Run any program under a lease. Its exit status and signals pass through."""
+    from leased.client.cli.run import run_under_lease
+
+    run_under_lease(list(command), **options)
+
+
+@main.group(invoke_without_command=True)
+@click.pass_context
+def sizes(context: click.Context) -> None:
+    """List, export, import or forget your learned sizes."""
+    if not context.invoked_subcommand:
+        context.invoke(list_sizes)
+
+
+@sizes.command("list")
+@_project
+@_user
+def list_sizes(project: str, user: str) -> None:
+    """List them, largest first."""
+    from leased.client.cli import sizes
+
+    sizes.show(sizes.fetch(project, user))
+
+
+@sizes.command("export")
+@click.argument("file", type=_FILE, default="-")
+@_project
+@_user
+def export_sizes(file: Path, project: str, user: str) -> None:
+    """Write them as JSON, to FILE or standard output."""
+    from leased.client.cli import sizes
+
+    _write(file, sizes.as_file(sizes.fetch(project, user)))
+
+
+@sizes.command("import")
+@click.argument("file", type=_FILE)
+@_user
+def import_sizes(file: Path, user: str) -> None:
+    """Store those of an export, all or none. They replace sizes of the same name."""
+    from leased.client.cli import sizes
+
+    click.echo(f"Imported {plural(sizes.store(file, user), 'size')}.")
+
+
+@sizes.command()
+@click.argument("pattern", required=False)
+@_project
+@_user
+def forget(pattern: str | None, project: str, user: str) -> None:
+    """Forget those whose name matches PATTERN, in which * and ? are wildcards."""
+    if not (pattern or project):
+        raise BadInput(
+            "say what to forget: a pattern such as 'tests/test_big.py::*', --project, or '*'"
+        )
+    names = {"pattern": (pattern or "*").strip(), "project": project.strip(), "user": user}
+    done = _call("forget", start=True, **{key: wire_name(text) for key, text in names.items()})
+    click.echo(f"Forgot {plural(done['count'], 'size')}.")
+
+
+@main.command()
+@click.option("--since", default="7d", metavar="DURATION", help="How far back. Default: 7d.")
+@_json
+@click.option("--html", "page", type=_FILE, help="Write one page, with a timeline for each card.")
+def report(since: str, as_json: bool, page: Path | None) -> None:
+    """Show queue times, success rates and the use of each card."""
+    from leased.client.cli import report, report_page
+
+    found = _call(
+        "report", start=True, since_seconds=max(parse_duration(since), 1e-3), timeline=bool(page)
+    )
+    if page:
+        _write(page, report_page.render(found))
+    for card in found["cards"]:
+        del card["blocks"]
+    if as_json:
+        click.echo(json.dumps(found, indent=2))
+    elif not page:
+        report.show(found)
+
+
+@main.command()
+@click.argument("card")
+def drain(card: str) -> None:
+    """Take CARD out of service. Running leases end in their own time."""
+    running = _call("drain", card=wire_name(card))["count"]
+    click.echo(f"Card {printable(card.strip())} takes no new leases; {running} still running.")
+
+
+@main.command()
+@click.argument("card")
+def resume(card: str) -> None:
+    """Put a drained CARD back in service."""
+    _call("drain", card=wire_name(card), resume=True)
+    click.echo(f"Card {printable(card.strip())} is in service.")
+
+
+@main.command()
+@click.argument("number", metavar="ID", type=click.IntRange(0, 2**63))
+def cancel(number: int) -> None:
+    """Refuse a waiting request, or end the process that holds a lease."""
+    from leased.client.cli.cancel import end_holder
+
+    reply = _call("cancel", id=number)
+    click.echo(end_holder(reply) if "pid" in reply else f"Refused request {number}.")
+
+
+@main.command()
+def doctor() -> None:
+    """Check this host, and say how to mend what is wrong."""
+    from leased.client.cli.doctor import examine
+
+    sys.exit(examine())
+
+
+@main.command()
+@click.option(
+    "--root",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="/",
+    help="Write below this folder.",
+)
+@click.option("--metrics", metavar="HOST:PORT", help="Have the service serve Prometheus metrics.")
+def install(root: Path, metrics: str | None) -> None:
+    """Write the systemd unit for this installation."""
+    from leased.client.cli.install import install_unit
+
+    click.echo(install_unit(root, metrics))
+
+
+@main.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"], case_sensitive=False))
+def completion(shell: str) -> None:
+    """Print the script that completes leasectl in SHELL."""
+    from click.shell_completion import get_completion_class
+
+    kind: Any = get_completion_class(shell)
+    click.echo(kind(main, {}, "leasectl", "_LEASECTL_COMPLETE").source())
+
+
+def _write(file: Path, text: str) -> None:
+    try:
+        with click.open_file(str(file), "w", encoding="utf-8") as output:
+            output.write(text)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise BadInput(f"cannot write {file}: {error.strerror}") from None

@@ -1,0 +1,77 @@
+"""`leasectl run`. It uses the plain socket, since gRPC's threads and child processes do not mix."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import sys
+from typing import NoReturn
+
+from leased.client.api import holding
+from leased.client.demand import demand_of
+from leased.units import parse_duration, printable
+
+CANNOT_EXECUTE, NOT_FOUND = 126, 127  # as in a shell
+_SENT_BY_KERNEL = 0x80
+_FORWARDED = {
+    signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2,
+    signal.SIGALRM,
+}  # fmt: skip
+
+
+def run_under_lease(
+    command: list[str],
+    memory: str | None,
+    count: str | None,
+    exclusive: bool,
+    name: str,
+    project: str,
+    timeout: str,
+    priority: str,
+) -> NoReturn:
+    demand, timeout_seconds = demand_of(memory, count, exclusive), parse_duration(timeout)
+    if not shutil.which(command[0]):  # before waiting an hour to find out
+        exists = os.sep in command[0] and os.path.exists(command[0])
+        _complain(f"{command[0]}: {'cannot be executed' if exists else 'command not found'}")
+        sys.exit(CANNOT_EXECUTE if exists else NOT_FOUND)
+    name = name.strip() or shlex.join(command)
+    with holding(
+        name, demand, timeout_seconds, project=project.strip(), priority=priority, for_child=True
+    ) as block:
+        status = _run(command)
+        block.outcome = "failed" if status else "passed"
+    if block.overrun:
+        _complain(f"the command {block.overrun}")
+    if status < 0:  # end as it did
+        with contextlib.suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        os.kill(os.getpid(), -status)
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+def _run(command: list[str]) -> int:
+    awaited = {*_FORWARDED, signal.SIGCHLD}
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    try:
+        ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
+        child = os.posix_spawnp(
+            command[0], command, os.environ, setsigmask=mask, setsigdef=ignored_by_python
+        )
+    except OSError as error:
+        _complain(f"{command[0]}: {error.strerror}")
+        return CANNOT_EXECUTE
+    while True:
+        received = signal.sigwaitinfo(awaited)
+        if received.si_signo == signal.SIGCHLD:
+            ended, status = os.waitpid(child, os.WNOHANG)
+            if ended:
+                return os.waitstatus_to_exitcode(status)
+        elif received.si_code != _SENT_BY_KERNEL or received.si_signo == signal.SIGHUP:
+            os.kill(child, received.si_signo)  # a terminal's Ctrl-C has reached it already
+
+
+def _complain(text: str) -> None:
+    print(f"leasectl: {printable(text)}", file=sys.stderr)

@@ -1,0 +1,103 @@
+"""`leasectl sizes`, and the file that carries sizes between hosts."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from leased.client.cli import output
+from leased.client.cli.remote import connect
+from leased.client.connection import Message
+from leased.errors import BadInput
+from leased.rpc import leased_pb2 as pb
+from leased.units import MIB, format_duration, format_size, wire_name
+
+FORMAT, VERSION = "leased-sizes", 1
+MAX_FILE_BYTES = 512 * MIB
+SENT_AT_ONCE = 400
+_FIELDS = {field.name for field in pb.LearnedSize.DESCRIPTOR.fields}
+
+
+def fetch(project: str, user: str) -> list[Message]:
+    with connect(start=True) as remote:
+        pages = remote.replies("sizes", project=wire_name(project.strip()), user=wire_name(user))
+        return [size for page in pages for size in page["sizes"]]
+
+
+def show(sizes: list[Message]) -> None:
+    if not sizes:
+        return click.echo("No sizes have been learned.")
+    projects: dict[str, list[list[str]]] = {}
+    for size in sorted(sizes, key=lambda size: -max(size["peak_bytes"])):
+        count, seconds = max(size["counts"]), size["seconds"]
+        projects.setdefault(size["project"], []).append([
+            format_size(max(size["peak_bytes"])) if count else "no GPU",
+            str(count),
+            "not passed" if seconds is None else format_duration(seconds),
+            size["name"],
+        ])  # fmt: skip
+    for project, rows in sorted(projects.items()):
+        lines = [output.line(project), *output.table(">PEAK,>CARDS,>TIME,NAME", rows, width=10**6)]
+        click.echo("\n".join(line.plain for line in lines))
+
+
+def as_file(sizes: list[Message]) -> str:
+    """One size on each line, so that the file compares well under version control."""
+    entries = ",\n".join(map(json.dumps, sizes))
+    return f'{{"format": "{FORMAT}", "version": {VERSION}, "sizes": [\n{entries}\n]}}\n'
+
+
+def store(file: Path, user: str) -> int:
+    try:
+        sizes = [_entry(number, entry) for number, entry in enumerate(_read(file), 1)]
+        with connect(start=True) as remote:
+            for start in range(0, len(sizes), SENT_AT_ONCE):
+                chunk = sizes[start : start + SENT_AT_ONCE]
+                remote.call("import_sizes", user=wire_name(user), sizes=chunk, more=True)
+            return int(remote.call("import_sizes", user=wire_name(user))["count"])
+    except BadInput as error:
+        raise BadInput(f"{file}: {error}. Nothing was imported.") from None
+
+
+def _read(file: Path) -> list[Any]:
+    try:
+        if file.is_file() and file.stat().st_size > MAX_FILE_BYTES:
+            raise BadInput(f"it is over {format_size(MAX_FILE_BYTES)}")
+        with click.open_file(str(file), "rb") as source:
+            content = json.loads(source.read(MAX_FILE_BYTES))
+    except OSError as error:
+        raise BadInput(str(error.strerror)) from None
+    except json.JSONDecodeError as error:
+        raise BadInput(
+            f"line {error.lineno}, column {error.colno} is not JSON ({error.msg})"
+        ) from None
+    except BadInput:
+        raise
+    except (ValueError, RecursionError):
+        raise BadInput("it is not JSON text") from None
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise BadInput(
+            f'it was not written by `leasectl sizes export`: it lacks "format": "{FORMAT}"'
+        )
+    if content.get("version") != VERSION:
+        raise BadInput(
+            f"its version is {content.get('version')!r}, and this leased reads {VERSION}: upgrade leased"
+        )
+    if not isinstance(content.get("sizes"), list):
+        raise BadInput('"sizes" is not a list')
+    return list(content["sizes"])
+
+
+def _entry(number: int, entry: object) -> pb.LearnedSize:
+    if not isinstance(entry, dict):
+        raise BadInput(f"entry {number} is not an object")
+    size = pb.LearnedSize()
+    for name in _FIELDS & entry.keys():
+        try:
+            size.MergeFrom(pb.LearnedSize(**{name: entry[name]}))
+        except (TypeError, ValueError, OverflowError):
+            raise BadInput(
+                f"entry {number}: {name} cannot be {str(json.dumps(entry[name]))[:40]}"
+            ) from None
+    return size

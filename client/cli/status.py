@@ -1,0 +1,157 @@
+"""`leasectl status`: a bar for each card, its holders, and the queue."""
+
+import json
+import textwrap
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from leased.client.cli import output
+from leased.client.cli.output import line, table
+from leased.client.connection import Message
+from leased.errors import Unreachable
+from leased.units import MIB, format_duration, format_size, plural
+
+WATCH_SECONDS = 1.0
+BAR_WIDTH = 76
+JOB_WIDTH = 28
+_PRIORITY = {-1: " (low priority)", 1: " (high priority)"}
+# Each part has its own character, so that the bar reads without colour.
+PARTS = (
+    ("leased", "█#", "green"),
+    ("resident", "▓+", "cyan"),
+    ("outside", "▒x", "yellow"),
+    ("free", "·.", "dim"),
+)
+
+
+def show(fetch: Callable[[], Message], as_json: bool, watch: bool) -> None:
+    console = output.console()
+
+    def frame() -> Text:
+        try:
+            status = fetch()
+        except Unreachable as error:
+            if not watch:
+                raise
+            return line(json.dumps({"problems": [str(error)]}) if as_json else str(error), "red")
+        if as_json:
+            return Text(json.dumps(status, indent=None if watch else 2))
+        return Text("\n").join(render(status, console))
+
+    if watch and console.is_terminal and not as_json:
+        with Live(frame(), console=console, screen=True, auto_refresh=False) as live:
+            while True:
+                live.refresh()
+                time.sleep(WATCH_SECONDS)
+                live.update(frame())
+    console.print(frame(), soft_wrap=True)
+    while watch:
+        time.sleep(WATCH_SECONDS)
+        console.print(frame() if as_json else Text("\n") + frame(), soft_wrap=True)
+
+
+def render(status: Message, console: Console) -> Iterator[Text]:
+    for problem in status["problems"]:
+        for part in textwrap.wrap(
+            f"! {problem}", console.width, subsequent_indent="  ", break_long_words=False
+        ):
+            yield line(part, "bold red")
+    if status["simulated"]:
+        yield line("These cards are simulated: nothing is measured or learned.", "yellow")
+    for card in status["cards"]:
+        yield from _card(card, console)
+        yield Text()
+    yield from _queue(status["waiting"], console.width)
+
+
+def _card(card: Message, console: Console) -> Iterator[Text]:
+    size = f", {format_size(card['capacity_bytes'])}" if card["capacity_bytes"] else ""
+    yield line(f"card {card['index']}", "bold") + line(f"  {card['name']}{size}")
+    if card["note"]:
+        yield line(f"  {card['state'].upper()}: {card['note']}", "yellow")
+    if card["capacity_bytes"] and card["state"] != "lost":
+        yield from _bar(card, min(BAR_WIDTH, console.width - 4), console.options.ascii_only)
+    if not card["names_processes"]:
+        yield line(
+            "  The driver names no processes, so leases in use also count as outside.", "dim"
+        )
+    rows = [_holder(holder) for holder in card["holders"]]
+    rows += [
+        ["", "", _size(process["used_bytes"]), "", "", "", f"outside: {_process(process)}"]
+        for process in card["outside"]
+        if card["names_processes"]
+    ]
+    if rows:
+        yield from table(">ID,>SIZE,>USING,>FOR,USER,JOB,TEST", rows, console.width)
+
+
+def _bar(card: Message, width: int, ascii_only: bool) -> Iterator[Text]:
+    sizes = [card[f"{name}_bytes"] for name, _, _ in PARTS]
+    bar, legend = Text("  "), Text()
+    drawn = so_far = 0
+    for size, (name, characters, style) in zip(sizes, PARTS, strict=True):
+        so_far += size
+        cells = min(
+            max(round(so_far / (sum(sizes) or 1) * width) - drawn, size > 128 * MIB), width - drawn
+        )
+        drawn += cells
+        bar.append(characters[ascii_only] * cells, style)
+        legend.append(f"  {characters[ascii_only]}", style).append(f" {name} {format_size(size)}")
+    yield from (bar, legend)
+
+
+def _holder(holder: Message) -> list[str]:
+    processes = ", ".join(map(_process, holder["processes"])) or f"pid {holder['pid']}"
+    what = {
+        "resident": f"between tests: pid {holder['pid']}",
+        "survivor": f"left behind: {processes}",
+        "ending": f"{holder['name']} (ending)",
+    }.get(holder["state"], holder["name"] + (" (OVER ITS LEASE)" if holder["overrun"] else ""))
+    size = "card" if holder["exclusive"] else format_size(holder["memory_bytes"])
+    return [
+        str(holder["id"] or ""),
+        size if holder["id"] else "",
+        _size(holder["used_bytes"]),
+        format_duration(holder["held_seconds"]),
+        holder["user"],
+        _job(holder["job"]),
+        what,
+    ]
+
+
+def _queue(waiting: list[Message], width: int) -> Iterator[Text]:
+    yield line(
+        f"waiting: {plural(len(waiting), 'request')}" if waiting else "Nobody is waiting.", "bold"
+    )
+    rows = []
+    for waiter in waiting:
+        size = "card" if waiter["exclusive"] else format_size(waiter["memory_bytes"])
+        expected = waiter["expected_seconds"]
+        rows.append([
+            str(waiter["id"]),
+            f"{waiter['count']} x {size}" if waiter["count"] > 1 else size,
+            format_duration(waiter["waited_seconds"]),
+            "unknown" if expected is None else f"in {format_duration(expected)}",
+            waiter["user"],
+            _job(waiter["job"]),
+            waiter["name"],
+        ])  # fmt: skip
+    if rows:
+        notes = [waiter["reason"] + _PRIORITY.get(waiter["priority"], "") for waiter in waiting]
+        yield from table(">ID,>SIZE,>WAITED,>STARTS,USER,JOB,TEST", rows, width, notes)
+
+
+def _job(name: str) -> str:
+    return name if len(name) <= JOB_WIDTH else f"...{name[3 - JOB_WIDTH :]}"
+
+
+def _process(process: Message) -> str:
+    return f"{process['command']} pid {process['pid']}".strip()
+
+
+def _size(size_bytes: int | None) -> str:
+    return "?" if size_bytes is None else format_size(size_bytes)

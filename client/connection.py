@@ -1,0 +1,83 @@
+"""JSON lines to and from the daemon, with the standard library only and no thread."""
+
+import contextlib
+import json
+import os
+import socket
+from pathlib import Path
+from typing import Any
+
+from leased.errors import BY_NAME, Denied, LeasedError, Unreachable
+
+Message = dict[str, Any]
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class ConnectionLost(Exception):
+    """The daemon is not there, and may be restarting."""
+
+
+class Connection:
+    def __init__(self, path: Path, silence_seconds: float) -> None:
+        self._path, self._silence_seconds = path, silence_seconds
+        self._owner = os.getpid()
+        self._buffer = b""
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        self._socket.settimeout(silence_seconds)
+        try:
+            self._socket.connect(os.fsencode(path))
+        except PermissionError:
+            self.close()
+            raise Denied(f"this user may not open {path}: see `leasectl doctor`") from None
+        except OSError as error:
+            self.close()
+            raise ConnectionLost(error.strerror) from None
+
+    def send(self, kind: str, body: Message) -> None:
+        try:
+            self._socket.sendall(_encode({kind: body}).encode() + b"\n", socket.MSG_NOSIGNAL)
+        except BrokenPipeError:
+            pass  # `receive` finds the daemon's last word, or the end
+        except OSError as error:
+            raise self._trouble(error) from None
+
+    def receive(self) -> tuple[str, Message]:
+        while b"\n" not in self._buffer:
+            try:
+                data = self._socket.recv(65536)
+            except OSError as error:
+                raise self._trouble(error) from None
+            if not data:
+                raise ConnectionLost("it closed the connection")
+            self._buffer += data
+        line, _, self._buffer = self._buffer.partition(b"\n")
+        try:
+            kind, body = json.loads(line).popitem()
+        except (ValueError, AttributeError, KeyError):
+            raise Unreachable(
+                f"what answers at {self._path} is not leased: check LEASED_SOCKET"
+            ) from None
+        if kind == "error":
+            raise BY_NAME.get(body["kind"], LeasedError)(body["message"])
+        return kind, body
+
+    def ask(self, kind: str, body: Message, answer: str) -> Message:
+        self.send(kind, body)
+        while (reply := self.receive())[0] != answer:
+            pass
+        return reply[1]
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            if os.getpid() == self._owner:  # forked children would keep it open
+                self._socket.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError):
+            self._socket.close()
+
+    def _trouble(self, error: OSError) -> Exception:
+        if isinstance(error, TimeoutError):
+            return Unreachable(
+                f"the daemon at {self._path} has said nothing for {self._silence_seconds:g}s. "
+                "Restart it: systemctl restart leased"
+            )
+        return ConnectionLost(error.strerror)

@@ -1,0 +1,62 @@
+"""Questions for the CUDA driver that neither load it nor start it.
+
+Run as a script, it does start CUDA, and prints the UUIDs of the cards in CUDA's order.
+"""
+
+import ctypes
+import os
+import sys
+
+_LIBRARY = "libcuda.so.1"
+_NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
+
+
+class Cuda:
+    def __init__(self) -> None:
+        self._driver: ctypes.CDLL | None = None
+        self._devices: list[str] | None = None
+
+    def devices(self) -> list[str] | None:
+        """UUIDs by ordinal, or None until something in this process has started CUDA."""
+        if self._devices is None:
+            try:
+                self._driver = self._driver or ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD)
+            except OSError:
+                return None
+            count = ctypes.c_int()
+            if self._driver.cuDeviceGetCount(ctypes.byref(count)) != _NOT_INITIALIZED:
+                self._devices = [self._uuid(ordinal) for ordinal in range(count.value)]
+        return self._devices
+
+    def has_context(self, ordinal: int) -> bool:
+        flags, active = ctypes.c_uint(), ctypes.c_int()
+        self._call("cuDevicePrimaryCtxGetState", ordinal, ctypes.byref(flags), ctypes.byref(active))
+        return bool(active.value)
+
+    def total_bytes(self, ordinal: int) -> int:
+        total = ctypes.c_size_t()
+        self._call("cuDeviceTotalMem_v2", ctypes.byref(total), ordinal)
+        return total.value
+
+    def _uuid(self, ordinal: int) -> str:
+        raw = ctypes.create_string_buffer(16)
+        self._call("cuDeviceGetUuid", raw, ordinal)  # unlike _v2, it names a MIG instance's card
+        text = raw.raw.hex()
+        return f"GPU-{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
+
+    def _call(self, name: str, *arguments: object) -> None:
+        getattr(self._driver, name)(*arguments)
+
+
+def _print_devices() -> None:
+    try:
+        error = ctypes.CDLL(_LIBRARY).cuInit(0)
+    except OSError:
+        return
+    if error not in (0, _STUB_LIBRARY, _NO_DEVICE):
+        sys.exit(f"CUDA does not start (error {error})")
+    print(*Cuda().devices() or [])
+
+
+if __name__ == "__main__":
+    _print_devices()

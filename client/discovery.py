@@ -1,0 +1,116 @@
+"""Find the daemon: the one that somebody set up, or else this user's own, started on demand."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from leased.client.connection import Connection, ConnectionLost
+from leased.errors import BY_NAME, BadInput, CannotStart, LeasedError, Unreachable
+from leased.rpc import paths
+from leased.units import format_duration, parse_duration
+
+RETRY_SECONDS = 0.05
+LEAST_SILENCE_SECONDS = 5.0  # the daemon speaks to a waiter every second
+IDLE_LIMIT = "5m"
+MAX_LOG_BYTES = 10 * 2**20
+
+
+class Daemon:
+    def __init__(self) -> None:
+        configured = paths.configured_socket()
+        self.is_personal = configured is None
+        self.socket = configured or _personal_socket()
+        try:
+            self.patience_seconds = parse_duration(os.environ.get("LEASED_RESTART_WAIT") or "30s")
+        except BadInput as error:
+            raise BadInput(f"LEASED_RESTART_WAIT: {error}") from None
+        # Tests may change or clear the environment before the daemon has to be started again.
+        self._environment = {k: v for k, v in os.environ.items() if k != "LEASED_TENANT"}
+        self._state_dir = paths.user_state_dir()
+
+    def is_running(self) -> bool:
+        return _answers(self.socket)
+
+    def connect(self, since: float) -> Connection:
+        """Wait out a restart that began at `since`."""
+        silence = max(self.patience_seconds, LEAST_SILENCE_SECONDS)
+        while True:
+            try:
+                return Connection(self.socket, silence)
+            except ConnectionLost as lost:
+                self.pause_or_give_up(since, lost)
+            if self.is_personal:
+                self._start()
+
+    def pause_or_give_up(self, since: float, lost: ConnectionLost) -> None:
+        waited = time.monotonic() - since
+        if waited > self.patience_seconds:
+            remedy = (
+                f"See {self._state_dir / 'daemon.log'}"
+                if self.is_personal
+                else "Start it (systemctl start leased), or check LEASED_SOCKET"
+            )
+            raise Unreachable(
+                f"no daemon answers at {self.socket} after {format_duration(waited)} ({lost}). {remedy}."
+            )
+        time.sleep(RETRY_SECONDS)
+
+    def _start(self) -> None:
+        """Of several started at once, one takes the locks and the others exit."""
+        log = self._state_dir / "daemon.log"
+        command = [sys.executable, "-m", "leased.daemon", "--on-demand", IDLE_LIMIT]
+        command += ["--socket", str(self.socket), "--state-dir", str(self._state_dir)]
+        try:
+            self.socket.parent.mkdir(mode=0o700, exist_ok=True)
+            self._state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with log.open("ab") as output:
+                if output.tell() > MAX_LOG_BYTES:
+                    output.truncate(0)
+                status = subprocess.call(
+                    command,
+                    env=self._environment,
+                    cwd="/",
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise CannotStart(
+                f"cannot start a daemon for this user: {error}. Set XDG_STATE_HOME."
+            ) from None
+        if status == CannotStart.exit_status:
+            self.socket = _socket_in_use(self._state_dir) or self.socket
+        elif status:
+            last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+            kind = next((k for k in BY_NAME.values() if k.exit_status == status), LeasedError)
+            raise kind(f"cannot start a daemon for this user: {last_line.removeprefix('leased: ')}")
+
+
+def _personal_socket() -> Path:
+    try:
+        return _socket_in_use(paths.user_state_dir()) or paths.user_socket()
+    except OSError as error:
+        raise CannotStart(
+            f"there is no place for a socket: {error}. Set XDG_RUNTIME_DIR."
+        ) from None
+
+
+def _socket_in_use(state_dir: Path) -> Path | None:
+    """One user's jobs may differ in XDG_RUNTIME_DIR, and must still share a daemon."""
+    with contextlib.suppress(OSError, ValueError):
+        socket = Path(os.fsdecode(paths.state_lock(state_dir).read_bytes()))
+        if socket.is_socket() and socket.stat().st_uid == os.getuid() and _answers(socket):
+            return socket
+    return None
+
+
+def _answers(socket: Path) -> bool:
+    try:
+        Connection(socket, LEAST_SILENCE_SECONDS).close()
+    except ConnectionLost:
+        return False
+    return True

@@ -1,0 +1,24 @@
+"""Changes to this process's environment that can be taken back."""
+
+import os
+
+
+class Environment:
+    def __init__(self) -> None:
+        self._originals: dict[str, str | None] = {}
+
+    def set(self, name: str, value: str) -> None:
+        self._originals.setdefault(name, os.environ.get(name))
+        os.environ[name] = value
+
+    def set_default(self, name: str, value: str) -> None:
+        if name not in os.environ:
+            self.set(name, value)
+
+    def restore(self) -> None:
+        while self._originals:
+            name, value = self._originals.popitem()
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

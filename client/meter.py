@@ -1,0 +1,143 @@
+"""What this process can tell of its own GPU memory, and handing back what a test has left."""
+
+import gc
+import os
+from collections import Counter
+from collections.abc import Mapping
+
+from leased.client.connection import Message
+from leased.client.cuda import Cuda
+from leased.client.pytorch import Allocator, Counters
+from leased.units import MIB
+
+# Less than this is not worth a garbage collection or a trip to the driver.
+SMALL_BYTES = 32 * MIB
+# A lease's cap is this much above its size, since PyTorch reserves in blocks.
+TOLERANCE_BYTES = 32 * MIB
+
+Bytes = Mapping[str, int]  # by card
+
+
+class Meter:
+    def __init__(self, cuda: Cuda) -> None:
+        self._cuda = cuda
+        self.allocator = Allocator(cuda)
+        self._start: dict[str, Counters] = {}
+        self._children_at_start: object = None
+        self._collected_at_bytes = 0
+        self._counts = False
+
+    def now(self) -> dict[str, Counters]:
+        """For each card on which the process has a context."""
+        found: dict[str, Counters] = {}
+        self._counts = started = self.allocator.is_started
+        for ordinal, uuid in enumerate(self._cuda.devices() or []):
+            if self._cuda.has_context(ordinal):
+                counters = self.allocator.counters(ordinal) if started else None
+                self._counts &= counters is not None
+                found[uuid] = counters or Counters()
+        return found
+
+    def held(self) -> list[Message]:
+        return [_held(uuid, counters) for uuid, counters in self.now().items()]
+
+    def begin(self) -> None:
+        self._start = self.now()
+        self._children_at_start = _children()
+        if self._counts:
+            for ordinal, uuid in enumerate(self._cuda.devices() or []):
+                if uuid in self._start:
+                    self.allocator.reset_peak(ordinal)
+
+    def cap(self, count: int, memory_bytes: int, fixtures: Bytes) -> None:
+        """Let PyTorch have the lease on its cards, on top of what is there and is not the test's."""
+        devices = self._cuda.devices() or [""] * count
+        limits = []
+        for ordinal, uuid in enumerate(devices):
+            start = self._start.get(uuid, Counters())
+            limit = start.reserved
+            if ordinal < count:
+                kept = max(start.reserved - start.cache - fixtures.get(uuid, 0), 0)
+                limit = kept + memory_bytes + TOLERANCE_BYTES
+            limits.append(limit)
+        self.allocator.limit(limits)
+
+    @property
+    def is_idle(self) -> bool:
+        """Nothing can have touched a GPU since `begin`."""
+        return self._cuda.devices() is None and not self._had_children()
+
+    def _had_children(self) -> bool:
+        children = _children()
+        return children[0] or children != self._children_at_start
+
+    def activity(self, fixtures: Bytes) -> Message:
+        """`fixtures` is what the test's own held when it began."""
+        if self.is_idle:
+            return {"idle": True}
+        held = []
+        for uuid, end in self.now().items():
+            start = self._start.get(uuid, Counters())
+            gain = end.peak_reserved - start.reserved + start.cache
+            gain = max(gain, end.peak_allocated - start.allocated)
+            moved = end.allocations != start.allocations or end.peak_allocated > start.allocated
+            peak = gain * moved + fixtures.get(uuid, 0)
+            held.append({**_held(uuid, end), "peak_bytes": peak})
+        return {"held": held, "children": self._had_children(), "allocator": self._counts}
+
+    def allocated_peak(self, fixtures: Bytes) -> int:
+        """As `torch.cuda.max_memory_allocated()` would say, if the test ran by itself."""
+        peaks = [
+            end.peak_allocated - self._start.get(uuid, Counters()).allocated + fixtures.get(uuid, 0)
+            for uuid, end in self.now().items()
+        ]
+        return max(peaks, default=0)
+
+    def allocated(self) -> Counter[str]:
+        return Counter({uuid: counters.allocated for uuid, counters in self.now().items()})
+
+    def failed_ordinals(self) -> list[int]:
+        """The cards on which PyTorch has refused an allocation since `begin`."""
+        if not self.allocator.is_started:
+            return []
+        return [
+            ordinal
+            for ordinal, uuid in enumerate(self._cuda.devices() or [])
+            if (counters := self.allocator.counters(ordinal))
+            and counters.failures > self._start.get(uuid, Counters()).failures
+        ]
+
+    def hand_back(self, fixture_bytes: int = 0, thorough: bool = False) -> None:
+        """Free garbage and PyTorch's cache, where they are large or if `thorough`."""
+        now = self.now()
+        if not now:
+            return
+        unexplained = sum(counters.allocated for counters in now.values()) - fixture_bytes
+        self._collected_at_bytes = min(self._collected_at_bytes, unexplained)
+        if thorough or unexplained - self._collected_at_bytes > SMALL_BYTES:
+            gc.collect()
+            now = self.now()
+            self._collected_at_bytes = sum(c.allocated for c in now.values()) - fixture_bytes
+        if thorough or any(counters.cache > SMALL_BYTES for counters in now.values()):
+            self.allocator.empty_cache()
+
+
+def _held(uuid: str, counters: Counters) -> Message:
+    return {
+        "card": uuid,
+        "context": True,
+        "allocator_bytes": counters.reserved,
+        "cache_bytes": counters.cache,
+    }
+
+
+def _children() -> tuple[bool, object]:
+    """Whether there is a child now, and a mark that changes whenever one has been waited for."""
+    import resource  # not on Windows, where the plugin loads and does nothing
+
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        living = True
+    except ChildProcessError:
+        living = False
+    return living, resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt

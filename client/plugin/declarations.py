@@ -1,0 +1,153 @@
+"""What a test says that it needs. Each field comes from the first source that gives it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import pytest
+from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
+
+from leased.client.connection import Message
+from leased.client.demand import demand_of, has_size
+from leased.client.plugin.rules import Rules
+from leased.errors import BadInput
+
+MARKERS = (
+    "gpu(memory=None, count=None, exclusive=False): lease this much on each of so many cards",
+    "no_gpu: the test needs no GPU, and never waits for one",
+    "multi_gpu: the test needs several GPUs: two, unless something else gives the count",
+)
+NO_GPU: Message = {"count": 0}
+_ARGUMENTS = ("memory", "count", "exclusive")
+_NUMBERS = {"two": 2, "three": 3, "four": 4, "eight": 8}
+_N = rf"(\d\d?|{'|'.join(_NUMBERS)})\+?(?: or more)?"
+_GPUS = r"(?:(?:cuda |nvidia )?gpus|(?:cuda|gpu) devices)"
+_COUNT_IN_REASON = re.compile(
+    rf"(?:at least|requires?|needs?|>=) ?{_N} {_GPUS}|(?<!than )\b{_N} {_GPUS} (?:are )?(?:required|needed)"
+)
+
+
+class Declaration(NamedTuple):
+    demand: Message
+    error: str = ""
+    warning: str = ""
+    may_skip: bool = False  # it has a mark that could keep it from running
+
+
+class _Marks(NamedTuple):
+    own: Message
+    foreign: Message
+    declaration: Declaration
+
+
+class Declarations:
+    def __init__(self, config: pytest.Config) -> None:
+        self._hook = config.hook.pytest_leased_request
+        self._rules = Rules(config)
+        # A function's parameters nearly always share its marks, and a suite may have 100,000.
+        self._by_marks: dict[tuple[object, ...], tuple[_Marks, object]] = {}
+
+    def of(self, item: pytest.Item) -> Declaration:
+        key = (item.parent, *map(id, item.own_markers))
+        if key not in self._by_marks:  # the marks are kept too, so that their ids stay theirs
+            self._by_marks[key] = _read_marks(item), tuple(item.own_markers)
+        marks = self._by_marks[key][0]
+        answer = item.ihook.pytest_leased_request(item=item) if self._hook.get_hookimpls() else None
+        rule = self._rules.demand(item.nodeid)
+        if (answer is None and rule is None) or marks.declaration.error:
+            return marks.declaration
+        try:
+            demand = _merge([marks.own, _from_hook(answer), rule or {}, marks.foreign])
+        except BadInput as error:
+            return Declaration(NO_GPU, f"pytest_leased_request: {error}")
+        return marks.declaration._replace(demand=demand)
+
+
+def _from_hook(answer: object) -> Message:
+    if answer is None:
+        return {}
+    if not isinstance(answer, Mapping) or not answer.keys() <= set(_ARGUMENTS):
+        raise BadInput(
+            f'it returned {answer!r}: return None, or a dict like {{"memory": "8GiB", "count": 2}}'
+        )
+    return demand_of(**answer)
+
+
+def _merge(sources: Iterable[Message]) -> Message:
+    merged: Message = {}
+    for source in sources:
+        if source.get("count") == 0:
+            if not merged:
+                return NO_GPU
+            continue
+        sized = has_size(merged)
+        for name, value in source.items():
+            if name in ("count", "all_cards") or not sized:
+                merged.setdefault(name, value)
+    return merged
+
+
+def _read_marks(item: pytest.Item) -> _Marks:
+    own: list[Message] = []
+    foreign: list[Message] = []
+    last_resort: Message = {}
+    warning, may_skip = "", False
+    for mark in item.iter_markers():  # the closest first
+        try:
+            if mark.name == "gpu":
+                unknown = [*map(repr, mark.args), *(k for k in mark.kwargs if k not in _ARGUMENTS)]
+                if unknown:
+                    warning = f"the gpu marker ignores {', '.join(unknown)}: it takes memory=, count= and exclusive="
+                known = {name: mark.kwargs[name] for name in _ARGUMENTS if name in mark.kwargs}
+                own.append(demand_of(**known) or {"exclusive": False})
+            elif mark.name == "no_gpu":
+                own.append(NO_GPU)
+            elif mark.name == "multi_gpu":
+                last_resort = {"count": 2}
+            else:
+                foreign.append(_foreign(mark))
+                may_skip |= mark.name in ("skip", "skipif", "xfail")
+        except BadInput as error:
+            return _Marks({}, {}, Declaration(NO_GPU, f"@pytest.mark.{mark.name}: {error}"))
+    declared, borrowed = _merge(own), _merge([*foreign, last_resort])
+    return _Marks(
+        declared, borrowed, Declaration(_merge([declared, borrowed]), "", warning, may_skip)
+    )
+
+
+def _foreign(mark: pytest.Mark) -> Message:
+    """Other projects' ways of saying it. What does not have their form means nothing here."""
+    first: Any = mark.args[0] if mark.args else None
+    if numbered := re.fullmatch(r"gpu_(\d\d?)", mark.name):
+        return {"count": int(numbered[1])}
+    if mark.name == "distributed" and type(mark.kwargs.get("num_gpus")) is int:
+        return demand_of(count=mark.kwargs["num_gpus"])
+    if mark.name == "profiled_vram_gib" and type(first) in (int, float) and first > 0:
+        return demand_of(memory=f"{first:f}GiB")
+    if mark.name == "serial" and first is not False:
+        return {"exclusive": True}
+    if mark.name == "skipif":
+        reason = " ".join(str(mark.kwargs.get("reason", "")).lower().split())
+        if found := _COUNT_IN_REASON.search(reason):
+            number = found[1] or found[2]
+            count = _NUMBERS.get(number) or int(number)
+            return {"count": count} if count > 1 else {}
+    return {}
+
+
+def will_not_run(item: pytest.Item, declaration: Declaration) -> bool:
+    """Whether the test will be skipped, or refused for its marks, before its fixtures and body."""
+    if type(item).__name__ == "TestCaseFunction":
+        case = getattr(item, "cls", None)
+        owners = case, getattr(case, item.name, None)
+        if any(getattr(owner, "__unittest_skip__", False) for owner in owners):
+            return True
+    if not declaration.may_skip:
+        return bool(declaration.error)
+    try:
+        if evaluate_skip_marks(item):
+            return True
+        xfail = evaluate_xfail_marks(item)
+    except (Exception, pytest.fail.Exception):  # pytest reports the faulty mark itself
+        return True
+    return bool(xfail and not xfail.run and not item.config.option.runxfail)

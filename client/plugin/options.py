@@ -1,0 +1,98 @@
+"""The command-line options, each of which is an ini key too."""
+
+import os
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import pytest
+
+from leased.client.api import MODES, PRIORITIES
+from leased.client.connection import Message
+from leased.client.demand import demand_of
+from leased.errors import BadInput
+from leased.units import Size, parse_duration, parse_size, wire_name
+
+WORDS: dict[str, Message] = {
+    "card": {"exclusive": True},
+    "host": {"exclusive": True, "all_cards": True},
+    "none": {"count": 0},
+}
+
+
+class Options(NamedTuple):
+    mode: str
+    default: Message
+    timeout: float
+    priority: str
+    limit: Size | None
+    report: Size | None
+    project: str
+    strict: bool
+
+
+def _one_of(words: Collection[str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in words:
+            raise BadInput(f"{text!r} is not one of {', '.join(words)}")
+        return text.lower()
+
+    return parse
+
+
+def _default(text: str) -> Message:
+    if text.isalpha():
+        return WORDS[_one_of([*WORDS, "a size such as 4GiB"])(text)]
+    return demand_of(memory=text)
+
+
+_OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
+    "mode": ("auto|require|off", "auto", _one_of(MODES),
+             "require: the host's daemon or an error. off: markers only. Also LEASED_MODE."),
+    "default": ("card|host|none|SIZE", "card", _default, "The lease for a test never seen before."),
+    "timeout": ("DURATION", "1h", parse_duration, "The longest wait for a lease."),
+    "priority": ("low|normal|high", "normal", _one_of(PRIORITIES), "Waiting raises it."),
+    "limit": ("SIZE", "", parse_size, "Fail tests that declare no size and peak above SIZE."),
+    "report": ("SIZE", "", parse_size, "List the tests that peak above SIZE."),
+    "project": ("NAME", "", wire_name, "The namespace of learned sizes. Default: the repository."),
+}  # fmt: skip
+_STRICT = "Fail a test that overruns its declared size, or is too big for this host."
+
+
+def add_to(parser: pytest.Parser) -> None:
+    group = parser.getgroup("leased", "GPU leases")
+    for name, (metavar, default, _, text) in _OPTIONS.items():
+        text += f" Default: {default}." if default else ""
+        group.addoption(f"--leased-{name}", metavar=metavar, help=text)
+        parser.addini(f"leased_{name}", text)
+    group.addoption("--leased-strict", action="store_true", help=_STRICT)
+    parser.addini("leased_strict", _STRICT, type="bool", default=False)
+    parser.addini("leased_rules", "A node id pattern and a size on each line.", type="linelist")
+
+
+def read(config: pytest.Config) -> Options:
+    given = config.known_args_namespace
+    values: dict[str, Any] = {}
+    for name, (_, default, parse, _) in _OPTIONS.items():
+        sources = {
+            f"--leased-{name}": getattr(given, f"leased_{name}", None),
+            "LEASED_MODE": os.environ.get("LEASED_MODE") if name == "mode" else None,
+            f"leased_{name} in {config.inipath}": ini(config, f"leased_{name}"),
+            "": default,
+        }
+        values[name] = None
+        for source, text in sources.items():
+            if text := str(text or "").strip():
+                try:
+                    values[name] = parse(text)
+                except BadInput as error:
+                    raise BadInput(f"{source}: {error}") from None
+                break
+    strict = getattr(given, "leased_strict", False) or ini(config, "leased_strict")
+    return Options(**values, strict=strict)
+
+
+def ini(config: pytest.Config, key: str) -> Any:
+    try:
+        return config.getini(key)
+    except (TypeError, ValueError, pytest.UsageError) as error:
+        raise BadInput(f"{key} in {config.inipath}: {error}") from None

@@ -1,0 +1,63 @@
+"""Tell the daemon what the job has yet to run, so that it admits only what can finish."""
+
+from collections.abc import Iterable, Iterator
+
+import pytest
+
+from leased.client.connection import Message
+from leased.client.plugin.declarations import Declaration
+from leased.client.plugin.fixtures import WideFixtures
+from leased.client.tenant import Tenant
+from leased.units import wire_name
+
+# Short enough that the daemon reads one between two grants, and that any name fits the limit.
+CHARACTERS_AT_ONCE = 200_000
+TESTS_AT_ONCE = 2000
+
+
+Planned = tuple[int, pytest.Item, Message]  # a test's index, the test, and its demand
+
+
+def demand_for(item: pytest.Item, declaration: Declaration) -> Message:
+    if "count" not in declaration.demand and "gpu_lease" in getattr(item, "fixturenames", ()):
+        return {**declaration.demand, "count": 1}  # it will look at its card, even if it uses none
+    return declaration.demand
+
+
+def send_plan(
+    tenant: Tenant,
+    tests: Iterable[Planned],
+    fixtures: WideFixtures | None = None,
+    keep_order: bool = False,
+) -> None:
+    """With `fixtures`, the plan is one for the daemon to dispatch."""
+    call = {"first": True, "dispatch": fixtures is not None, "keep_order": keep_order}
+    for batches, last in _chunks(tests, fixtures):
+        if not tenant.ask("plan", {**call, "batches": batches, "last": last}, "done")["count"]:
+            return
+        call["first"] = False
+
+
+def _chunks(
+    tests: Iterable[Planned], fixtures: WideFixtures | None
+) -> Iterator[tuple[list[Message], bool]]:
+    batches: list[Message] = []
+    names: list[str] = []
+    indexes: list[int] = []
+    kind: object = None
+    count = characters = 0
+    for index, item, demand in tests:
+        if count >= TESTS_AT_ONCE or characters >= CHARACTERS_AT_ONCE:
+            yield batches, False
+            batches, kind, count, characters = [], None, 0, 0
+        used = fixtures.used_by(item) if fixtures else ()
+        if kind != (demand, used):
+            kind, names, indexes = (demand, used), [], []
+            batches.append(
+                {"demand": demand, "fixtures": list(used), "names": names, "indexes": indexes}
+            )
+            characters += sum(map(len, used))
+        names.append(wire_name(item.nodeid))
+        indexes.append(index)
+        count, characters = count + 1, characters + len(names[-1])
+    yield batches, True

@@ -1,0 +1,95 @@
+"""A test's wait for its lease: what it tells the daemon and the user, and what it gives up."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+
+from leased.client.connection import Message
+from leased.client.meter import Meter
+from leased.client.plugin.fixtures import WideFixtures
+from leased.client.tenant import Tenant, Waiter
+
+SHED_FIXTURES, SHED_PROCESS = 2, 3
+# When this many waits in a row have run out, the rest of a suite must not take an hour a test.
+TIMEOUTS_BEFORE_GIVING_UP = 3
+GIVEN_UP_SECONDS = 1.0
+
+
+class Retire(Exception):
+    """This worker is to stop, and leave its tests to the others."""
+
+
+class Answer(NamedTuple):
+    kind: str  # "grant" or "refusal"
+    reply: Message
+    waited_seconds: float
+
+
+class Queueing(Waiter):
+    def __init__(
+        self,
+        config: pytest.Config,
+        tenant: Tenant,
+        meter: Meter,
+        fixtures: WideFixtures,
+        timeout: float,
+    ) -> None:
+        self._config, self._tenant, self._meter, self._fixtures = config, tenant, meter, fixtures
+        self._timeout_seconds = timeout
+        self._timeouts_in_a_row = 0
+        self._planned_on_connection = 0
+        self.blamed: pytest.Item | None = None  # for errors in fixtures that are shed
+        self.send_plan: Callable[[], None] = lambda: None
+        self.should_stop: Callable[[], bool] = lambda: False
+
+    def wait(self, call: Message) -> Answer:
+        given_up = self._timeouts_in_a_row >= TIMEOUTS_BEFORE_GIVING_UP
+        timeout = (
+            min(self._timeout_seconds, GIVEN_UP_SECONDS) if given_up else self._timeout_seconds
+        )
+        began_at = time.monotonic()
+        kind, reply = self._tenant.acquire(call, timeout, self)
+        if kind == "grant" and reply["cards"]:
+            self._timeouts_in_a_row = 0
+        elif reply.get("cause") == "timeout":
+            self._timeouts_in_a_row += 1
+        return Answer(kind, reply, time.monotonic() - began_at)
+
+    def announce(self, send_plan: Callable[[], None]) -> None:
+        """Send the plan now, and again to each new daemon."""
+        self.send_plan, self._planned_on_connection = send_plan, 0
+        self._keep_planned()
+
+    def _keep_planned(self) -> None:
+        if self._planned_on_connection != self._tenant.connections:
+            self._planned_on_connection = self._tenant.connections
+            self.send_plan()
+
+    def fields(self) -> Message:
+        self._keep_planned()
+        return {
+            "held": self._meter.held(),
+            "live": self._fixtures.as_messages(),
+            "capped": self._meter.allocator.is_loaded,
+            "sheds": True,
+        }
+
+    def shed(self, level: int) -> None:
+        if level >= SHED_PROCESS:
+            raise Retire
+        if level >= SHED_FIXTURES and self.blamed:
+            self._fixtures.shed(self.blamed)
+        self._meter.hand_back(self._fixtures.allocated_bytes(), thorough=True)
+
+    def still_waiting(self) -> None:
+        if self.should_stop():
+            raise Retire
+
+    def tell(self, text: str) -> None:
+        terminal = self._config.pluginmanager.getplugin("terminalreporter")
+        if terminal is None or hasattr(self._config, "workerinput"):
+            return super().tell(text)
+        terminal.write_line(f"\nleased: {text}")
+        terminal.flush()

@@ -1,0 +1,105 @@
+"""A test that failed for lack of GPU memory runs again with more, and is reported once."""
+
+import re
+from typing import Any
+
+import pytest
+
+from leased.client.connection import Message
+from leased.errors import BadInput
+from leased.units import parse_size
+
+MAX_RUNS = 3  # under its lease; with a card to itself; and, rarely, with no other job on the card
+
+_OUT_OF_MEMORY = re.compile(
+    r"(cuda|gpu|device)\W.{0,80}out[ _]of[ _]memory|out[ _]of[ _]memory.{0,80}\b(cuda|gpu)"
+    r"|OutOfMemoryError|_STATUS_ALLOC_FAILED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|RESOURCE_EXHAUSTED: out of memory",
+    re.I,
+)
+_TOO_LITTLE_FREE = re.compile(
+    r"(insufficient|not enough) .{0,20}(cuda|gpu|device|free).{0,20} memory", re.I
+)
+_TAIL_CHARACTERS = 100_000
+
+
+def failure_text(report: pytest.TestReport, call: pytest.CallInfo[None]) -> str:
+    """The exceptions, and what children printed. Not the traceback, which quotes the source."""
+    parts = [content[-_TAIL_CHARACTERS:] for _, content in report.sections]
+    error, seen = call.excinfo.value if call.excinfo else None, set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        try:
+            parts += [f"{type(error).__name__}: {error}", str(getattr(error, "stderr", ""))]
+        except Exception:
+            parts.append(type(error).__name__)
+        error = error.__cause__ or error.__context__
+    return "\n".join(part[-_TAIL_CHARACTERS:] for part in parts)
+
+
+def ran_out(text: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(text))
+
+
+def found_too_little(text: str) -> bool:
+    """Some suites look at the card's free memory, and skip."""
+    return bool(_TOO_LITTLE_FREE.search(text))
+
+
+def refused_bytes(text: str) -> int:
+    found = re.findall(r"Tried to allocate (?:more than )?([\d.]+ ?[KMGTE]i?B)", text)
+    try:
+        return parse_size(found[-1]).bytes if found else 0
+    except BadInput:  # exabytes
+        return 2**60
+
+
+def larger_demand(grant: Message, run: int, least_bytes: int, strayed: bool) -> Message | None:
+    """The demand for the next run. None if this one had all that it would have alone."""
+    if run >= MAX_RUNS or (grant["alone"] and not strayed):
+        return None
+    demand: Message = {"exclusive": True, "memory_bytes": least_bytes}
+    demand.update({"all_cards": True} if strayed else {"count": len(grant["cards"]) or 1})
+    if grant["exclusive"] and not strayed:
+        demand["alone"] = run == MAX_RUNS - 1 or least_bytes <= grant["memory_bytes"]
+    return demand
+
+
+def reset(item: pytest.Item, properties: int) -> None:
+    item._report_sections.clear()
+    del item.user_properties[properties:]
+    if getattr(item, "cls", None):  # a new instance, as for any other test
+        vars(item).pop("_instance", None)
+        vars(item)["_obj"] = None
+
+
+class Mute:
+    """Keeps a discarded run's reports from all plugins, and a later run's from repeating any.
+
+    pluggy has no way for a wrapper to stop a hook, and taking over the run protocol would shut out
+    the plugins that do so themselves. So this stands in front of pluggy's dispatcher, and only
+    from the moment when a run is discarded.
+    """
+
+    def __init__(self, config: pytest.Config, setup_is_reported: bool) -> None:
+        self.discarding = True
+        self._setup_is_reported = setup_is_reported
+        self._manager = vars(config.pluginmanager)
+        self._dispatch = self._manager["_inner_hookexec"]
+        self._manager["_inner_hookexec"] = self._filter
+
+    def end(self) -> None:
+        self._manager["_inner_hookexec"] = self._dispatch
+
+    def _filter(self, name: str, methods: Any, arguments: Any, first_result: bool) -> Any:
+        if name == "pytest_runtest_logreport":
+            report = arguments["report"]
+            repeats = report.when == "setup" and report.passed and self._setup_is_reported
+            if self.discarding or repeats:
+                return []
+            self._setup_is_reported |= report.when == "setup"
+        elif name == "pytest_runtest_logstart" or (
+            self.discarding and name in ("pytest_runtest_logfinish", "pytest_exception_interact")
+        ):
+            return []
+        return self._dispatch(name, methods, arguments, first_result)

@@ -1,0 +1,54 @@
+"""`leased_rules`: a node id pattern and a size on each line. The first that matches counts."""
+
+import fnmatch
+import re
+
+import pytest
+
+from leased.client.connection import Message
+from leased.client.demand import demand_of
+from leased.client.plugin import options
+from leased.errors import BadInput
+
+# The size is the last word, or the last two if a space parts a number from its unit.
+_RULE = re.compile(
+    r"(?P<pattern>.+?)(?:\s+[=:]?|=)\s*(?:(?P<count>\d+)\s*x\s*)?(?P<size>[\d.,]+\s*[a-z%]*|\S+)",
+    re.I,
+)
+_FORM = "write a pattern and then a size, as in `tests/test_big.py::* 20GiB`"
+
+
+class Rules:
+    def __init__(self, config: pytest.Config) -> None:
+        self._rules: list[tuple[re.Pattern[str], Message]] = []
+        for number, line in enumerate(options.ini(config, "leased_rules"), 1):
+            text = re.sub(r"(^|\s)#.*", "", str(line)).strip()
+            try:
+                if text:
+                    self._rules.append(_parse(text))
+            except BadInput as error:
+                place = f"rule {number} of leased_rules in {config.inipath}"
+                raise BadInput(f"{place}, {text!r}: {error}") from None
+
+    def demand(self, nodeid: str) -> Message | None:
+        for pattern, demand in self._rules:
+            if pattern.match(nodeid):
+                return demand
+        return None
+
+
+def _parse(text: str) -> tuple[re.Pattern[str], Message]:
+    rule = _RULE.fullmatch(text)
+    if not rule:
+        raise BadInput(_FORM)
+    size = rule["size"].lower()
+    if size not in options.WORDS and not size[0].isdigit() and size[0] != ".":
+        raise BadInput(f"{_FORM}. In place of the size, {', '.join(options.WORDS)} will do")
+    demand = {
+        **(options.WORDS.get(size) or demand_of(memory=size)),
+        **demand_of(count=rule["count"]),
+    }
+    # Brackets are literal, as in node ids. A folder, file, class or test stands for all in it.
+    glob = rule["pattern"].removeprefix("./").rstrip("/:").replace("[", "[[]")
+    forms = (fnmatch.translate(glob + rest) for rest in ("", "/*", "::*", "[[]*"))
+    return re.compile("|".join(forms)), demand

@@ -1,0 +1,165 @@
+"""One run of one test under one lease: its cap, its measurements and its verdicts."""
+
+import os
+import sys
+from collections import Counter
+
+import pytest
+
+from leased.client.api import Lease, describe
+from leased.client.connection import Message
+from leased.client.demand import has_size
+from leased.client.meter import Meter
+from leased.client.plugin import rerun
+from leased.client.plugin.fixtures import WideFixtures, on_each_card
+from leased.client.plugin.options import Options
+from leased.client.plugin.summary import exact, marker_for
+from leased.client.tenant import Tenant, free_port
+from leased.errors import Unreachable
+from leased.units import Size, format_size
+
+_UNKNOWN: Message = {
+    "peak_bytes": None,
+    "count": 0,
+    "allocator_only": False,
+    "overrun": "",
+    "other_bytes": {},
+}
+
+
+class Run:
+    def __init__(
+        self,
+        item: pytest.Item,
+        declared: Message,
+        grant: Message,
+        waited_seconds: float,
+        tenant: Tenant,
+        meter: Meter,
+        fixtures: WideFixtures,
+    ) -> None:
+        self.item, self.declared, self.grant, self.waited_seconds = (
+            item,
+            declared,
+            grant,
+            waited_seconds,
+        )
+        self.outcome = "skipped"  # until its body has passed
+        self.next_demand: Message | None = None
+        self.failed_in_setup = False
+        self._tenant, self._meter, self._fixtures = tenant, meter, fixtures
+        self._port = tenant.enter(grant)
+        self._found = list(fixtures.live.values())
+        self._used = set(getattr(item, "fixturenames", ()))
+        self._fixture_bytes = 0
+        meter.begin()
+        unguarded = not grant["cards"] and grant["source"] == "default" and not declared
+        self.is_capped = not (grant["exclusive"] or unguarded or tenant.welcome["simulated"])
+        if self.is_capped:
+            own = on_each_card(fixtures.among(fixtures.used_by(item)), "allocated")
+            meter.cap(len(grant["cards"]), grant["memory_bytes"], own)
+        else:
+            meter.allocator.limit(None)
+
+    def lease(self) -> Lease:
+        port = self._port if len(self.grant["cards"]) > 1 else free_port(self._port)
+        return describe(self._tenant, self.grant, self.waited_seconds, port)
+
+    def note(self, report: pytest.TestReport) -> None:
+        if report.when == "setup":
+            self.outcome = "skipped"  # another plugin may be repeating the test
+        if report.failed:
+            self.outcome = "failed"
+        elif report.when == "call" and report.passed and self.outcome != "failed":
+            self.outcome = "passed"
+        if report.when != "teardown" and self._fixtures.live:
+            # By now the request knows the fixtures that were asked for by name, too.
+            self._used.update(getattr(getattr(self.item, "_request", None), "fixturenames", ()))
+            used = [live for live in self._fixtures.live.values() if live.argname in self._used]
+            self._fixture_bytes = max(on_each_card(used, "total").values(), default=0)
+
+    def _own(self, field: str) -> Counter[str]:
+        """Held by this test's fixtures that were there before it."""
+        names = self._fixtures.used_by(self.item)
+        static = getattr(self.item, "fixturenames", ())
+        found = (
+            live
+            for live in self._found
+            if live.name in names or (live.argname in self._used and live.argname not in static)
+        )
+        return on_each_card(found, field)
+
+    def _activity(self) -> Message:
+        own = self._own("total") if self._found else Counter()
+        return {**self._meter.activity(own), "fixture_bytes": self._fixture_bytes}
+
+    def measure(self) -> Message:
+        if self._meter.is_idle:
+            return {**_UNKNOWN, "peak_bytes": 0}
+        if os.getpid() != self._tenant.pid:
+            return _UNKNOWN
+        try:
+            return self._tenant.ask("measure", {"activity": self._activity()}, "usage")
+        except Unreachable:  # the release will report it
+            return _UNKNOWN
+
+    def figure(self, usage: Message) -> int | None:
+        """The peak as people know it."""
+        if usage["peak_bytes"] and usage["allocator_only"]:
+            return self._meter.allocated_peak(self._own("allocated"))
+        return usage["peak_bytes"]  # type: ignore[no-any-return]
+
+    def exceeds(self, figure: int | None, size: Size) -> bool:
+        card = self._tenant.card(self.grant["order"][0])
+        return figure is not None and figure > size.on(card["capacity_bytes"])
+
+    def breach(self, options: Options) -> str:
+        """Why a test that has passed must fail, if it must."""
+        sized = has_size(self.declared) or self.declared.get("count") == 0
+        limit = None if has_size(self.declared) else options.limit
+        if not (limit or (options.strict and sized)):
+            return ""
+        usage = self.measure()
+        figure, marker = self.figure(usage), marker_for(usage["peak_bytes"] or 0, usage["count"])
+        if options.strict and sized and usage["overrun"]:
+            return f"leased: the test {usage['overrun']} (--leased-strict). Declare {marker}"
+        if limit and self.exceeds(figure, limit):
+            return (
+                f"leased: the test peaked at {exact(figure or 0)}, over --leased-limit {limit}, "
+                f"and declares no size. Add {marker}"
+            )
+        return ""
+
+    def after_shortage(self, report: pytest.TestReport, text: str, number: int) -> Message | None:
+        """The demand for another run, if this one lacked memory that it would have had alone."""
+        failed_on, count = self._meter.failed_ordinals(), len(self.grant["cards"])
+        if report.skipped and not failed_on:
+            looked = number == 1 and not self.grant["exclusive"] and rerun.found_too_little(text)
+            return {"exclusive": True, "count": count or 1} if looked else None
+        if not (failed_on or rerun.ran_out(text)):
+            return None
+        capacity = max(self._tenant.card(uuid)["capacity_bytes"] for uuid in self.grant["order"])
+        refused = rerun.refused_bytes(text)
+        if refused > capacity > 0:
+            return None
+        strayed = max([self.measure()["count"] - 1, *failed_on]) >= max(count, 1)
+        # The peak may lie before the refusal, so their sum could be too much to ask for.
+        least = min(max(self._meter.allocated().values(), default=0) + refused, capacity)
+        return rerun.larger_demand(self.grant, number, least, strayed)
+
+    def cap_note(self) -> str:
+        if not (self.is_capped and self._meter.failed_ordinals()):
+            return ""
+        size = format_size(self.grant["memory_bytes"])
+        return f"PyTorch was capped at this test's lease: {size} ({self.grant['source']})."
+
+    def finish(self, forget: bool) -> Message:
+        """Hand back what the test has left, and end the lease. Returns its usage."""
+        failed = self.outcome != "passed"
+        if failed:  # pytest keeps the frames for a debugger, and with them their tensors
+            for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+                vars(sys).pop(name, None)
+        uncounted = self.outcome == "failed" and not self._meter.allocator.is_started
+        self._meter.hand_back(self._fixtures.allocated_bytes(), thorough=uncounted)
+        outcome = "retried" if self.next_demand else self.outcome
+        return self._tenant.release(self.grant, outcome, activity=self._activity(), forget=forget)

@@ -1,0 +1,122 @@
+"""A worker's loop when the daemon dispatches: ask for any test that fits, and run it."""
+
+import contextlib
+import threading
+import time
+from collections import defaultdict
+from typing import Any
+
+import pytest
+
+from leased.client.plugin.claims import Claims
+from leased.client.plugin.fixtures import tear_down
+from leased.client.plugin.plan import Planned, send_plan
+from leased.client.plugin.queueing import Retire
+from leased.client.plugin.runner import Runner
+from leased.errors import LeasedError
+
+
+class Worker:
+    def __init__(
+        self,
+        config: pytest.Config,
+        runner: Runner,
+        tests: list[Planned],
+        keep_order: bool,
+    ) -> None:
+        self._config, self._runner, self._tests, self._keep_order = (
+            config,
+            runner,
+            tests,
+            keep_order,
+        )
+        self._claims_path, self._number = vars(config)["workerinput"]["leased_claims"]
+        plugins = config.pluginmanager.get_plugins()
+        self._xdist: Any = next(p for p in plugins if type(p).__name__ == "WorkerInteractor")
+        self._told = threading.Event()  # by xdist's own thread: to start, or to stop
+        self._stopping = False
+        self._last: pytest.Item | None = None
+        self._inside: dict[object, list[int]] = defaultdict(list)  # tests by collector, last first
+        for index, item, _ in reversed(tests):
+            for collector in item.listchain()[:-1]:
+                self._inside[collector].append(index)
+
+    def _command(self, command: tuple[str, object] | None) -> None:
+        self._stopping |= command is None or command[0] == "shutdown"
+        self._told.set()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        self._xdist.channel.setcallback(self._command, endmarker=None)
+        self._told.wait()
+        self._runner.queueing.should_stop = lambda: self._stopping
+        with contextlib.closing(Claims(self._claims_path, len(self._tests))) as self._claims:
+            try:
+                while self._claims.any_free() and not (
+                    self._stopping or session.shouldfail or session.shouldstop
+                ):
+                    self._take_one()
+            except Retire:
+                pass
+            except LeasedError as error:
+                session.shouldfail = f"leased: {error}"
+        if self._last:
+            tear_down(self._last, None)
+        return True
+
+    def _take_one(self) -> None:
+        runner = self._runner
+        if self._last:
+            self._leave_scopes(self._last, keep=self._kin(self._last))
+        answer = runner.queueing.wait({"from_plan": True})
+        index = answer.reply["index"]
+        if index is None:  # the daemon has no test left, or is new
+            free = (test for test in self._tests if self._claims.is_free(test[0]))
+            return send_plan(runner.tenant, free, runner.fixtures, self._keep_order)
+        if self._stopping or not self._claims.take(index, self._number):
+            return runner.give_back(answer)
+        _, item, demand = self._tests[index]
+        # A lease that was sized around fixtures which have now gone no longer serves.
+        outdated = self._last and self._leave_scopes(self._last, keep=item)
+        runner.prepared = answer, None if outdated else demand
+        self._last, self._xdist.item_index = item, index
+        runner.queueing.should_stop = lambda: False  # a test that was taken must be reported
+        began_at = time.perf_counter()
+        self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._kin(item))
+        runner.queueing.should_stop = lambda: self._stopping
+        duration = time.perf_counter() - began_at
+        self._xdist.sendevent("runtest_protocol_complete", item_index=index, duration=duration)
+
+    def _kin(self, item: pytest.Item) -> pytest.Item | None:
+        """The closest test that is still free. pytest keeps the fixtures that the two share."""
+        for collector in reversed(item.listchain()[:-1]):
+            inside = self._inside[collector]
+            while inside and not self._claims.is_free(inside[-1]):
+                inside.pop()
+            if inside:
+                return self._tests[inside[-1]][1]
+        return None
+
+    def _leave_scopes(self, last: pytest.Item, keep: pytest.Item | None) -> bool:
+        """Returns whether that freed GPU memory."""
+        fixtures = self._runner.fixtures
+        holders = sum(bool(live.total) for live in fixtures.live.values())
+        tear_down(last, keep)
+        if holders == sum(bool(live.total) for live in fixtures.live.values()):
+            return False
+        self._runner.meter.hand_back(fixtures.allocated_bytes(), thorough=True)
+        return True
+
+
+def was_reordered(collected: list[pytest.Item], final: list[pytest.Item]) -> bool:
+    """Whether anything but pytest's own grouping by fixture has changed the order."""
+    from _pytest.fixtures import reorder_items
+
+    kept = set(final)
+    if [item for item in collected if item in kept] == final:
+        return False
+    selected = [item for item in collected if item in kept]
+    return final not in (
+        [item for item in reorder_items(collected) if item in kept],
+        reorder_items(selected),
+    )
