@@ -1,0 +1,392 @@
+"""Sizes that nobody declared."""
+
+import json
+import shutil
+import subprocess
+import xml.etree.ElementTree as ElementTree
+
+import pytest
+from harness import GIB, MIB, TESTS
+
+
+def peaks(host):
+    """The last run's peak in GiB, by test."""
+    return {
+        name.split("::")[-1]: size["peak_bytes"][-1] / GIB for name, size in host.sizes().items()
+    }
+
+
+def test_pytorch_tests_are_measured_exactly_whatever_their_habits(host):
+    host.write(
+        test_habits="""
+        import torch
+
+        def test_spike():
+            tensor(3)
+            torch.cuda.empty_cache()
+
+        def test_resets_the_peak():
+            tensor(4)
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            torch.accelerator.reset_peak_memory_stats()
+            assert torch.cuda.max_memory_allocated() == 0
+            tensor(1)
+
+        @pytest.fixture(scope="module")
+        def model():
+            say("built")
+            return tensor(5)
+
+        def test_builds_the_fixture(model): tensor(1)
+        def test_finds_the_fixture(model): tensor(2)
+        def test_asks_by_name(request): request.getfixturevalue("model")
+        def test_beside_the_fixture(): tensor(0.5)
+        def test_no_gpu(): pass
+
+        def test_own_cap():
+            torch.cuda.set_per_process_memory_fraction(0.3)
+            with pytest.raises(torch.OutOfMemoryError):
+                tensor(4)
+            assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(0.3)
+            torch.cuda.set_per_process_memory_fraction(1.0)
+            tensor(6)
+    """
+    )
+    expected = {
+        "test_spike": 3, "test_resets_the_peak": 4, "test_builds_the_fixture": 6,
+        "test_finds_the_fixture": 7, "test_asks_by_name": 5, "test_beside_the_fixture": 0.5,
+        "test_no_gpu": 0, "test_own_cap": 6,
+    }  # fmt: skip
+    for _ in range(2):  # with a card each, and then under their learned caps
+        assert "warning" not in host.pytest().has(passed=8).output
+        assert peaks(host) == pytest.approx(expected, abs=0.01)
+    assert len(host.said("built")) == 2
+    assert host.sizes()["test_habits.py::test_no_gpu"]["counts"] == [0, 0]
+
+
+@pytest.mark.parametrize("pids", ["exact", "threads"])
+def test_child_processes_count(make_host, pids):
+    host = make_host("2x24GiB", "--pids", pids)
+    host.write(
+        test_children="""
+        import signal
+
+        def child(code, **options):
+            return subprocess.Popen([sys.executable, "-c", "from suitekit import *\\n" + code], **options)
+
+        def test_ranks():
+            ranks = [child(f"with raw(3, {rank}): meet('ranks', 2)") for rank in range(2)]
+            assert [rank.wait() for rank in ranks] == [0, 0]
+
+        def test_forks_and_kills_its_group():
+            pid = os.fork()
+            if not pid:
+                os.setpgrp()
+                with raw(5):
+                    os.killpg(0, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+        def test_detached_server():
+            child("import os\\nos.fork() and os._exit(0)\\nwith raw(2): meet('detached', 2)\\nsay('done')").wait()
+            meet("detached", 2)
+            hear("done")
+            until(lambda: not any(card["used_bytes"] for card in status()["cards"]))
+
+        @pytest.fixture(scope="module")
+        def server():
+            process = child("with raw(6): say('serving'); hear('never')")
+            hear("serving")
+            yield
+            process.kill()
+            process.wait()
+
+        def test_starts_the_server(server): pass
+        def test_finds_the_server(server): use(1)
+    """
+    )
+    host.pytest().has(passed=5)
+    context = 450 / 1024
+    assert peaks(host) == pytest.approx(
+        {
+            "test_ranks": 3 + context,
+            "test_forks_and_kills_its_group": 5 + context,
+            "test_detached_server": 2 + context,
+            "test_starts_the_server": 6 + context,
+            "test_finds_the_server": 7 + context,
+        },
+        abs=0.01,
+    )
+    assert host.sizes()["test_children.py::test_ranks"]["counts"] == [2]
+
+
+def test_torchrun_is_learned_through_its_workers(host):
+    host.write(
+        worker="import torch\nweights = tensor(3)\nstatus()",
+        test_torchrun="""
+            def test_torchrun(gpu_lease):
+                port = f"--master-port={gpu_lease.port}"
+                subprocess.run(["torchrun", "--master-addr=127.0.0.1", port, "worker.py"], check=True)
+        """,
+    )
+    host.pytest().has(passed=1)
+    assert peaks(host)["test_torchrun"] == pytest.approx(3 + 570 / 1024, abs=0.01)
+
+
+@pytest.mark.parametrize("pids", ["hidden", "unsized"])
+def test_where_the_driver_gives_no_sizes_unknown_stays_unknown(make_host, pids):
+    host = make_host("24GiB", "--pids", pids)
+    host.write(
+        test_blind="""
+        def test_cpu(): pass
+        def test_child():
+            subprocess.run([sys.executable, "-c", "from suitekit import *; use(3)"], check=True)
+        def test_own(): use(3)
+    """
+    )
+    host.pytest("--junitxml=junit.xml").has(passed=3)
+    assert peaks(host) == {"test_cpu": 0}
+    assert (host.suite / "junit.xml").read_text().count('value="unknown"') == 2
+
+
+def test_a_test_that_used_no_gpu_stops_waiting(host):
+    host.write(test_cpu="def test_cpu(): pass")
+    host.pytest().has(passed=1)
+    host.holding("all", None, exclusive=True)
+    host.pytest().has(passed=1)
+
+
+def test_a_failed_or_skipped_run_never_lowers_a_size(host):
+    host.write(
+        test_moody="""
+        def test_moody():
+            use(float(os.environ["GIB"]))
+            eval(os.environ["THEN"])
+    """
+    )
+    host.pytest(env={"GIB": 4, "THEN": "0"}).has(passed=1)
+    host.pytest(env={"GIB": 1, "THEN": "1/0"}).has(failed=1)
+    host.pytest(env={"GIB": 1, "THEN": "pytest.skip()"}).has(skipped=1)
+    assert host.sizes()["test_moody.py::test_moody"]["peak_bytes"] == [4 * GIB]
+
+
+def test_parameters_share_the_card_on_their_first_run(host):
+    host.write(
+        test_ops="""
+        import torch
+
+        @pytest.mark.parametrize("n", range(6))
+        def test_op(n, gpu_lease):
+            weights = tensor(1)
+            say("leased", gpu_lease.memory_bytes >> 30)
+            if len(said("leased")) > 1:
+                meet("pair", 2)
+    """
+    )
+    host.pytest("-n2").has(passed=6)
+    assert host.said("leased") == ["22"] + ["1"] * 5
+
+
+def test_tests_that_outgrow_their_sizes_pass_and_are_reported_once(make_host):
+    host = make_host("2x24GiB")
+    host.write(
+        test_grows="""
+        import unittest
+        GROWN = int(os.environ["GROWN"])
+
+        def test_body(record_property):
+            record_property("mine", 1)
+            say("body")
+            tensor(1 + 4 * GROWN)
+
+        def test_was_cpu():
+            if GROWN: tensor(2)
+
+        def test_second_card():
+            weights = tensor(1), GROWN and tensor(1, device=1)
+
+        class TestFixture:
+            @pytest.fixture(scope="class")
+            @staticmethod
+            def model(): return tensor(1 + 4 * GROWN)
+
+            def test_fixture(self, model): pass
+
+        class TestCase(unittest.TestCase):
+            def test_unittest(self):
+                assert not hasattr(self, "weights")
+                self.weights = None
+                tensor(1 + 4 * GROWN)
+
+        def test_never_fits():
+            say("never")
+            tensor(1 + 400 * GROWN)
+    """
+    )
+    host.pytest(env={"GROWN": 0}).has(passed=6)
+    job = host.pytest("-v", "-n1", "--junitxml=junit.xml", env={"GROWN": 1})
+    output = job.has(passed=5, failed=1).output
+    assert "5 run again with more memory" in output
+    assert output.count("PASSED") == 5
+    cases = ElementTree.parse(host.suite / "junit.xml").findall(".//testcase")
+    assert len(cases) == 6
+    assert [len(case.findall(".//property[@name='mine']")) for case in cases].count(1) == 1
+    assert (len(host.said("body")), len(host.said("never"))) == (3, 2)
+    assert host.sizes()["test_grows.py::test_second_card"]["counts"][-1] == 2
+    assert peaks(host)["test_body"] == pytest.approx(5, abs=0.01)
+
+
+def test_a_second_run_waits_for_other_jobs_residents_if_it_must(host):
+    host.write(
+        test_holder="""
+            @pytest.fixture(scope="module")
+            def model():
+                with raw(10): yield
+
+            @pytest.mark.gpu(memory="10GiB")
+            def test_builds(model): pass
+
+            @pytest.mark.no_gpu
+            def test_keeps(): say("kept"); hear("finish")
+        """,
+        test_new="def test_new(): say('tried'); use(20)",
+    )
+    holder = host.pytest("test_holder.py")
+    host.hears("kept")
+    job = host.pytest("test_new.py")
+    host.hears("tried")
+    host.waits("test_new")
+    host.say("finish")
+    holder.has(passed=2)
+    job.has(passed=1)
+    assert len(host.said("tried")) == 2
+
+
+def test_limit_report_strict_and_junit_use_pytorchs_own_figure(host):
+    host.write(
+        test_sizes="""
+        import torch
+
+        def test_small(): tensor(0.59)
+
+        def test_large():
+            tensor(0.25)
+            tensor(0.7)  # so more is reserved than was ever allocated at once
+            say("peak", torch.cuda.max_memory_allocated())
+
+        @pytest.mark.gpu(memory="2GiB")
+        def test_declared(): tensor(2)
+
+        @pytest.mark.gpu(memory="1GiB")
+        def test_overruns(): say("overruns"); tensor(3)
+    """
+    )
+    options = [
+        "--leased-limit=0.6GB",
+        "--leased-report=0.6GB",
+        "--leased-strict",
+        "--junitxml=junit.xml",
+    ]
+    output = host.pytest(*options).has(passed=2, failed=2).output
+    assert "peaked at 0.70 GiB, over --leased-limit 614 MiB" in output
+    assert 'Add @pytest.mark.gpu(memory="1GiB")' in output
+    assert "PyTorch was capped at this test's lease: 1 GiB (declared)" in output
+    assert len(host.said("overruns")) == 1
+    listed = output.split("2 tests over 614 MiB")[1].splitlines()[1:3]
+    assert [line.split()[0] for line in listed] == ["2.00", "0.70"]
+    assert 'test_declared  @pytest.mark.gpu(memory="2GiB")' in listed[0]
+    case = ElementTree.parse(host.suite / "junit.xml").find(".//testcase[@name='test_large']")
+    properties = {entry.get("name"): entry.get("value") for entry in case.iter("property")}
+    assert properties["leased_peak_bytes"] == host.said("peak")[0]
+    assert properties.keys() == {"leased_size_bytes", "leased_peak_bytes", "leased_wait_seconds"}
+
+
+def test_without_pytorch_an_overrun_is_seen_charged_and_reported(host):
+    host.write(
+        test_raw="""
+        @pytest.mark.gpu(memory="2GiB")
+        def test_raw():
+            with raw(15):
+                say("overran")
+                hear("finish")
+    """
+    )
+    job = host.pytest()
+    host.hears("overran")
+    assert "test_raw.py::test_raw (OVER ITS LEASE)" in host.ctl("status")
+    neighbour = host.queued("neighbour", "15GiB", holds=15)
+    host.say("finish")
+    host.release("neighbour")
+    neighbour.ends()
+    assert "the test used 15 GiB under a lease of 2 GiB" in job.has(passed=1).output
+    assert "overrun: " in host.daemon.output
+    assert "--leased-strict" in host.pytest("--leased-strict").has(failed=1).output
+    assert host.refused() == 0
+
+
+def test_sizes_survive_a_restart_and_a_new_checkout(host):
+    host.write(
+        test_it="def test_it(gpu_lease): use(2); say('leased', gpu_lease.memory_bytes >> 30)"
+    )
+    other = shutil.copytree(host.suite, host.root / "another-name")
+    for folder, url in (
+        (host.suite, "git@example.org:Team/lib.git"),
+        (other, "https://x:secret@example.org/team/lib"),
+    ):
+        subprocess.run(
+            f"git init -q && git remote add origin {url}", shell=True, cwd=folder, check=True
+        )
+    assert "project example.org/team/lib\n" in host.pytest().has(passed=1).output
+    host.kill_daemon()
+    host.start_daemon()
+    host.pytest(cwd=other).has(passed=1)
+    assert host.said("leased") == ["22", "2"]
+
+
+def test_run_learns_a_cuda_binary_under_a_wrapper_by_name(host):
+    subprocess.run(
+        ["cc", TESTS / "kit" / "kernel.c", "-ldl", "-o", host.suite / "kernel"], check=True
+    )
+    profiler = ["sh", "-c", "./kernel 3 leasectl status --json; exit $?"]
+    leases = [json.loads(host.ctl("run", "--name", "bench", "--", *profiler)) for _ in range(2)]
+    first, second = (status["cards"][0]["holders"][0] for status in leases)
+    assert first["exclusive"]
+    assert second["memory_bytes"] == pytest.approx((3 * GIB + 450 * MIB) * 1.01)
+    assert [process["command"] for process in second["processes"]] == ["kernel"]
+
+
+def test_sizes_are_listed_exported_forgotten_and_imported(make_host):
+    host, other = make_host(), make_host()
+    host.write(
+        test_it="@pytest.mark.parametrize('n', [1, 2])\ndef test_it(n): use(n)\ndef test_other(): use(3)"
+    )
+    host.pytest().has(passed=3)
+    assert host.ctl("sizes").splitlines()[2].split()[:3] == ["3", "GiB", "1"]
+    host.ctl("sizes", "export", host.root / "sizes.json")
+    assert "Imported 3 sizes" in other.ctl("sizes", "import", host.root / "sizes.json")
+    assert other.sizes() == host.sizes()
+    assert "Forgot 1 size." in host.ctl("sizes", "forget", "test_it.py::test_it[1]")
+    assert "Forgot 2 sizes." in other.ctl("sizes", "forget", "*::test_it")
+    assert list(other.sizes()) == ["test_it.py::test_other"]
+    assert "say what to forget" in host.ctl("sizes", "forget", status=2)
+
+
+def test_a_damaged_or_foreign_file_changes_nothing(host):
+    good = {"project": "p", "name": "t", "peak_bytes": [5], "counts": [1]}
+
+    def export(*sizes, version=1):
+        return json.dumps({"format": "leased-sizes", "version": version, "sizes": sizes})
+
+    for content, complaint in (
+        (export(good)[:-9], "line 1, column"),
+        ('{"name": "package"}', "not written by `leasectl sizes export`"),
+        (export(good, version=2), "upgrade leased"),
+        (export(good, {**good, "peak_bytes": [-1]}), "entry 2: peak_bytes cannot be [-1]"),
+        (export(*[good] * 500, {**good, "counts": []}), "entry 501: peak_bytes and counts"),
+        (export(good, 7), "entry 2 is not an object"),
+    ):
+        (host.suite / "sizes.json").write_text(content)
+        assert complaint in host.ctl("sizes", "import", "sizes.json", status=2)
+    assert host.sizes() == {}
+    (host.suite / "sizes.json").write_text(export(good).replace(", ", ",\r\n"), encoding="utf-16")
+    assert "Imported 1 size." in host.ctl("sizes", "import", "sizes.json")

@@ -1,0 +1,78 @@
+"""For the suites that the tests write and run. Everything waits on conditions."""
+
+import contextlib
+import json
+import os
+import socket
+import time
+from pathlib import Path
+
+SIGNALS = Path(os.environ["KIT_SIGNALS"])
+SOCKET = os.environ.get("LEASED_SOCKET")
+
+
+def until(condition, seconds=200):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+    return value
+
+
+def say(name, value=""):
+    with (SIGNALS / name).open("a") as file:
+        file.write(f"{value}\n")
+
+
+def said(name):
+    path = SIGNALS / name
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def hear(name):
+    until(lambda: said(name))
+
+
+def meet(name, parties):
+    say(name)
+    until(lambda: len(said(name)) >= parties)
+
+
+def status(path=None):
+    """Asking makes the daemon sample the cards, so it has seen whatever is held now."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(path or SOCKET))
+        connection.sendall(b'{"status": {}}\n')
+        with connection.makefile() as lines:
+            return json.loads(lines.readline())["status"]
+
+
+def tensor(gib, device=0):
+    import torch
+
+    return torch.ones(int(gib * 2**30), dtype=torch.uint8, device=f"cuda:{device}")
+
+
+@contextlib.contextmanager
+def raw(gib, device=0):
+    """Memory without PyTorch, held until the daemon has seen it."""
+    import rawcuda
+
+    with rawcuda.hold(gib, device):
+        if SOCKET:
+            with contextlib.suppress(OSError, ValueError):
+                status()
+        yield
+
+
+def use(gib, device=0):
+    with raw(gib, device):
+        pass
+
+
+@contextlib.contextmanager
+def crowd(name, parties):
+    """Stay until every other party has come, has failed, or is being held back by leased."""
+    say(name)
+    yield
+    until(lambda: len(said(name)) + len(status()["waiting"]) >= parties)
