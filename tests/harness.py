@@ -15,6 +15,8 @@ import textwrap
 import time
 from pathlib import Path
 
+import pytest
+
 TESTS = Path(__file__).resolve().parent
 REPOSITORY = TESTS.parent
 RIG = [sys.executable, str(TESTS / "gpurig" / "gpurig")]
@@ -36,6 +38,17 @@ def until(condition, what="the condition"):
         assert time.monotonic() < deadline, f"{what} never came true"
         time.sleep(0.01)
     return value
+
+
+def needs(*programs):
+    """Skips where a program is missing. In CI, where all are installed, that is a failure."""
+    missing = [program for program in programs if not shutil.which(program)]
+    return pytest.mark.skipif(bool(missing) and not os.environ.get("CI"), reason=f"needs {missing}")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def real_card_bytes():

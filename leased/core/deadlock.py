@@ -4,10 +4,9 @@ It is avoided where plans allow (`may_admit`, after the banker's algorithm), and
 (`stuck`) and broken by the mildest step that is left (`next_to_shed`).
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from leased.core import accounting, placement
-from leased.core.accounting import Room
 from leased.core.model import NOISE_BYTES, Card, Request, Shed, State, Tenant
 from leased.core.needs import STARTUP, Need, Option
 from leased.units import Size
@@ -16,7 +15,7 @@ Bytes = dict[str, int]  # by card
 
 
 def may_admit(
-    state: State, rooms: Mapping[str, Room], tenant: Tenant, need: Need, cards: list[Card]
+    state: State, outside: Bytes, tenant: Tenant, fixture_bytes: int, cards: list[Card]
 ) -> bool:
     """Whether everyone can still finish, in some order, with what this lease leaves behind."""
     test = tenant.request and tenant.request.test
@@ -25,7 +24,7 @@ def may_admit(
     before = _staying(tenant)
     after = dict(before)
     for card in cards:
-        stays = accounting.context_bytes(tenant, card) + need.fixture_bytes
+        stays = accounting.context_bytes(tenant, card) + fixture_bytes
         after[card.uuid] = max(after.get(card.uuid, 0), stays)
     if all(after[uuid] - before.get(uuid, 0) < 2 * NOISE_BYTES for uuid in after):
         return True
@@ -36,11 +35,9 @@ def may_admit(
     orders = {other: other.order for other in staying}
     if not tenant.pinned:
         orders[tenant] = placement.order_after(cards, [state.cards[u] for u in tenant.order])
-    # A card that is busy and names no processes shows its own leases as outside memory.
     ceiling = {
-        uuid: accounting.whole_card_bytes(state, room.card)
-        - (0 if room.leases and room.card.unlisted_bytes > NOISE_BYTES else room.outside_bytes)
-        for uuid, room in rooms.items()
+        uuid: accounting.whole_card_bytes(state, card) - outside.get(uuid, 0)
+        for uuid, card in state.cards.items()
     }
     claims = {other: _claim(state, other, orders[other], ceiling) for other in staying}
     unfinished = _unfinished(staying, claims, ceiling)

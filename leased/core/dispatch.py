@@ -6,7 +6,7 @@ from leased.core import deadlock, explain, leases, placement, policy
 from leased.core.events import Action, AskToShed, Cause, Grant, Refuse
 from leased.core.model import FRESH_SECONDS, Blocked, Request, Shed, State, Tenant
 from leased.core.needs import NO_CARD, STARTUP, Need, Option, Test
-from leased.core.policy import Choice, Round
+from leased.core.policy import Caution, Choice, Round
 from leased.units import Size
 
 # A suite not known to use the GPU while it is collected gets a context if one is free now.
@@ -15,7 +15,8 @@ STARTUP_PATIENCE_SECONDS = 0.2
 FIXTURE_PATIENCE_SECONDS = 300.0
 
 
-def serve(state: State, now: float) -> list[Action]:
+def serve(state: State, now: float, unstick: bool) -> list[Action]:
+    """The search for deadlocks costs more than the rest, and can wait for the next tick."""
     if not state.requests:
         return []
     actions: list[Action] = []
@@ -36,7 +37,7 @@ def serve(state: State, now: float) -> list[Action]:
                 impatient |= now - request.arrived_at > FIXTURE_PATIENCE_SECONDS
         elif now >= request.deadline:
             actions.append(_time_out(state, request, now))
-    return actions or _unstick(round_)
+    return actions + _unstick(round_) if unstick else actions
 
 
 def need_of(tenant: Tenant, test: Test, capped: bool) -> Need:
@@ -157,25 +158,32 @@ def _unstick(round_: Round) -> list[Action]:
         if not room.leases
         and room.card.lingering_until <= now <= room.card.sampled_at + FRESH_SECONDS
     }
-    crowded = [
-        r for r in deadlock.stuck(state, settled, outside) if _shedding_may_help(state, r, outside)
-    ]
-    if step := deadlock.next_to_shed(crowded):
+    crowded = deadlock.stuck(state, settled, outside)
+    stuck = deadlock.stuck(state, crowded, {})
+    shedders = [r for r in crowded if r in stuck or _shedding_may_help(state, r, outside)]
+    if step := deadlock.next_to_shed(shedders):
         return [_ask_to_shed(*step)]
-    if stuck := deadlock.stuck(state, settled, {}):
-        for request in stuck:
-            if not request.settles_for_less and any(
-                n.source != "declared" for _, n in request.options
-            ):
-                request.settles_for_less, request.options_key = True, None  # estimates err high
-                return serve(state, now)
+    for request in stuck:
+        if not request.settles_for_less and any(n.source != "declared" for _, n in request.options):
+            request.settles_for_less, request.options_key = True, None  # estimates err high
+            return serve(state, now, unstick=True)
+    if stuck:
         victim = next((request for request in stuck if request.tenant.has_residents()), stuck[0])
         return [refuse(state, victim, "deadlock", explain.deadlocked(state, victim, now))]
     if len(settled) == len(state.requests) and _nothing_moves(state, now):
-        for request in state.queue():  # only caution holds these back, and it has run its course
-            if request.blocked in (Blocked.ADMISSION, Blocked.TURN):
-                if choice := round_.choose(request, by_force=True):
-                    return [_grant(round_, request, choice)]
+        return _throw_caution(round_)
+    return []
+
+
+def _throw_caution(round_: Round) -> list[Action]:
+    """Nothing runs, so a request that fits must not be held back for ever."""
+    queue = round_.state.queue()
+    incumbents = [request for request in queue if request.tenant.has_residents()]
+    # A new context is a last resort only where it cannot get in a waiting incumbent's way.
+    for caution, requests in ((Caution.ONLY_TENANTS, queue), (Caution.NONE, incumbents or queue)):
+        for request in requests:
+            if choice := round_.choose(request, caution):
+                return [_grant(round_, request, choice)]
     return []
 
 

@@ -31,7 +31,9 @@ def grant(
 ) -> Lease:
     tenant, test, need, cards = request.tenant, choice.test, choice.need, choice.cards
     wanted = {card: accounting.wanted_bytes(state, tenant, card, test, need) for card in cards}
-    exclusive = any(accounting.is_exclusive(state, c, need, wanted[c]) for c in cards)
+    exclusive = bool(cards) and all(
+        accounting.is_exclusive(state, c, need, wanted[c]) for c in cards
+    )
     sizes = []
     for card in cards:
         size = need.memory.on(card.capacity_bytes)

@@ -7,11 +7,20 @@ the longest that fits now.
 
 import math
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from leased.core import accounting, deadlock, placement
 from leased.core.accounting import Room
-from leased.core.model import FRESH_SECONDS, Blocked, Card, Request, State, Tenant
+from leased.core.model import FRESH_SECONDS, NOISE_BYTES, Blocked, Card, Request, State, Tenant
 from leased.core.needs import STARTUP, Need, Option, Test
+
+
+class Caution(Enum):
+    """What, besides a lack of room, may hold a request back."""
+
+    FULL = auto()  # reservations, and a deadlock if outside memory were to stay
+    ONLY_TENANTS = auto()  # a deadlock among tenants alone
+    NONE = auto()
 
 
 @dataclass(slots=True)
@@ -59,39 +68,79 @@ class Round:
         self.state, self.now = state, now
         self.rooms = {uuid: accounting.room_on(state, card) for uuid, card in state.cards.items()}
         self.reservations: dict[str, Reservation] = {}
+        self._admissions: dict[tuple[object, ...], bool] = {}
 
     def recount(self, cards: list[Card]) -> None:
+        self._admissions.clear()
         for card in cards:
             self.rooms[card.uuid] = accounting.room_on(self.state, card)
 
-    def choose(self, request: Request, by_force: bool = False) -> Choice | None:
-        """What to grant now, if anything. `by_force` asks only whether it fits."""
+    def choose(self, request: Request, caution: Caution = Caution.FULL) -> Choice | None:
+        """What to grant now, if anything."""
         tenant = request.tenant
-        reasons = []
+        reasons: list[Blocked] = []
+        most = self._most_bytes(tenant) if len(request.options) > 1 else math.inf
         for test, need in request.options:
             if need.count == 0:
                 return Choice(test, need, [])
+            if reasons and need.memory.bytes >= most:
+                continue
             possible = placement.candidates(self.state, tenant, need)
-            obstacles = [self._obstacle(request, card, test, need, by_force) for card in possible]
+            obstacles = [self._obstacle(request, card, test, need, caution) for card in possible]
             if Blocked.SAMPLE in obstacles:  # moments away: do not settle for another card or test
                 reasons = [Blocked.SAMPLE]
                 break
             open_ = [card for card, found in zip(possible, obstacles, strict=True) if not found]
             while cards := placement.choose(tenant, need, possible, open_):
-                if by_force or deadlock.may_admit(self.state, self.rooms, tenant, need, cards):
+                if self._admits(tenant, need.fixture_bytes, cards, caution):
                     self._use_spare(tenant, Choice(test, need, cards))
                     return Choice(test, need, cards)
                 obstacles.insert(0, Blocked.ADMISSION)
                 open_.remove(cards[0])
             found = [obstacle for obstacle in obstacles if obstacle]
             reasons.append(next((o for o in found if o is not Blocked.DRAINED), Blocked.DRAINED))
+        if caution is not Caution.FULL:
+            return None
         request.blocked = reasons[0]
         if request.blocked in (Blocked.MEMORY, Blocked.SAMPLE, Blocked.TURN):
             self._reserve(request)
         return None
 
+    def _most_bytes(self, tenant: Tenant) -> float:
+        """No option this large can start now, which spares a closer look at most of them."""
+        most = 0
+        for uuid in tenant.order[:1] if tenant.pinned else tenant.order:
+            room = self.rooms[uuid]
+            within_reach = room.free_bytes + accounting.charged_bytes(tenant, room.card)
+            if (
+                within_reach >= accounting.whole_card_bytes(self.state, room.card)
+                or room.card.unmetered
+            ):
+                return math.inf
+            most = max(most, 0 if room.exclusive else within_reach)
+        return most
+
+    def _admits(
+        self, tenant: Tenant, fixture_bytes: int, cards: list[Card], caution: Caution
+    ) -> bool:
+        if caution is Caution.NONE:
+            return True
+        key = tenant, fixture_bytes, caution, *cards
+        if key not in self._admissions:
+            # A busy card that names no processes shows its own leases as outside memory.
+            outside = {
+                uuid: room.outside_bytes
+                for uuid, room in self.rooms.items()
+                if caution is Caution.FULL
+                and not (room.leases and room.card.unlisted_bytes > NOISE_BYTES)
+            }
+            self._admissions[key] = deadlock.may_admit(
+                self.state, outside, tenant, fixture_bytes, cards
+            )
+        return self._admissions[key]
+
     def _obstacle(
-        self, request: Request, card: Card, test: Test, need: Need, by_force: bool
+        self, request: Request, card: Card, test: Test, need: Need, caution: Caution
     ) -> Blocked | None:
         if card.drained_by:
             return Blocked.DRAINED
@@ -113,7 +162,11 @@ class Round:
             if need.alone and not accounting.is_alone(tenant, room, self.now):
                 return Blocked.MEMORY
         reservation = self.reservations.get(card.uuid)
-        if reservation and not by_force and not self._may_pass(reservation, tenant, need, extra):
+        if (
+            reservation
+            and caution is Caution.FULL
+            and not self._may_pass(reservation, tenant, need, extra)
+        ):
             return Blocked.TURN
         return None
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from leased.core import dispatch, events, explain, leases, memento, placement, usage
+from leased.core import accounting, dispatch, events, explain, leases, memento, placement, usage
 from leased.core.backlog import Backlog
 from leased.core.events import Action, Activity, Answer, Event, Grant, Learned, SampleSoon, Usage
 from leased.core.leases import Reading
-from leased.core.model import Held, Job, Request, Shed, State, Tenant
+from leased.core.model import FRESH_SECONDS, Held, Job, Request, Shed, State, Tenant
 
 RESTART_GRACE_SECONDS = 0.5  # for waiters to come back, so that they keep their order
 RECENT_SECONDS = 0.1  # the sample that ended a tenant's last lease serves its next for this long
@@ -33,11 +33,28 @@ class Scheduler:
         }
 
     def handle(self, event: Event, now: float) -> list[Action]:
+        before = self._prospects(event, now)
         actions: list[Action] = self._handlers[type(event)](event, now) or []
         actions += self._conclude_readings(now)
         if isinstance(event, events.Sampled | events.Left):
             self._sweep()
-        return actions + dispatch.serve(self.state, now)
+        freed = any(isinstance(action, events.Finished) for action in actions)
+        if before and not freed and before == self._prospects(event, now):
+            return actions
+        return actions + dispatch.serve(self.state, now, unstick=isinstance(event, events.Tick))
+
+    def _prospects(self, event: Event, now: float) -> object:
+        """What matters to waiters, around an event that usually changes none of it."""
+        if isinstance(event, events.Joined | events.Measuring | events.Released):
+            return [len(self.state.requests)]
+        if not isinstance(event, events.Sampled) or not self.state.requests:
+            return None
+        card = self.state.cards[event.card]
+        unsure = sum(
+            card.sampled_at < max(request.sample_after, now - FRESH_SECONDS)
+            for request in self.state.requests.values()
+        )
+        return accounting.room_on(self.state, card), now < card.lingering_until, unsure
 
     def _joined(self, event: events.Joined, now: float) -> None:
         state = self.state

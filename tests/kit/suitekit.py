@@ -68,11 +68,3 @@ def raw(gib, device=0):
 def use(gib, device=0):
     with raw(gib, device):
         pass
-
-
-@contextlib.contextmanager
-def crowd(name, parties):
-    """Stay until every other party has come, has failed, or is being held back by leased."""
-    say(name)
-    yield
-    until(lambda: len(said(name)) + len(status()["waiting"]) >= parties)

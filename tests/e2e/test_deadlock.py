@@ -1,0 +1,140 @@
+"""Residents must never wedge a card. All on one of 24 GiB."""
+
+import pytest
+
+SMALL_THEN_LARGE = """
+    @pytest.mark.parametrize("n", range(4))
+    @pytest.mark.gpu(memory="1GiB")
+    def test_small(n):
+        with raw(1):
+            say("small")
+            # Give every process that leased would admit the time to get its context.
+            until(lambda: len(said("small")) + len(status()["waiting"]) >= 4)
+
+    @pytest.mark.gpu(memory="22GiB")
+    def test_large(): use(22)
+"""
+MODEL = """
+    @pytest.fixture(scope="module")
+    def model():
+        say("built")
+        with raw(10):
+            yield
+
+    @pytest.mark.gpu(memory="10GiB")
+    def test_loads(model):
+        if not said("met"):
+            meet("loaded", 2)
+            say("met")
+
+    @pytest.mark.gpu(memory="16GiB")
+    def test_trains(model): use(6)
+"""
+
+
+def test_idle_contexts_of_several_jobs_leave_room_for_each_ones_large_test(host):
+    host.write(test_it=SMALL_THEN_LARGE.replace("range(4)", "[0]"))
+    for job in [host.pytest() for _ in range(4)]:
+        job.has(passed=2)
+    assert host.refused() == 0
+
+
+def test_without_the_plugin_they_do_not(host):
+    host.write(
+        test_it="def test_it(): use(1); meet('small', 4); use(22)\ndef test_stay(): meet('end', 4)"
+    )
+    for job in [host.pytest(plugin=False) for _ in range(4)]:
+        job.has(failed=1, passed=1)
+
+
+@pytest.mark.parametrize("dist", ["load", "loadfile", "worksteal"])
+def test_idle_contexts_of_one_jobs_workers_leave_room_too(host, dist):
+    suite = SMALL_THEN_LARGE.replace("range(4)", "[0]").replace(">= 4", ">= 1")
+    host.write(**{f"test_{n}": suite for n in range(4)})
+    host.pytest("-n4", f"--dist={dist}").has(passed=8)
+    assert host.refused() == 0
+
+
+def test_workers_whose_conftest_made_contexts_step_aside(host):
+    host.write(conftest="use(0.01)", test_it=SMALL_THEN_LARGE.replace(">= 4", ">= 1"))
+    host.pytest("-n4").has(passed=5)
+    assert "to free its process" in host.daemon.output
+    assert host.refused() == 0
+
+
+def test_jobs_whose_conftest_makes_a_context_take_turns_once_known(host):
+    host.write(conftest="use(0.01)", test_it=SMALL_THEN_LARGE.replace(">= 4", ">= 1"))
+    host.pytest().has(passed=5)
+    for job in [host.pytest() for _ in range(4)]:
+        job.has(passed=5)
+    assert host.refused() == 0
+
+
+@pytest.mark.parametrize("pids", ["exact", "hidden"])
+def test_two_jobs_with_large_fixtures_shed_one(make_host, pids):
+    host = make_host("24GiB", "--pids", pids)
+    # Where memory is counted twice, the second fixture is built only after the first test ends.
+    model = (
+        MODEL
+        if pids == "exact"
+        else MODEL.replace('meet("loaded", 2)', "pass").replace(
+            '@pytest.mark.gpu(memory="16GiB")',
+            '@pytest.mark.no_gpu\n    def test_meets(): meet("both", 2)\n\n    @pytest.mark.gpu(memory="16GiB")',
+        )
+    )
+    host.write(test_model=model)
+    for job in [host.pytest(), host.pytest()]:
+        assert job.outcomes().keys() == {"passed"}, job.output
+    assert len(host.said("built")) == 3
+    assert host.refused() == 0
+
+
+def test_once_the_fixture_is_known_the_jobs_take_turns_and_nothing_is_rebuilt(host):
+    host.write(test_model=MODEL)
+    host.say("met")
+    host.pytest().has(passed=2)
+    for job in [host.pytest(), host.pytest()]:
+        job.has(passed=2)
+    assert len(host.said("built")) == 3
+    assert "asking" not in host.daemon.output
+
+
+def test_with_no_way_out_one_test_fails_at_once_and_names_the_holders(host):
+    host.write(
+        test_leak="""
+        LEAK = raw(10)
+
+        @pytest.mark.gpu(memory="10GiB")
+        def test_leaks():
+            LEAK.__enter__()
+            meet("leaked", 2)
+
+        @pytest.mark.gpu(memory="6GiB")
+        def test_needs_more(): use(6)
+    """
+    )
+    jobs = [host.pytest(env={"LEASED_JOB_NAME": name}) for name in ("first", "second")]
+    loser, winner = sorted(jobs, key=lambda job: -job.ends(None).status)
+    winner.has(passed=2)
+    output = loser.has(passed=1, error=1).output
+    assert "the jobs that hold the memory wait too" in output
+    assert "kept by first (" in output
+    assert "kept by second (" in output
+    assert host.refused() == 0
+
+
+def test_a_large_test_is_not_starved_by_a_stream_of_small_ones(make_host):
+    host = make_host("2x24GiB")
+    small = """
+        import leased.client
+        while not said("large"):
+            with leased.client.lease("8GiB"), raw(8):
+                say("small")
+    """
+    streams = [host.python(small) for _ in range(5)]
+    host.hears("small", 20)
+    host.holding("large", "20GiB", holds=20, count=2)
+    host.release("large")
+    for stream in streams:
+        stream.ends()
+    assert host.refused() == 0

@@ -1,0 +1,205 @@
+"""Installed outside the checkout, from a wheel and from a git URL, and run by a real systemd."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from harness import REPOSITORY, RIG, TESTS, free_port, needs
+
+pytestmark = pytest.mark.xdist_group("installed")
+SYSTEM_PYTHON = "/usr/bin/python3"  # an unprivileged user cannot run one from a home folder
+# The oldest that pyproject.toml allows, so that the ranges are known to hold.
+OLDEST = ["click==8.0.0", "grpcio==1.60.0", "nvidia-ml-py==11.525.150", "prometheus-client==0.14.0",
+          "protobuf==4.25.0", "rich==12.0.0", "pytest==8.0.0", "pytest-xdist==3.5.0"]  # fmt: skip
+THREE_JOBS = (
+    '@pytest.mark.gpu(memory="9GiB")\ndef test_it():\n with raw(9): say("in"); hear("finish")'
+)
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def place():
+    """A folder that every user can read, with a git repository of the working tree in it."""
+    with tempfile.TemporaryDirectory(prefix="leased-") as name:
+        folder = Path(name)
+        folder.chmod(0o755)
+        skipped = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+        shutil.copytree(REPOSITORY, folder / "source", symlinks=True, ignore=skipped)
+        script = "git init -q && git add -A && git -c user.name=t -c user.email=t@example.org commit -qm t"
+        run("sh", "-c", script, cwd=folder / "source")
+        yield folder
+
+
+def install(folder, *requirements):
+    run(
+        SYSTEM_PYTHON if os.path.exists(SYSTEM_PYTHON) else sys.executable,
+        "-m",
+        "venv",
+        "--without-pip",
+        folder,
+        umask=0o022,
+    )
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        folder / "bin/python",
+        "install",
+        "-q",
+        *requirements,
+        umask=0o022,
+    )
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def from_wheel(place):
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "wheel",
+        "-q",
+        "--no-deps",
+        "-w",
+        place / "dist",
+        place / "source",
+    )
+    return install(place / "wheel", *(place / "dist").glob("*.whl"), "pytest", "pytest-xdist")
+
+
+@pytest.fixture(scope="module")
+def from_git(place):
+    wheels_exist = (
+        run(SYSTEM_PYTHON, "-c", "import sys; print(sys.version_info < (3, 13))") == "True\n"
+    )
+    others = OLDEST if wheels_exist else ["pytest", "pytest-xdist"]
+    return install(place / "git", f"git+{(place / 'source').as_uri()}", *others)
+
+
+@pytest.mark.parametrize("source", ["from_wheel", "from_git"])
+def test_it_does_the_main_job(request, make_host, source):
+    host = make_host(daemon=False)
+    host.env["PATH"] = f"{request.getfixturevalue(source)}:/usr/bin:/bin"
+    host.start_daemon("--metrics", f"127.0.0.1:{free_port()}")
+    host.write(test_it=THREE_JOBS)
+    jobs = [
+        host.start("pytest", "-p", "leased.client", "-p", "xdist.plugin", n)
+        for n in ("-n0", "-n0", "-n1")
+    ]
+    host.hears("in", 2)
+    host.waits("test_it")
+    assert "waiting: 1 request" in host.ctl("status")
+    host.say("finish")
+    for job in jobs:
+        job.has(passed=1)
+    assert host.refused() == 0
+    host.ctl("report", "--html", "page.html")
+    assert "test_it" in (host.suite / "page.html").read_text()
+    assert list(host.sizes()) == ["test_it.py::test_it"]
+
+
+def test_install_notices_what_the_services_user_could_not_read(from_wheel, make_host):
+    host = make_host(None, daemon=False)
+    host.env["PATH"] = str(from_wheel)
+    assert "is in a temporary folder" in host.ctl("install", "--root", host.root, status=2)
+    assert not (host.root / "etc").exists()
+
+
+SESSION = """
+set -eux
+mount -t tmpfs tmpfs /opt
+mkdir -m 700 /opt/leased
+cp -r {venv}/* /opt/leased
+export PATH=/opt/leased/bin:$PATH PYTHONDONTWRITEBYTECODE=1
+leasectl() {{ python -c 'from leased.client.cli.main import main; main()' "$@"; }}
+leasectl install --root /run/root 2>&1 | grep 'other users cannot enter /opt/leased'
+chmod 755 /opt/leased
+leasectl install --root /run/root | grep 'systemctl enable --now leased'
+cp /run/root/etc/systemd/system/leased.service /run/units/
+# This systemd has one user, and no cgroups or journal. The sandbox is checked by itself.
+sed -i -E '/^(User|Protect|Private|Restrict|SystemCall|Capability|Lock|RemoveIPC|Limit|State)/d' /run/units/leased.service
+sed -i 's|/var/lib/leased|/run/state|' /run/units/leased.service
+env | grep -E '^(GPURIG|LD_)' > /run/rig.env
+systemctl daemon-reload
+systemctl start leased
+cd {suite}
+python -m pytest -p no:cacheprovider -p leased.client --leased-mode require
+systemctl stop leased
+test -d /run/leased
+"""
+DROP_IN = """
+[Unit]
+DefaultDependencies=no
+[Service]
+EnvironmentFile=/run/rig.env
+StandardOutput=file:/run/console
+StandardError=inherit
+"""
+UNDER_SYSTEMD = """
+import os, signal, subprocess, sys, pytest, rawcuda
+
+def status():
+    command = [sys.executable, "-c", "from leased.client.cli.main import main; main()", "status"]
+    return subprocess.run(command, capture_output=True, text=True).stdout
+
+@pytest.mark.gpu(memory="9GiB")
+def test_under_systemd():
+    with rawcuda.hold(9):
+        assert "test_under_systemd" in status()
+        pid = int(subprocess.check_output("systemctl show --value -p MainPID leased".split()))
+        os.kill(pid, signal.SIGKILL)
+        while "test_under_systemd" not in status():  # systemd starts it again
+            pass
+"""
+
+
+@needs("systemctl", "unshare")
+def test_systemd_starts_the_installed_unit_and_restarts_it(place, from_wheel):
+    units, suite = place / "units", place / "suite"
+    (units / "leased.service.d").mkdir(parents=True)
+    (units / "leased.service").touch()
+    (units / "leased.service.d" / "test.conf").write_text(DROP_IN)
+    suite.mkdir()
+    (suite / "test_it.py").write_text(UNDER_SYSTEMD)
+    run(*RIG, "run", "true")  # builds the library before the change of user
+    rig = [
+        from_wheel / "python",
+        place / "source/tests/gpurig/gpurig",
+        "run",
+        "--cards",
+        "24GiB",
+        "--",
+    ]
+    script = SESSION.format(venv=from_wheel.parent, suite=suite)
+    output = run(TESTS / "with-systemd", units, *rig, "bash", "-c", script, cwd="/", timeout=200)
+    assert "through /run/leased/leased.sock" in output
+    assert "1 passed" in output
+
+
+@needs("systemd-analyze")
+def test_the_unit_is_valid_and_hardened(tmp_path):
+    unit = tmp_path / "leased.service"
+    unit.write_text(
+        (REPOSITORY / "systemd/leased.service")
+        .read_text()
+        .replace("/usr/local/bin/leased", "/bin/true")
+    )
+    verified = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert (verified.returncode, "leased.service" in verified.stderr) == (0, False), verified.stderr
+    assert (
+        "OK"
+        in run(
+            "systemd-analyze", "security", "--offline=true", "--threshold=30", unit
+        ).splitlines()[-1]
+    )

@@ -1,0 +1,62 @@
+import argparse
+import itertools
+import multiprocessing
+import sys
+import time
+
+from leased.core import events
+from simulation.scenario import simulate
+
+
+def brief(thing):
+    match thing:
+        case events.Grant(lease):
+            return f"grant {lease.tenant.id} {lease.name} {lease.memory_bytes >> 20} MiB {lease.cards} exclusive={lease.exclusive}"
+        case events.Refuse(request, cause, message):
+            return f"refuse {request.tenant.id} {cause} {message}"
+        case events.AskToShed(tenant, level):
+            return f"shed {tenant.id} {level.name}"
+        case events.Requested(tenant, test):
+            return f"request {tenant} {test.name if test else 'any'}"
+        case events.Sampled(card, began_at, used):
+            return f"sample {card} of {began_at:.3f}: {used >> 20} MiB"
+    tenant = getattr(thing, "tenant", "")
+    return f"{type(thing).__name__.lower()} {getattr(tenant, 'id', tenant)}"
+
+
+def trace(now, event, actions):
+    print(f"{now:9.3f} {brief(event)}", *(brief(action) for action in actions), sep=" -> ")
+
+
+def attempt(seed):
+    try:
+        return seed, simulate(seed), ""
+    except Exception as error:
+        return seed, 0, repr(error)
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--leases", type=int, default=1_000_000)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--seed", type=int, help="replay this one, with a trace")
+    options = parser.parse_args()
+    if options.seed is not None:
+        print(simulate(options.seed, trace), "leases")
+        return 0
+    began_at, total, failures = time.monotonic(), 0, 0
+    with multiprocessing.Pool() as pool:
+        for first in itertools.count(options.first, 20):
+            for seed, leases, error in pool.map(attempt, range(first, first + 20), chunksize=1):
+                total, failures = total + leases, failures + bool(error)
+                if error:
+                    print(f"seed {seed}: {error[:200]}", flush=True)
+            if total >= options.leases or failures >= 10:
+                break
+    seeds, seconds = first + 20 - options.first, time.monotonic() - began_at
+    print(f"{total} leases over {seeds} seeds in {seconds:.0f}s; {failures} seeds failed")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,78 @@
+"""Time, and cards that really run out. Nothing here asks the scheduler what is true."""
+
+import heapq
+import itertools
+from collections import Counter
+
+from leased.units import MIB
+
+# An outside process this much older than a grant was there for the scheduler to see.
+NOTICE_SECONDS = 1.5
+
+
+class Clock:
+    """Runs generators. One yields seconds to sleep, or a `Mailbox` to wait on."""
+
+    def __init__(self):
+        self.now = 0.0
+        self._due, self._order = [], itertools.count()
+
+    def later(self, seconds, action):
+        heapq.heappush(self._due, (self.now + seconds, next(self._order), action))
+
+    def spawn(self, steps, value=None):
+        try:
+            wanted = steps.send(value)
+        except StopIteration:
+            return
+        if isinstance(wanted, Mailbox):
+            wanted.receive(lambda message: self.spawn(steps, message))
+        else:
+            self.later(wanted, lambda: self.spawn(steps))
+
+    def step(self):
+        self.now, _, action = heapq.heappop(self._due)
+        action()
+
+
+class Mailbox:
+    def __init__(self):
+        self._reader = None
+
+    def receive(self, reader):
+        self._reader = reader
+
+    def put(self, message):
+        reader, self._reader = self._reader, None
+        if reader:
+            reader(message)
+
+
+class Card:
+    def __init__(self, uuid, capacity):
+        self.uuid, self.capacity = uuid, capacity
+        self.held = Counter()  # by tenant id
+        self.entitled = {}  # by tenant id: the most that its lease lets it hold
+        self.lingering = 0
+        self.outside = {}  # size by the time that it came
+        self.lost = False
+
+    @property
+    def used(self):
+        return self.held.total() + self.lingering + sum(self.outside.values())
+
+    def committed(self, outside_before):
+        tenants = self.held.keys() | self.entitled.keys()
+        claimed = sum(max(self.held[tenant], self.entitled.get(tenant, 0)) for tenant in tenants)
+        outside = sum(size for came, size in self.outside.items() if came < outside_before)
+        return claimed + self.lingering + outside
+
+    def entitle(self, tenant, size, granted_at):
+        """Safety: if everyone now took all that they may, it would fit."""
+        self.entitled[tenant] = size
+        over = self.committed(granted_at - NOTICE_SECONDS) - self.capacity
+        assert self.lost or over <= 0, f"{self.uuid} is oversubscribed by {over // MIB} MiB"
+
+    def set_held(self, tenant, size):
+        assert size <= max(self.held[tenant], self.entitled.get(tenant, 0)), "the model overran"
+        self.held[tenant] = size

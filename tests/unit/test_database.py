@@ -1,0 +1,97 @@
+import json
+import sqlite3
+import time
+from contextlib import closing
+
+import pytest
+from harness import TESTS
+
+from leased.core.sizes import Project, Record
+from leased.daemon import database, store
+from leased.daemon.database import Database
+from leased.daemon.store import Store
+from leased.errors import CannotStart
+
+RECORD = Record((5, 7), (1, 2), 1.5, 3, True)
+
+
+def with_one_size(path):
+    with closing(Database(path)) as opened:
+        Store(opened).put_learned(Project(0, "p"), "t", RECORD)
+
+
+def records(opened):
+    return Store(opened).load(Project(0, "p")).records
+
+
+def test_a_database_is_copied_before_it_is_migrated(tmp_path, monkeypatch):
+    with_one_size(tmp_path / "db")
+    version = len(database.MIGRATIONS)
+    monkeypatch.setattr(database, "MIGRATIONS", [*database.MIGRATIONS, "CREATE TABLE added (x)"])
+    with closing(Database(tmp_path / "db")) as opened:
+        assert records(opened) == {"t": RECORD}
+        assert opened.read("SELECT count(*) FROM added") == [(0,)]
+    with closing(sqlite3.connect(tmp_path / f"db.v{version}")) as copy:
+        assert copy.execute("PRAGMA user_version").fetchone() == (version,)
+        assert copy.execute("SELECT name FROM sizes").fetchall() == [("t",)]
+
+
+def test_a_newer_database_is_refused_untouched(tmp_path):
+    with_one_size(tmp_path / "db")
+    with closing(sqlite3.connect(tmp_path / "db")) as connection:
+        connection.execute("PRAGMA user_version=999")
+    before = (tmp_path / "db").read_bytes()
+    with pytest.raises(CannotStart, match="written by a newer leased"):
+        Database(tmp_path / "db")
+    assert (tmp_path / "db").read_bytes() == before
+
+
+@pytest.mark.parametrize("offset", [0, 4096, 20480])
+def test_a_damaged_database_is_kept_and_replaced(tmp_path, offset):
+    with_one_size(tmp_path / "db")
+    with (tmp_path / "db").open("r+b") as file:
+        file.seek(offset)
+        file.write(b"\xff" * 4096)
+    damaged = (tmp_path / "db").read_bytes()
+    with closing(Database(tmp_path / "db")) as opened:
+        assert "damaged" in opened.damage
+        assert Store(opened).import_sizes(0, [("p", "new", RECORD)])
+    assert damaged in [path.read_bytes() for path in tmp_path.glob("db.damaged-*")]
+
+
+def test_what_a_full_disk_refused_is_written_later(tmp_path):
+    with closing(Database(tmp_path / "db")) as opened:
+        opened.read("PRAGMA max_page_count=1")
+        Store(opened).put_learned(Project(0, "p"), "t" * 50_000, RECORD)
+        opened.commit()
+        assert "disk is full" in opened.failure
+        opened.read("PRAGMA max_page_count=1000")
+    with closing(Database(tmp_path / "db")) as opened:
+        assert list(records(opened).values()) == [RECORD]
+
+
+def test_history_is_bounded_by_age_and_by_length(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "MAX_HISTORY_ROWS", 5)
+    with closing(Database(tmp_path / "db")) as opened:
+        sql = "INSERT INTO history VALUES (NULL, ?, 1, 0, 0, '', '', '', '', 1, 1, 1, 0, 0, '')"
+        opened.apply((sql, [time.time() - age * 100]) for age in reversed(range(10)))
+        for keep_seconds, left in ((10_000, 5), (250, 3)):
+            Store(opened).prune_history(keep_seconds)
+            assert opened.read("SELECT count(*) FROM history") == [(left,)]
+
+
+def test_what_format_1_stored_still_opens(make_host):
+    """The files in tests/formats never change. Each new format adds its own."""
+    host = make_host(daemon=False)
+    host.state.mkdir()
+    with closing(sqlite3.connect(host.state / "leased.db")) as connection:
+        connection.executescript((TESTS / "formats" / "state-1.sql").read_text())
+    host.start_daemon("--config", TESTS / "formats" / "config-1.toml")
+    exported = json.loads((TESTS / "formats" / "sizes-1.json").read_text())["sizes"]
+    for user in ("stored", "imported"):
+        if user == "imported":
+            host.ctl("sizes", "forget", "*", "--user=0")
+            host.ctl("sizes", "import", TESTS / "formats" / "sizes-1.json", "--user=0")
+        found = json.loads(host.ctl("sizes", "export", "--user=0"))["sizes"]
+        assert [{key: size[key] for key in exported[0]} for size in found] == exported
+    assert json.loads(host.ctl("report", "--json", "--since=3000d"))["requests"] == 2

@@ -1,0 +1,111 @@
+"""The queue's rules, on the core alone and in simulated time."""
+
+from leased.core import events, forecast, invariants
+from leased.core.model import Card, State
+from leased.core.needs import Demand
+from leased.core.needs import Test as Named
+from leased.core.scheduler import Scheduler
+from leased.core.sizes import Project, Record
+from leased.units import GIB, Size
+
+
+class Bench:
+    """Each request is a tenant of its own, which leaves when its time is up."""
+
+    def __init__(self, cards=1, timed=True):
+        self.state = State({f"c{n}": Card(f"c{n}", n, "card", 24 * GIB) for n in range(cards)})
+        self.scheduler, self.project, self.timed = Scheduler(self.state), Project(0, "p"), timed
+        self.now, self.started, self._seconds, self._ends = 0.0, {}, {}, {}
+
+    def feed(self, event):
+        for action in self.scheduler.handle(event, self.now):
+            if isinstance(action, events.Grant):
+                self.started[action.lease.name] = self.now
+                self._ends[action.lease.tenant.id] = self.now + self._seconds[action.lease.name]
+        invariants.check(self.state)
+
+    def ask(self, name, gib, seconds, count=1, priority=0):
+        tenant, self._seconds[name] = self.state.new_id(), seconds
+        if self.timed:
+            self.project.learn(name, Record((gib * GIB,), (count,), seconds))
+        self.feed(events.Joined(tenant, self.project, priority=priority))
+        self.feed(events.Requested(tenant, Named(name, Demand(Size(gib * GIB), count))))
+        self.sample()
+
+    def sample(self):
+        for uuid in self.state.cards:
+            self.feed(events.Sampled(uuid, self.now, 0, 0, {}))
+
+    def run(self, seconds, each_step=lambda: None):
+        for _ in range(int(seconds * 4)):
+            self.now += 0.25
+            for tenant in [tenant for tenant, end in self._ends.items() if end <= self.now]:
+                del self._ends[tenant]
+                self.feed(events.Left(tenant))
+            self.sample()
+            each_step()
+
+    def stream(self, gib, seconds, priority=0):
+        def top_up():
+            while len(self.state.requests) < 3:
+                self.ask(f"small{self.state.next_id}", gib, seconds, priority=priority)
+
+        return top_up
+
+
+def test_a_large_test_behind_an_endless_stream_starts_when_those_running_end():
+    for cards, timed in ((1, True), (1, False), (2, True), (2, False)):
+        bench = Bench(cards, timed)
+        for number in range(4 * cards):
+            bench.ask(f"running{number}", 4, seconds=1 + number % 4)
+        bench.ask("large", 20, seconds=1, count=cards)
+        bench.run(10, bench.stream(4, seconds=2))
+        assert bench.started["large"] == 4
+
+
+def test_a_small_test_passes_only_if_it_will_not_delay_the_first():
+    bench = Bench()
+    bench.ask("running", 12, seconds=10)
+    bench.ask("large", 20, seconds=1)
+    bench.ask("long", 6, seconds=11)
+    bench.ask("short", 6, seconds=9)
+    bench.ask("tiny", 1, seconds=100)
+    expected = forecast.expected_starts(bench.state, bench.now)
+    bench.run(15)
+    assert bench.started == {"running": 0, "short": 0, "tiny": 0, "large": 10, "long": 11}
+    assert list(expected.values()) == [10, 11]
+
+
+def test_low_priority_yields_but_gets_its_turn():
+    bench = Bench()
+    bench.ask("running", 20, seconds=1)
+    bench.ask("low", 20, seconds=1, priority=-1)
+    bench.run(130, bench.stream(20, seconds=1, priority=1))
+    assert 120 <= bench.started["low"] <= 125
+
+
+def test_a_released_lease_is_charged_until_a_later_sample():
+    bench = Bench()
+    bench.ask("first", 20, seconds=99)
+    bench.ask("second", 20, seconds=1)
+    bench.now = 0.5
+    bench.feed(events.Released(1, "passed"))
+    bench.feed(events.Sampled("c0", 0.4, 0, 0, {}))
+    assert "second" not in bench.started
+    bench.feed(events.Sampled("c0", 0.5, 20 * GIB, 20 * GIB, {1: events.Use(20 * GIB, 0)}))
+    assert "second" not in bench.started
+    bench.sample()
+    assert "second" in bench.started
+
+
+def test_the_margin_follows_the_spread_of_the_last_runs():
+    def size_after(*peaks):
+        project = Project(0, "p")
+        for peak in peaks:
+            record = project.learn("t", Record((peak,), (1,), 1.0))
+        return record.size_bytes()
+
+    assert size_after(1000, 1000) == 1010
+    assert size_after(1000, 950) == 1050
+    assert size_after(1000, 100) == 1100
+    assert size_after(9000, *[1000] * 5) == 1010

@@ -1,0 +1,156 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from leased.daemon import wire
+from leased.daemon.driver import Simulated
+from leased.errors import BadInput
+from leased.rpc import leased_pb2 as pb
+from leased.settings import Settings, load_settings
+from leased.units import (
+    GIB,
+    MAX_BYTES,
+    MAX_NAME_LENGTH,
+    MIB,
+    Size,
+    format_duration,
+    format_size,
+    parse_duration,
+    parse_size,
+    printable,
+    wire_name,
+)  # fmt: skip
+
+spaces = st.text(" \t\N{NO-BREAK SPACE}", max_size=3)
+near_misses = st.text("0123456789.,-+e %kmgtibshdKMGB\n\N{ARABIC-INDIC DIGIT ONE}", max_size=12)
+
+
+@given(
+    st.integers(0, 1000),
+    st.sampled_from("kmgt"),
+    st.sampled_from(["", "b", "i", "ib"]),
+    spaces,
+    st.booleans(),
+)
+def test_sizes_are_binary_whatever_the_spelling(number, prefix, suffix, space, upper):
+    text = f"{space}{number}{space}{prefix}{suffix}{space}"
+    expected = number * 1024 ** ("kmgt".index(prefix) + 1)
+    assert parse_size(text.upper() if upper else text) == Size(expected)
+
+
+@given(near_misses | st.text())
+def test_a_size_or_duration_is_read_or_clearly_refused(text):
+    for parse, is_sane in (
+        (parse_size, lambda size: 0 <= size.bytes <= MAX_BYTES and 0 <= size.fraction <= 1),
+        (parse_duration, lambda seconds: 0 <= seconds < 1e9),
+    ):
+        try:
+            assert is_sane(parse(text))
+        except BadInput as error:
+            assert str(error).isprintable()
+
+
+@given(st.integers(0, 2**40))
+def test_a_printed_size_reads_back(size):
+    assert parse_size(format_size(size)).bytes == pytest.approx(size, rel=0.05, abs=MIB)
+
+
+@given(st.floats(0, 1e7))
+def test_a_printed_duration_reads_back(seconds):
+    assert parse_duration(format_duration(seconds)) == pytest.approx(seconds, rel=0.25, abs=0.06)
+
+
+@given(st.integers(0, 99), st.integers(0, 99), spaces)
+def test_durations_add_up(hours, minutes, space):
+    assert parse_duration(f"{hours}H{space}{minutes}{space}min") == hours * 3600 + minutes * 60
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [(10, "10GiB"), ("1,5G", "without a comma"), ("-1G", "like 10GiB"), ("0%", "above 0%"),
+     ("9999TiB", "larger than any"), ("1" * 10**6, "over 64 characters")],
+    ids=lambda value: str(value)[:10],
+)  # fmt: skip
+def test_a_wrong_size_shows_the_right_form(text, advice):
+    with pytest.raises(BadInput, match=advice):
+        parse_size(text)
+
+
+@given(st.text(st.characters(), max_size=50), st.integers(1, 100))
+def test_names_become_printable_and_short_and_stay_distinct(text, times):
+    one, other = wire_name(text * times + "a"), wire_name(text * times + "b")
+    assert one.isprintable() and len(one) <= MAX_NAME_LENGTH and one != other
+    assert wire.name(one) == printable(one) == one
+
+
+names = st.sampled_from(
+    sorted({f.name for m in pb.DESCRIPTOR.message_types_by_name.values() for f in m.fields})
+)
+scalars = (
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=4)
+)
+values = st.recursive(
+    scalars,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(names, inner, max_size=3),
+    max_leaves=8,
+)
+calls = st.sampled_from(list(pb.Call.DESCRIPTOR.fields)).flatmap(
+    lambda kind: st.dictionaries(
+        st.sampled_from([*kind.message_type.fields_by_name, "new"]), values, max_size=3
+    ).map(lambda body: json.dumps({kind.name: body}).encode())
+)
+
+
+@given(st.binary() | calls)
+def test_any_line_becomes_events_or_a_clear_error(line):
+    try:
+        call = wire.parse_call(line)
+        requested = wire.requested(1, call.acquire, {"GPU-0"})
+        wire.planned(1, call.plan), wire.released(1, call.release, True)
+        assert requested.timeout_seconds > 0
+    except BadInput as error:
+        assert str(error).isprintable()
+
+
+def test_any_spelling_of_proto3_json_will_do_and_unknown_fields_are_ignored():
+    usual = b'{"acquire": {"demand": {"memory_bytes": 5}}}'
+    other = b'{"acquire": {"demand": {"memoryBytes": "5", "from_the_future": [1]}}}\r'
+    assert wire.parse_call(usual) == wire.parse_call(other)
+    assert wire.parse_call(other).acquire.demand.memory_bytes == 5
+
+
+def test_simulated_cards_are_written_like_the_rigs():
+    assert [card.capacity_bytes // GIB for card in Simulated("2 X 24gb, 80GiB").discover()] == [
+        24,
+        24,
+        80,
+    ]
+    for text in ("", "2x", "0x1GiB", "2x24", "2x50%", "1,5GiB", "99x1GiB"):
+        with pytest.raises(BadInput):
+            Simulated(text)
+
+
+def test_a_config_reads_the_same_however_it_was_saved(tmp_path):
+    text = 'Cards = [0, "GPU-ab"]\n\nheadroom = " 1 gb"\nhistory = "2 days"\n[multi-gpu-environment]\nA = 1\n'
+    (tmp_path / "c").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert load_settings(tmp_path / "c") == Settings(("0", "GPU-ab"), GIB, 172800, {"A": "1"})
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ('hedroom = "1GiB"', "unknown key 'hedroom': did you mean headroom"),
+        ("headroom = 256", "headroom: 256 is not a size"),
+        ("headroom = 1GiB", "not TOML.*line 1"),
+        ("cards = 0", "cards: write a list"),
+        ("history = true", "history: True is not a duration"),
+        ('[multi_gpu_environment]\nhistory = "1d"', "move it above"),
+        ("[multi_gpu_environment]\nA = true", "A needs text in quotes"),
+    ],
+)
+def test_a_wrong_key_or_value_is_named(tmp_path, text, complaint):
+    (tmp_path / "c").write_text(text)
+    with pytest.raises(BadInput, match=complaint):
+        load_settings(tmp_path / "c")
