@@ -63,6 +63,9 @@ class Connection:
 
     def ask(self, kind: str, body: Message, answer: str) -> Message:
         self.send(kind, body)
+        return self.await_answer(answer)
+
+    def await_answer(self, answer: str) -> Message:
         while (reply := self.receive())[0] != answer:
             pass
         return reply[1]

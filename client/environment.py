@@ -8,8 +8,10 @@ class Environment:
         self._originals: dict[str, str | None] = {}
 
     def set(self, name: str, value: str) -> None:
-        self._originals.setdefault(name, os.environ.get(name))
-        os.environ[name] = value
+        found = os.environ.get(name)
+        self._originals.setdefault(name, found)
+        if found != value:
+            os.environ[name] = value
 
     def set_default(self, name: str, value: str) -> None:
         if name not in os.environ:

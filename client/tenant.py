@@ -66,6 +66,7 @@ class Tenant:
         self._lease_environment = Environment()
         self._connection: Connection | None = None
         self._sequence = 0
+        self._unsent_release: Message | None = None
         self.local = self._local_cards() if local is None else local
         parent = os.environ.get("LEASED_TENANT", "")
         self._hello = {
@@ -128,8 +129,12 @@ class Tenant:
                 self.daemon.pause_or_give_up(lost_at, lost)
 
     def ask(self, kind: str, body: Message, answer: str) -> Message:
+        return self.converse(lambda connection: connection.ask(kind, body, answer))
+
+    def converse(self, exchange: Callable[[Connection], T]) -> T:
+        """`exchange` starts over if the daemon does."""
         try:
-            return self._patiently(lambda connection: connection.ask(kind, body, answer))
+            return self._patiently(exchange)
         except BaseException:  # its answer must not be taken for the next call's
             self._hang_up()
             raise
@@ -139,6 +144,8 @@ class Tenant:
         self._sequence += 1
         began_at = time.monotonic()
         call = {**call, "sequence": self._sequence, "timeout_seconds": max(timeout_seconds, 1e-3)}
+        if self._unsent_release:
+            call["previous"], self._unsent_release = self._unsent_release, None
         next_notice = began_at + FIRST_NOTICE_SECONDS
 
         def wait(connection: Connection) -> tuple[str, Message]:
@@ -190,8 +197,17 @@ class Tenant:
             self.environment.set_default(name, value)
 
     def release(self, grant: Message, outcome: str, **fields: object) -> Message:
+        self.release_later(grant, outcome, **fields)
+        return self.send_release()
+
+    def release_later(self, grant: Message, outcome: str, **fields: object) -> None:
+        """With the next `acquire`. If none follows at once, call `send_release`."""
         self._lease_environment.restore()
-        return self.ask("release", {"lease": grant["lease"], "outcome": outcome, **fields}, "usage")
+        self._unsent_release = {"lease": grant["lease"], "outcome": outcome, **fields}
+
+    def send_release(self) -> Message:
+        call, self._unsent_release = self._unsent_release, None
+        return self.ask("release", call, "usage") if call else {}
 
     def card(self, uuid: str) -> Message:
         cards: list[Message] = self.welcome["cards"]

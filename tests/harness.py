@@ -28,7 +28,7 @@ _PRINT_ENVIRONMENT = (
     "import os, json, sys; print(json.dumps(dict(os.environ)), flush=True); sys.stdin.read()"
 )
 _NOT_INHERITED = re.compile(
-    r"LEASED_|PYTEST_|XDG_|GITHUB_|CI_|BUILDKITE|SLURM_|JOB_NAME|CI$|COLUMNS|.*COLOR"
+    r"LEASED_|PYTEST_|XDG_|GITHUB_|CI_|BUILDKITE|SLURM_|JOB_NAME|CI$|COLUMNS|PYTHONDONT|.*COLOR"
 )
 
 

@@ -1,10 +1,10 @@
 """Tell the daemon what the job has yet to run, so that it admits only what can finish."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import pytest
 
-from leased.client.connection import Message
+from leased.client.connection import Connection, Message
 from leased.client.plugin.declarations import Declaration
 from leased.client.plugin.fixtures import WideFixtures
 from leased.client.tenant import Tenant
@@ -26,16 +26,22 @@ def demand_for(item: pytest.Item, declaration: Declaration) -> Message:
 
 def send_plan(
     tenant: Tenant,
-    tests: Iterable[Planned],
+    tests: Callable[[], Iterable[Planned]],
     fixtures: WideFixtures | None = None,
     keep_order: bool = False,
 ) -> None:
     """With `fixtures`, the plan is one for the daemon to dispatch."""
-    call = {"first": True, "dispatch": fixtures is not None, "keep_order": keep_order}
-    for batches, last in _chunks(tests, fixtures):
-        if not tenant.ask("plan", {**call, "batches": batches, "last": last}, "done")["count"]:
-            return
-        call["first"] = False
+    kind = {"dispatch": fixtures is not None, "keep_order": keep_order}
+
+    def send(connection: Connection) -> None:
+        """Each part is made while the daemon reads the one before."""
+        for number, (batches, last) in enumerate(_chunks(tests(), fixtures)):
+            if number and not connection.await_answer("done")["count"]:
+                return
+            connection.send("plan", {**kind, "batches": batches, "first": not number, "last": last})
+        connection.await_answer("done")
+
+    tenant.converse(send)
 
 
 def _chunks(

@@ -153,7 +153,7 @@ class Run:
         size = format_size(self.grant["memory_bytes"])
         return f"PyTorch was capped at this test's lease: {size} ({self.grant['source']})."
 
-    def finish(self, forget: bool) -> Message:
+    def finish(self, forget: bool, another_follows: bool) -> Message:
         """Hand back what the test has left, and end the lease. Returns its usage."""
         failed = self.outcome != "passed"
         if failed:  # pytest keeps the frames for a debugger, and with them their tensors
@@ -162,4 +162,8 @@ class Run:
         uncounted = self.outcome == "failed" and not self._meter.allocator.is_started
         self._meter.hand_back(self._fixtures.allocated_bytes(), thorough=uncounted)
         outcome = "retried" if self.next_demand else self.outcome
-        return self._tenant.release(self.grant, outcome, activity=self._activity(), forget=forget)
+        activity = self._activity()
+        self._tenant.release_later(self.grant, outcome, activity=activity, forget=forget)
+        if another_follows and activity.get("idle"):  # the daemon has nothing to add
+            return {**_UNKNOWN, "peak_bytes": 0}
+        return self._tenant.send_release()

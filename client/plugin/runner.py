@@ -1,5 +1,6 @@
 """The hooks around each test: wait for its lease, run it, and run it again if it must."""
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Generator
@@ -57,7 +58,7 @@ class Runner:
             try:
                 result = yield
             finally:
-                usage = self._end()
+                usage = self._end(nextitem)
             while self.run and self.run.next_demand and self._mute:
                 demand = self.run.next_demand
                 self._mute.discarding = False
@@ -69,7 +70,7 @@ class Runner:
                 try:
                     item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
                 finally:
-                    usage = self._end()
+                    usage = self._end(nextitem)
             if first and self.run and usage:
                 self._conclude(first, self.run, usage)
             return result
@@ -92,7 +93,13 @@ class Runner:
             self.summary.note_wait(item.nodeid, waited)
         if demand is not None:
             self._begin(item, declaration.demand, demand, answer, waited)
+        else:
+            self.send_release()
         return declaration.demand
+
+    def send_release(self) -> None:
+        with contextlib.suppress(LeasedError):  # the next request will report it
+            self.tenant.send_release()
 
     def give_back(self, answer: Answer) -> None:
         if answer.kind == "grant":
@@ -144,11 +151,13 @@ class Runner:
                 self._refusal += "\nRaise --leased-timeout, or see `leasectl status`."
         self.summary.note_wait(name, answer.waited_seconds)
 
-    def _end(self) -> Message | None:
+    def _end(self, nextitem: pytest.Item | None) -> Message | None:
         if self.run is None or os.getpid() != self.tenant.pid:
             return None
         try:
-            return self.run.finish(forget=self._config.option.usepdb)
+            # A worker may have to wait for its next test, and must not do so under a lease.
+            follows = nextitem is not None and not hasattr(self._config, "workerinput")
+            return self.run.finish(self._config.option.usepdb, follows)
         except LeasedError as error:
             self._stop_if_alone(self.run.item, error)
             return None

@@ -1,5 +1,6 @@
 """One pytest process from start to finish: joining the daemon, collection, and leaving."""
 
+import functools
 import json
 import os
 from collections.abc import Generator, Iterator
@@ -157,9 +158,8 @@ class Session:
                     Worker(self._config, runner, tests, self._keep_order)
                 )
             else:
-                runner.queueing.announce(
-                    lambda: send_plan(runner.tenant, self._tests(session.items))
-                )
+                left = functools.partial(self._tests, session.items)
+                runner.queueing.announce(lambda: send_plan(runner.tenant, left))
         except LeasedError as error:
             raise pytest.UsageError(f"leased: {error}") from None
 
@@ -175,6 +175,7 @@ class Session:
     def pytest_sessionfinish(self) -> None:
         output: Any = getattr(self._config, "workeroutput", None)
         if self.runner:
+            self.runner.send_release()
             self.runner.meter.allocator.limit(None)
             if output is not None:
                 output["leased"] = self.runner.summary.export()

@@ -71,8 +71,8 @@ class Worker:
         answer = runner.queueing.wait({"from_plan": True})
         index = answer.reply["index"]
         if index is None:  # the daemon has no test left, or is new
-            free = (test for test in self._tests if self._claims.is_free(test[0]))
-            return send_plan(runner.tenant, free, runner.fixtures, self._keep_order)
+            free = [test for test in self._tests if self._claims.is_free(test[0])]
+            return send_plan(runner.tenant, lambda: free, runner.fixtures, self._keep_order)
         if self._stopping or not self._claims.take(index, self._number):
             return runner.give_back(answer)
         _, item, demand = self._tests[index]

@@ -18,6 +18,9 @@ def may_admit(
     state: State, outside: Bytes, tenant: Tenant, fixture_bytes: int, cards: list[Card]
 ) -> bool:
     """Whether everyone can still finish, in some order, with what this lease leaves behind."""
+    holders = {h.tenant for card in state.cards.values() for h in card.holdings.values()}
+    if holders <= {tenant}:
+        return True
     test = tenant.request and tenant.request.test
     if test and test.name == STARTUP and any(map(_staying, tenant.job.tenants.values())):
         return True  # xdist runs nothing until every worker has collected
@@ -26,10 +29,8 @@ def may_admit(
     for card in cards:
         stays = accounting.context_bytes(tenant, card) + fixture_bytes
         after[card.uuid] = max(after.get(card.uuid, 0), stays)
-    if all(after[uuid] - before.get(uuid, 0) < 2 * NOISE_BYTES for uuid in after):
+    if all(uuid in before and after[uuid] - before[uuid] < 2 * NOISE_BYTES for uuid in after):
         return True
-
-    holders = {h.tenant for card in state.cards.values() for h in card.holdings.values()}
     staying = {other: _staying(other) for other in holders if not other.gone}
     staying[tenant] = after
     orders = {other: other.order for other in staying}

@@ -99,6 +99,7 @@ class Released:
     outcome: str
     activity: Activity = field(default_factory=Activity)
     learn: bool = True
+    answer: bool = True
 
 
 @dataclass(frozen=True, slots=True)

@@ -176,7 +176,7 @@ class Job:
     tenants: dict[int, Tenant] = field(default_factory=dict)
     backlog: Backlog | None = None
     uploader: Tenant | None = None
-    draft: list[Test] = field(default_factory=list)
+    draft: list[Option] = field(default_factory=list)
     adopted_claims: list[Need] = field(default_factory=list)  # until the plan is sent again
 
     def claims(self) -> list[Need]:

@@ -23,7 +23,7 @@ class Demand:
 WHOLE_CARD = Demand(exclusive=True)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Need:
     """A demand with its gaps filled. If it is exclusive, `memory` is the least that will do."""
 

@@ -107,11 +107,10 @@ class Scheduler:
             job.uploader = tenant
         if job.uploader is not tenant:
             return []
-        job.draft += event.tests
+        job.draft += [(test, dispatch.need_of(tenant, test, capped=False)) for test in event.tests]
         if not event.last:
             return []
-        options = [(test, dispatch.need_of(tenant, test, capped=False)) for test in job.draft]
-        job.backlog = Backlog(options, event.dispatch, event.keep_order)
+        job.backlog = Backlog(job.draft, event.dispatch, event.keep_order)
         job.uploader, job.draft, job.adopted_claims = None, [], []
         for other in job.tenants.values():
             if other.request:
@@ -187,7 +186,10 @@ class Scheduler:
 
     def _released(self, event: events.Released, now: float) -> list[Action]:
         self._withdrawn(events.Withdrawn(event.tenant), now)
-        return self._read(event.tenant, event.activity, now, event.outcome, event.learn)
+        actions = self._read(event.tenant, event.activity, now, event.outcome, event.learn)
+        if not event.answer:
+            self._await_no_answer(self.state.tenants[event.tenant])
+        return actions
 
     def _read(
         self, tenant_id: int, activity: Activity, now: float, outcome: str = "", learn: bool = False
@@ -204,10 +206,13 @@ class Scheduler:
         if lease and lease.ended_at is None:
             held = {uuid: holding.held for uuid, holding in tenant.holdings.items()}
             actions = self._read(tenant.id, Activity(held), now, outcome)
+        self._await_no_answer(tenant)
+        return actions
+
+    def _await_no_answer(self, tenant: Tenant) -> None:
         tenant.lease = None
         for reading in self.readings:
             reading.answered |= reading.lease.tenant is tenant
-        return actions
 
     def _sampled(self, event: events.Sampled, now: float) -> None:
         card = self.state.cards[event.card]

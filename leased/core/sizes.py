@@ -12,7 +12,7 @@ LEAST_MARGIN = 0.01
 MOST_MARGIN = 0.10
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Record:
     """The last few runs of one name."""
 
@@ -57,8 +57,11 @@ class Project:
     def context_bytes(self) -> int:
         return self.shown_context_bytes or DEFAULT_CONTEXT_BYTES
 
-    def recall(self, records: Iterable[tuple[str, Record]]) -> None:
+    def forget(self, shown_context_bytes: int, largest_bytes: int | None) -> None:
+        self.shown_context_bytes, self.largest_bytes = shown_context_bytes, largest_bytes
         self.records, self._families = {}, {}
+
+    def recall(self, records: Iterable[tuple[str, Record]]) -> None:
         self.version += 1
         for name, record in records:
             self._keep(name, record)

@@ -99,6 +99,7 @@ class Database:
         try:
             # A commit survives kill -9 without an fsync, and a power cut voids the leases anyway.
             connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL")
+            connection.execute("PRAGMA wal_autocheckpoint=4000")  # each one is an fsync
             if 0 < version < len(MIGRATIONS):
                 with closing(sqlite3.connect(f"{self.path}.v{version}")) as copy:
                     connection.backup(copy)

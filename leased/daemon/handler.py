@@ -126,7 +126,10 @@ class Handler:
         if caller.tenant not in host.lines:
             raise Denied("only a tenant can do this: say hello first, and not as an observer")
         tenant, line = host.state.tenants[caller.tenant], host.lines[caller.tenant]
+        if not (call.acquire.startup or (tenant.lease and tenant.lease.is_startup)):
+            host.recall.finish(tenant.project)
         event: events.Event
+        earlier: list[events.Event] = []
         if kind == "plan":
             event = wire.planned(tenant.id, call.plan)
             wire.within(
@@ -139,6 +142,11 @@ class Handler:
         if kind == "acquire":
             self._check_waiting(caller.uid)
             event = wire.requested(tenant.id, call.acquire, host.state.cards)
+            previous = call.acquire.previous
+            if tenant.lease and tenant.lease.id == previous.lease and not tenant.lease.ended_at:
+                released = wire.released(tenant.id, previous, may_learn=not host.simulated)
+                released.answer = False
+                earlier.append(released)
         elif kind == "measure":
             event = events.Measuring(tenant.id, wire.activity(call.measure))
         else:
@@ -151,7 +159,7 @@ class Handler:
             ):  # it has ended already, and the answer went missing
                 return send({"usage": wire.usage_reply(events.Usage())})
         line.send, line.heard_at = send, time.monotonic()
-        host.feed(event)
+        host.feed(*earlier, event)
 
     def _check_waiting(self, uid: int) -> None:
         requests = self._host.state.requests.values()

@@ -13,6 +13,7 @@ from leased.core.scheduler import Scheduler
 from leased.daemon import wire
 from leased.daemon.driver import CardInfo
 from leased.daemon.owners import GpuProcess
+from leased.daemon.recall import Recall
 from leased.daemon.sampler import Sample, Sampler
 from leased.daemon.store import Store
 from leased.daemon.wire import Reply
@@ -54,6 +55,7 @@ class Host:
         self.simulated = simulated
         self.state = State({card.uuid: Card(*card) for card in cards}, settings.headroom_bytes)
         self.scheduler = Scheduler(self.state)
+        self.recall = Recall(store)
         self.lines: dict[int, Line] = {}
         self.samples: dict[str, Sample] = {}
         self.observers: list[Callable[[events.Action], None]] = []
@@ -65,10 +67,13 @@ class Host:
             if uuid in self.state.cards:
                 self.state.cards[uuid].drained_by = by
 
-    def feed(self, event: events.Event) -> None:
+    def feed(self, *happened: events.Event) -> None:
         now = time.monotonic()
-        actions = self.scheduler.handle(event, now)
+        actions = [action for event in happened for action in self.scheduler.handle(event, now)]
         replies = [self._perform(action, now) for action in actions]
+        changed = {a.lease.tenant for a in actions if isinstance(a, events.Grant | events.Finished)}
+        for tenant in changed:
+            self.remember(tenant)
         if self.state.next_id > self._reserved_id:
             self._reserved_id = self.state.next_id + IDS_RESERVED
             self.store.put_fact("next_id", self._reserved_id)
@@ -87,13 +92,11 @@ class Host:
     def _perform(self, action: events.Action, now: float) -> tuple[Tenant, Reply] | None:
         match action:
             case events.Grant(lease):
-                self.remember(lease.tenant)
                 environment = self.settings.multi_gpu_environment
                 return lease.tenant, {"grant": wire.grant_reply(lease, environment)}
             case events.Answer(tenant, usage):
                 return tenant, {"usage": wire.usage_reply(usage)}
             case events.Finished(lease, outcome, usage):
-                self.remember(lease.tenant)
                 if usage.overrun:
                     log.warning("overrun: %s %s %s", _who(lease.tenant), lease.name, usage.overrun)
                 if (lease.cards or usage.overrun) and not lease.is_startup and outcome != "unused":

@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncIterator
 
 from leased.core import events
+from leased.core.needs import STARTUP
 from leased.daemon import wire
 from leased.daemon.callers import Caller
 from leased.daemon.driver import find_card
@@ -77,7 +78,12 @@ class Operations:
 
     async def sizes(self, caller: Caller, call: pb.SizesCall) -> Replies:
         for page in self._host.store.sizes(_owner(caller, call.user), wire.name(call.project)):
-            yield {"sizes": {"sizes": [wire.size_reply(*size) for size in page], "more": True}}
+            yield {
+                "sizes": {
+                    "sizes": [wire.size_reply(*size) for size in page if size[1] != STARTUP],
+                    "more": True,
+                }
+            }
             await asyncio.sleep(0)
         yield {"sizes": {"sizes": [], "more": False}}
 
@@ -107,7 +113,7 @@ class Operations:
             raise LeasedError(f"nothing has changed. {self._host.store.database.failure}")
         for project in self._host.state.projects.values():
             if project.uid == uid:
-                self._host.store.load(project)
+                self._host.recall.finish(self._host.recall.begin(project))
 
     async def report(self, caller: Caller, call: pb.ReportCall) -> Replies:
         """Another process reads the history, so that no grant waits for it."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import signal
@@ -77,6 +78,8 @@ async def serve(options: Options) -> None:
         loop.add_signal_handler(number, stop.set)
     kind = "simulated card" if host.simulated else "card"
     log.info("leased %s serves %s at %s", __version__, plural(len(cards), kind), options.socket)
+    gc.freeze()
+    gc.set_threshold(50_000)  # a large suite's sizes would otherwise be scanned over and over
     options.ready()
     while not stop.is_set() and not _may_leave(options, handler):
         with contextlib.suppress(asyncio.TimeoutError):

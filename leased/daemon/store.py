@@ -7,7 +7,6 @@ from typing import Any
 
 from leased.core.events import Finished, Refuse
 from leased.core.model import Tenant
-from leased.core.needs import STARTUP
 from leased.core.sizes import Project, Record
 from leased.daemon.database import Database, Statement
 
@@ -16,6 +15,10 @@ PRUNED_AT_ONCE = 5000
 SIZES_AT_ONCE = 500
 
 _RECORD = "peak_bytes, counts, seconds, fixture_bytes, allocator_only"
+# Updated in place, so that SQLite writes no page when nothing has changed.
+_PUT_PROJECT = """
+    INSERT INTO projects VALUES (?, ?, ?, ?) ON CONFLICT (uid, project) DO UPDATE
+    SET context_bytes = excluded.context_bytes, largest_bytes = excluded.largest_bytes"""
 _PUT_SIZE = "INSERT OR REPLACE INTO sizes VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 
 
@@ -41,33 +44,29 @@ class Store:
     def drop_tenant(self, tenant: int) -> None:
         self.database.write("DELETE FROM tenants WHERE id = ?", tenant)
 
-    def load(self, project: Project) -> Project:
-        key, where = [project.uid, project.name], "WHERE uid = ? AND project = ?"
-        facts = self.database.read(
-            f"SELECT context_bytes, largest_bytes FROM projects {where}", key
-        )
-        project.shown_context_bytes, project.largest_bytes = facts[0] if facts else (0, None)
-        rows = self.database.read(f"SELECT name, {_RECORD} FROM sizes {where}", key)
-        project.recall((row[0], _record(*row[1:])) for row in rows)
-        return project
+    def project_facts(self, project: Project) -> tuple[int, int | None]:
+        sql = "SELECT context_bytes, largest_bytes FROM projects WHERE uid = ? AND project = ?"
+        rows = self.database.read(sql, [project.uid, project.name])
+        return tuple(rows[0]) if rows else (0, None)
 
     def put_learned(self, project: Project, name: str, record: Record | None) -> None:
         key = project.uid, project.name
         facts = project.shown_context_bytes, project.largest_bytes
-        self.database.write("INSERT OR REPLACE INTO projects VALUES (?, ?, ?, ?)", *key, *facts)
+        self.database.write(_PUT_PROJECT, *key, *facts)
         if record:
             self.database.write(_PUT_SIZE, *key, name, *_columns(record))
 
     def sizes(self, uid: int, project: str) -> Iterator[list[tuple[str, str, Record]]]:
-        """In pages, between which the loop can serve others."""
+        """Of one project, or of all. In pages, between which the loop can serve others."""
+        following = "project = ? AND name >= ?" if project else "(project, name) >= (?, ?)"
         sql = f"""
-            SELECT project, name, {_RECORD} FROM sizes
-            WHERE uid = ? AND (project, name) > (?, ?) AND name != ? AND (? OR project = ?)
-            ORDER BY project, name LIMIT {SIZES_AT_ONCE}"""
-        after = project, ""
-        while rows := self.database.read(sql, [uid, *after, STARTUP, not project, project]):
+            SELECT project, name, {_RECORD} FROM sizes WHERE uid = ? AND {following}
+            ORDER BY project, name LIMIT {SIZES_AT_ONCE + 1}"""
+        start: tuple[str, ...] = project, ""
+        while start:
+            rows = self.database.read(sql, [uid, *start])
+            start = rows.pop()[:2] if len(rows) > SIZES_AT_ONCE else ()
             yield [(row[0], row[1], _record(*row[2:])) for row in rows]
-            after = rows[-1][:2]
 
     def import_sizes(self, uid: int, sizes: list[tuple[str, str, Record]]) -> bool:
         largest: dict[str, int] = {}

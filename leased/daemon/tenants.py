@@ -157,7 +157,7 @@ class Tenants:
             cards=tuple(hello.cards),
             default=wire.demand(hello.default) if hello.HasField("default") else WHOLE_CARD,
             supervisor=hello.supervisor,
-            project=project or self._host.store.load(Project(identity.uid, name)),
+            project=project or self._host.recall.begin(Project(identity.uid, name)),
         )
 
     def hung_up(self, tenant: int) -> None:

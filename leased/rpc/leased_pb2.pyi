@@ -192,7 +192,7 @@ class Fixture(_message.Message):
     def __init__(self, name: _Optional[str] = ..., bytes: _Optional[_Mapping[str, int]] = ..., costly: bool = ...) -> None: ...
 
 class AcquireCall(_message.Message):
-    __slots__ = ("sequence", "name", "demand", "timeout_seconds", "waited_seconds", "pinned_order", "held", "live", "fixtures", "capped", "from_plan", "startup", "sheds", "shed")
+    __slots__ = ("sequence", "name", "demand", "timeout_seconds", "waited_seconds", "pinned_order", "held", "live", "fixtures", "capped", "from_plan", "startup", "sheds", "shed", "previous")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     DEMAND_FIELD_NUMBER: _ClassVar[int]
@@ -207,6 +207,7 @@ class AcquireCall(_message.Message):
     STARTUP_FIELD_NUMBER: _ClassVar[int]
     SHEDS_FIELD_NUMBER: _ClassVar[int]
     SHED_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     name: str
     demand: Demand
@@ -221,7 +222,8 @@ class AcquireCall(_message.Message):
     startup: bool
     sheds: bool
     shed: int
-    def __init__(self, sequence: _Optional[int] = ..., name: _Optional[str] = ..., demand: _Optional[_Union[Demand, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., waited_seconds: _Optional[float] = ..., pinned_order: _Optional[_Iterable[str]] = ..., held: _Optional[_Iterable[_Union[Held, _Mapping]]] = ..., live: _Optional[_Iterable[_Union[Fixture, _Mapping]]] = ..., fixtures: _Optional[_Iterable[str]] = ..., capped: bool = ..., from_plan: bool = ..., startup: bool = ..., sheds: bool = ..., shed: _Optional[int] = ...) -> None: ...
+    previous: ReleaseCall
+    def __init__(self, sequence: _Optional[int] = ..., name: _Optional[str] = ..., demand: _Optional[_Union[Demand, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., waited_seconds: _Optional[float] = ..., pinned_order: _Optional[_Iterable[str]] = ..., held: _Optional[_Iterable[_Union[Held, _Mapping]]] = ..., live: _Optional[_Iterable[_Union[Fixture, _Mapping]]] = ..., fixtures: _Optional[_Iterable[str]] = ..., capped: bool = ..., from_plan: bool = ..., startup: bool = ..., sheds: bool = ..., shed: _Optional[int] = ..., previous: _Optional[_Union[ReleaseCall, _Mapping]] = ...) -> None: ...
 
 class Waiting(_message.Message):
     __slots__ = ("message",)

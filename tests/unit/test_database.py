@@ -21,7 +21,7 @@ def with_one_size(path):
 
 
 def records(opened):
-    return Store(opened).load(Project(0, "p")).records
+    return {name: record for page in Store(opened).sizes(0, "p") for _, name, record in page}
 
 
 def test_a_database_is_copied_before_it_is_migrated(tmp_path, monkeypatch):

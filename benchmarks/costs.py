@@ -1,0 +1,208 @@
+"""What leased itself costs. Each ratio compares runs that alternate on one machine."""
+
+import contextlib
+import json
+import os
+import resource
+import sqlite3
+import time
+from pathlib import Path
+from statistics import median
+
+from harness import GIB, REPOSITORY, Host, until
+
+Figures = dict[str, float]
+IDLE = {"idle": True}
+EMPTY = """
+    import guards
+    {prelude}
+
+    @pytest.fixture(autouse=os.environ.get("BENCH_GUARD") == "reslock")
+    def guard():
+        with guards.reslock(1, 1): yield
+
+    @pytest.mark.gpu(memory="1GiB")
+    @pytest.mark.parametrize("n", range(2000))
+    def test_empty(n): pass
+"""
+
+
+def _seconds(start, **expected) -> float:
+    began_at = time.perf_counter()
+    process = start()
+    process.popen.wait()  # without a timeout, which would poll
+    seconds = time.perf_counter() - began_at
+    process.has(**expected) if expected else process.ends()
+    return seconds
+
+
+def _ratios(runs: dict, rounds: int, **expected) -> Figures:
+    """The median time of each run over that of the first."""
+    times = [[_seconds(start, **expected) for start in runs.values()] for _ in range(rounds)]
+    medians = [median(column) for column in zip(*times, strict=True)]
+    return {
+        name: seconds / medians[0] for name, seconds in list(zip(runs, medians, strict=True))[1:]
+    }
+
+
+def empty_tests() -> Figures:
+    with Host() as host:
+        host.env.update(
+            PYTHONPATH=f"{host.env['PYTHONPATH']}:{REPOSITORY / 'benchmarks'}",
+            BENCH_RESLOCK_MIB=20000,
+        )
+        host.write(test_cold=EMPTY.format(prelude=""), test_warm=EMPTY.format(prelude="use(0.01)"))
+        runs = {
+            "plain": lambda: host.pytest("-q", "test_cold.py", plugin=False),
+            "2,000 empty tests over plain pytest": lambda: host.pytest("-q", "test_cold.py"),
+            "the same with reslock": lambda: host.pytest(
+                "-q", "test_cold.py", plugin=False, env={"BENCH_GUARD": "reslock"}
+            ),
+            "the same with leased, once CUDA has started": lambda: host.pytest(
+                "-q", "test_warm.py"
+            ),
+        }
+        return _ratios(runs, 5, passed=2000)
+
+
+def collection() -> Figures:
+    """Time to the first test, where the daemon knows all of 100,000."""
+    with Host() as host:
+        test = "@pytest.mark.parametrize('n', range(100))\ndef test_{}(n): os._exit(0)\n"
+        host.write(**{f"test_{m}": "".join(map(test.format, range(10))) for m in range(100)})
+        sizes = [
+            {"project": "suite", "name": f"test_{m}.py::test_{t}[{n}]", "peak_bytes": [n << 24], "counts": [1], "seconds": 1}
+            for m in range(100) for t in range(10) for n in range(100)
+        ]  # fmt: skip
+        host.write(
+            **{"sizes.json": json.dumps({"format": "leased-sizes", "version": 1, "sizes": sizes})}
+        )
+        host.ctl("sizes", "import", "sizes.json")
+        runs = {
+            "plain": lambda: host.pytest("-q", plugin=False),
+            "collecting 100,000 learned tests over plain pytest": lambda: host.pytest("-q"),
+        }
+        return _ratios(runs, 5)
+
+
+def loading() -> Figures:
+    code = """
+        import pytest, time
+        began_at = time.perf_counter()
+        import leased.client, leased.client.plugin
+        print(time.perf_counter() - began_at)
+    """
+    with Host(None, daemon=False) as host:
+        command = ["python", "-c", "\n".join(line.strip() for line in code.splitlines())]
+        times = [float(host.start(*command).ends().output) for _ in range(11)]
+    return {"importing the plugin, ms": median(times) * 1000}
+
+
+def _tenants(host: Host, stack: contextlib.ExitStack, count: int) -> list:
+    lines = [stack.enter_context(host.connect()) for _ in range(count)]
+    for line in lines:
+        line.ask(hello={})
+    return lines
+
+
+def _handovers(host: Host, waiting: int, rounds: int) -> Figures:
+    """Tenants take turns on a card that holds one of them. Each release needs a fresh sample."""
+    with contextlib.ExitStack() as stack:
+        lines, times = _tenants(host, stack, waiting + 1), []
+        request = {"demand": {"memory_bytes": 20 * GIB}}
+        for number, line in enumerate(lines):
+            line.send(acquire=request)
+            if number < 2:
+                until(lambda n=number: len(host.holders()) + len(host.status()["waiting"]) > n)
+            line.ask(measure={}) if number > 1 else None  # answered in order, so it has queued
+        lease = lines[0].read()["grant"]["lease"]
+        for turn in range(rounds):
+            holder, heir = lines[turn % len(lines)], lines[(turn + 1) % len(lines)]
+            time.sleep(0.02)
+            began_at = time.perf_counter()
+            holder.send(release={"lease": lease})
+            lease = heir.read()["grant"]["lease"]
+            times.append(time.perf_counter() - began_at)
+            holder.read()
+            holder.send(acquire=request)
+        status = median(_seconds(lambda: host.start("leasectl", "status")) for _ in range(3))
+        for line in lines:
+            line.send(release={})
+        until(lambda: not host.holders() and not host.status()["waiting"])
+    return {"ms": median(times) * 1000, "status": status}
+
+
+def handover() -> Figures:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with Host() as host:
+        one, fifty, many = (_handovers(host, waiting, 100) for waiting in (1, 50, 500))
+    return {
+        "from a release to the next grant, ms": one["ms"],
+        "a grant with 500 waiting over one with 50": many["ms"] / fifty["ms"],
+        "leasectl status with 500 waiting, s": many["status"],
+    }
+
+
+def footprint() -> Figures:
+    def field(number: int) -> int:
+        return int(
+            Path(f"/proc/{host.daemon.pid}/stat").read_text().rpartition(")")[2].split()[number - 3]
+        )
+
+    def megabytes_after(leases: int) -> float:
+        for _ in range(leases // 500):
+            with host.connect() as line:
+                line.ask(hello={})
+                for n in range(500):
+                    grant = line.ask(acquire={"name": f"t{n}", "demand": {"memory_bytes": GIB}})[
+                        "grant"
+                    ]
+                    line.ask(release={"lease": grant["lease"], "activity": IDLE})
+        return field(24) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+    with Host("2x24GiB") as host:
+        warm, later = megabytes_after(20_000), megabytes_after(100_000)
+        time.sleep(3)
+        ticks = field(14) + field(15)
+        time.sleep(30)
+        busy = (field(14) + field(15) - ticks) / os.sysconf("SC_CLK_TCK") / 30
+    return {
+        "the idle daemon, % of a core": busy * 100,
+        "its memory, MB": later,
+        "its growth over 100,000 leases, MB": later - warm,
+    }
+
+
+def large_report() -> Figures:
+    with Host("2x24GiB") as host:
+        cards, now = [card["uuid"] for card in host.status()["cards"]], time.time()
+        rows = (
+            (now - (10**6 - n) * 0.6, 0.1 + n % 97 / 20, n % 13 / 4, f"p{n % 5}", f"job{n % 11}", f"t{n % 20000}",
+             cards[n % 2], (1 + n % 7) * GIB, (1 + n % 7) * GIB // 2)
+            for n in range(10**6)
+        )  # fmt: skip
+        with contextlib.closing(sqlite3.connect(host.state / "leased.db")) as database, database:
+            sql = (
+                "INSERT INTO history VALUES (NULL, ?, ?, ?, 0, ?, ?, ?, ?, 1, ?, ?, 1, 0, 'passed')"
+            )
+            database.executemany(sql, rows)
+        began_at, slowest = time.perf_counter(), 0.0
+        report = host.start("leasectl", "report", "--html", "page.html")
+        with host.connect() as line:
+            line.ask(hello={})
+            while report.popen.poll() is None:
+                asked_at = time.perf_counter()
+                line.ask(
+                    release={"lease": line.ask(acquire={})["grant"]["lease"], "activity": IDLE}
+                )
+                slowest = max(slowest, time.perf_counter() - asked_at)
+                time.sleep(0.05)
+        report.ends()
+        return {
+            "a report with its page over a million leases, s": time.perf_counter() - began_at,
+            "the page, MB": (host.suite / "page.html").stat().st_size / 1e6,
+            "the slowest lease meanwhile, ms": slowest * 1000,
+        }
+
+
+COSTS = (empty_tests, handover, loading, footprint, collection, large_report)

@@ -1,0 +1,71 @@
+"""How long each guard takes over a workload, against the lower bound."""
+
+from harness import REPOSITORY, Host
+
+from benchmarks.workload import Workload
+
+GUARDS = ("none", "flock", "reslock", "leased")
+MODULE = """
+from guards import hold, work
+
+@pytest.fixture(scope="module", autouse={fixture_gib} > 0)
+def model():
+    say("builds")
+    with hold({fixture_gib}, [0], {fixture_seconds}):
+        yield
+
+@pytest.mark.parametrize("gib, gpus, seconds", [{cases}])
+def test_work(gib, gpus, seconds):
+    work(gib, gpus, seconds)
+"""
+
+
+def guards_for(workload: Workload) -> tuple[str, ...]:
+    """The others have no notion of a fixture that outlives a test, or of learning."""
+    if not workload.declared:
+        return ("leased",)
+    return ("none", "leased") if workload.fixture_gib else GUARDS
+
+
+def measure(workload: Workload, guard: str) -> dict[str, float]:
+    cards = f"{workload.cards}x{workload.card_gib}GiB"
+    with Host(cards, daemon=guard == "leased", context_ms=250) as host:
+        _write_suite(host, workload)
+        contexts_mib = workload.jobs * workload.workers * 450
+        host.env.update(
+            PYTHONPATH=f"{host.env['PYTHONPATH']}:{REPOSITORY / 'benchmarks'}",
+            BENCH_GUARD=guard,
+            BENCH_CARDS=workload.cards,
+            # reslock knows nothing of contexts, so they are taken off its capacity.
+            BENCH_RESLOCK_MIB=workload.card_gib * 1024 - 400 - contexts_mib,
+        )
+        # Only leased learns from an earlier run.
+        for jobs in [1, workload.jobs] if guard == "leased" else [workload.jobs]:
+            for name in ("moments", "builds"):
+                (host.signals / name).write_text("")
+            runs = [
+                host.pytest(f"-n{workload.workers}", plugin=guard == "leased") for _ in range(jobs)
+            ]
+            failed = sum(len(workload.cases) - run.outcomes().get("passed", 0) for run in runs)
+        moments = [float(moment) for moment in host.said("moments")]
+        return {
+            "ratio": (max(moments) - min(moments)) / workload.lower_bound(),
+            "refused": host.refused(),
+            "failed": failed,
+            "builds": len(host.said("builds")),
+        }
+
+
+def _write_suite(host: Host, workload: Workload) -> None:
+    for module in {case.module for case in workload.cases}:
+        cases = []
+        for case in workload.cases:
+            size = f"memory='{case.gib + workload.fixture_gib:.2f}GiB', count={case.gpus}"
+            marks = f"pytest.mark.gpu({size})" if workload.declared else "()"
+            if case.module == module:
+                cases.append(
+                    f"pytest.param({case.gib}, {case.gpus}, {case.seconds}, id={case.name!r}, marks={marks})"
+                )
+        host.write(
+            **{f"test_{module}": MODULE.format(**{**workload._asdict(), "cases": ", ".join(cases)})}
+        )
