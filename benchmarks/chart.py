@@ -19,7 +19,8 @@ def draw(results: dict[str, dict[str, dict[str, float]]]) -> str:
             y, longest = y + BAR, max(longest, ratio)
         y += GAP
     return "\n".join([
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{LEFT + longest * UNIT + 90:.0f}" height="{y}" font-family="sans-serif" font-size="12">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{LEFT + longest * UNIT + 90:.0f}" height="{y}"',
+        ' font-family="sans-serif" font-size="12">',
         '<rect width="100%" height="100%" fill="white"/>',
         f'<text x="{LEFT}" y="18" font-weight="bold">Time over the lower bound (dashed), on emulated cards</text>',
         *shapes,

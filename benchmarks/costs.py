@@ -71,7 +71,8 @@ def collection() -> Figures:
         test = "@pytest.mark.parametrize('n', range(100))\ndef test_{}(n): os._exit(0)\n"
         host.write(**{f"test_{m}": "".join(map(test.format, range(10))) for m in range(100)})
         sizes = [
-            {"project": "suite", "name": f"test_{m}.py::test_{t}[{n}]", "peak_bytes": [n << 24], "counts": [1], "seconds": 1}
+            {"project": "suite", "name": f"test_{m}.py::test_{t}[{n}]",
+             "peak_bytes": [n << 24], "counts": [1], "seconds": 1}
             for m in range(100) for t in range(10) for n in range(100)
         ]  # fmt: skip
         host.write(

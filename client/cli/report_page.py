@@ -42,7 +42,8 @@ def _table(section: Section) -> str:
         return f"<tr>{''.join(f'<{tag}{kind}>{escape(cell)}</{tag}>' for kind, cell in pairs)}</tr>"
 
     head = row("th", [title.lstrip(">").capitalize().replace("Gpus", "GPUs") for title in titles])
-    return f"<h2>{section.title}</h2><table>{head}{''.join(row('td', r) for r in section.rows)}</table>"
+    body = "".join(row("td", cells) for cells in section.rows)
+    return f"<h2>{section.title}</h2><table>{head}{body}</table>"
 
 
 def _timeline(report: Message, card: Message, classes: dict[str, str]) -> str:

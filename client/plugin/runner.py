@@ -89,7 +89,7 @@ class Runner:
         waited = 0.0
         if answer and (demand is None or demand != planned):
             self.give_back(answer)
-            answer, waited = None, answer.waited_seconds
+            waited, answer = answer.waited_seconds, None
             self.summary.note_wait(item.nodeid, waited)
         if demand is not None:
             self._begin(item, declaration.demand, demand, answer, waited)

@@ -128,7 +128,8 @@ chmod 755 /opt/leased
 leasectl install --root /run/root | grep 'systemctl enable --now leased'
 cp /run/root/etc/systemd/system/leased.service /run/units/
 # This systemd has one user, and no cgroups or journal. The sandbox is checked by itself.
-sed -i -E '/^(User|Protect|Private|Restrict|SystemCall|Capability|Lock|RemoveIPC|Limit|State)/d' /run/units/leased.service
+sed -i -E '/^(User|Protect|Private|Restrict|SystemCall|Capability|Lock|RemoveIPC|Limit|State)/d' \\
+  /run/units/leased.service
 sed -i 's|/var/lib/leased|/run/state|' /run/units/leased.service
 env | grep -E '^(GPURIG|LD_)' > /run/rig.env
 systemctl daemon-reload

@@ -166,5 +166,10 @@ def test_doctor_gives_a_remedy_for_each_finding(make_host):
 
 
 def test_bash_completes_commands(host):
-    script = 'eval "$(leasectl completion bash)"; COMP_WORDS=(leasectl dr); COMP_CWORD=1; _leasectl_completion leasectl; echo "${COMPREPLY[@]}"'
+    script = """
+        eval "$(leasectl completion bash)"
+        COMP_WORDS=(leasectl dr) COMP_CWORD=1
+        _leasectl_completion leasectl
+        echo "${COMPREPLY[@]}"
+    """
     assert host.start("bash", "-c", script).ends().output.split() == ["drain"]

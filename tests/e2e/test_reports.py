@@ -63,7 +63,8 @@ def test_the_figures_are_right(host):
     now, capacity = time.time(), host.status()["cards"][0]["capacity_bytes"]
     add_history(host, [
         {"ended": now - 20 * 86400, "waited": 999},
-        {"ended": now - 5000, "seconds": 20_000, "memory_bytes": capacity, "peak_bytes": capacity // 2, "project": "long"},
+        {"ended": now - 5000, "seconds": 20_000,
+         "memory_bytes": capacity, "peak_bytes": capacity // 2, "project": "long"},
         *({"waited": n, "seconds": 0, "outcome": "passed" if n > 10 else "timeout"} for n in range(1, 101)),
     ])  # fmt: skip
     report = json.loads(host.ctl("report", "--json", "--since", "10000s"))

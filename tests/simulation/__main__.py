@@ -11,7 +11,8 @@ from simulation.scenario import simulate
 def brief(thing):
     match thing:
         case events.Grant(lease):
-            return f"grant {lease.tenant.id} {lease.name} {lease.memory_bytes >> 20} MiB {lease.cards} exclusive={lease.exclusive}"
+            size = "all" if lease.exclusive else f"{lease.memory_bytes >> 20} MiB"
+            return f"grant {lease.tenant.id} {lease.name} {size} of {lease.cards}"
         case events.Refuse(request, cause, message):
             return f"refuse {request.tenant.id} {cause} {message}"
         case events.AskToShed(tenant, level):
