@@ -1,0 +1,26 @@
+BEGIN TRANSACTION;
+CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+INSERT INTO "facts" VALUES('next_id','1002');
+INSERT INTO "facts" VALUES('drained','{"GPU-a15eed00-0000-4000-8000-000000000001": "root"}');
+CREATE TABLE history (
+        id INTEGER PRIMARY KEY, ended REAL NOT NULL, seconds REAL NOT NULL, waited REAL NOT NULL,
+        uid INTEGER NOT NULL, project TEXT NOT NULL, job TEXT NOT NULL, name TEXT NOT NULL,
+        cards TEXT NOT NULL, count INTEGER NOT NULL, memory_bytes INTEGER NOT NULL,
+        peak_bytes INTEGER, declared INTEGER NOT NULL, overrun INTEGER NOT NULL,
+        outcome TEXT NOT NULL);
+INSERT INTO "history" VALUES(1,1.7982141127757673264e+09,4.19064569996407954022e-02,4.71089997517992742359e-05,0,'lib','lib','test_it.py::test_one','GPU-a05eed00-0000-4000-8000-000000000000',1,4294967296,3221225472,1,0,'passed');
+INSERT INTO "history" VALUES(2,1.79821411283718228342e+09,5.35395919996517477557e-02,9.12010000320151448249e-05,0,'lib','lib','test_it.py::test_two','GPU-a05eed00-0000-4000-8000-000000000000,GPU-a15eed00-0000-4000-8000-000000000001',2,24610078720,2147483648,0,0,'passed');
+CREATE TABLE projects (
+        uid INTEGER, project TEXT, context_bytes INTEGER NOT NULL, largest_bytes INTEGER,
+        PRIMARY KEY (uid, project));
+INSERT INTO "projects" VALUES(0,'lib',471859200,3221225472);
+CREATE TABLE sizes (
+        uid INTEGER, project TEXT, name TEXT, peak_bytes TEXT NOT NULL, counts TEXT NOT NULL,
+        seconds REAL, fixture_bytes INTEGER NOT NULL, allocator_only INTEGER NOT NULL,
+        PRIMARY KEY (uid, project, name)) WITHOUT ROWID;
+INSERT INTO "sizes" VALUES(0,'lib','','0','0',7.13286439995499677024e-02,0,1);
+INSERT INTO "sizes" VALUES(0,'lib','test_it.py::test_one','3221225472','1',4.19064569996407954022e-02,0,0);
+INSERT INTO "sizes" VALUES(0,'lib','test_it.py::test_two','2147483648','2',5.35395919996517477557e-02,0,0);
+CREATE TABLE tenants (id INTEGER PRIMARY KEY, identity TEXT NOT NULL, memento TEXT NOT NULL);
+COMMIT;
+PRAGMA user_version=1;
