@@ -4,8 +4,7 @@ import contextlib
 import os
 import sys
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from leased.client.connection import Message
 from leased.client.demand import demand_of
 from leased.client.meter import Meter
 from leased.client.tenant import Tenant, Waiter, free_port, refusal_error
+from leased.client.unmocked import getpid, monotonic
 from leased.errors import BadInput, Unreachable
 from leased.units import parse_duration, wire_name
 
@@ -68,6 +68,7 @@ class Block:
     lease: Lease
     outcome: str = "passed"
     overrun: str = ""
+    name_heir: Callable[[], None] = lambda: None
 
 
 class _MeteredWaiter(Waiter):
@@ -106,13 +107,14 @@ def holding(
         if shared := tenant.welcome.get("shared"):
             yield Block(describe(tenant, shared, 0.0, free_port(0)))
             return
-        meter, began_at = Meter(tenant.cuda), time.monotonic()
+        meter, began_at = Meter(tenant.cuda), monotonic()
         call = {"name": wire_name(name), "demand": {"count": 1, **demand}}
         kind, grant = tenant.acquire(call, timeout_seconds, _MeteredWaiter(meter))
         if kind == "refusal":
             raise refusal_error(grant)
         port = free_port(tenant.enter(grant, only_leased=for_child))
-        block = Block(describe(tenant, grant, time.monotonic() - began_at, port))
+        block = Block(describe(tenant, grant, monotonic() - began_at, port))
+        block.name_heir = tenant.name_heir
         meter.begin()
         try:
             yield block
@@ -120,7 +122,7 @@ def holding(
             block.outcome = "failed"
             raise
         finally:
-            if os.getpid() == tenant.pid:
+            if getpid() == tenant.pid:
                 meter.hand_back()
                 # The work is done, and a daemon that has gone holds nothing against it.
                 with contextlib.suppress(Unreachable):

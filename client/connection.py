@@ -7,6 +7,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
+from leased.client.unmocked import getpid
 from leased.errors import BY_NAME, Denied, LeasedError, Unreachable
 
 Message = dict[str, Any]
@@ -20,7 +21,7 @@ class ConnectionLost(Exception):
 class Connection:
     def __init__(self, path: Path, silence_seconds: float) -> None:
         self._path, self._silence_seconds = path, silence_seconds
-        self._owner = os.getpid()
+        self._owner = getpid()
         self._buffer = b""
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         self._socket.settimeout(silence_seconds)
@@ -72,7 +73,7 @@ class Connection:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            if os.getpid() == self._owner:  # forked children would keep it open
+            if getpid() == self._owner:  # forked children would keep it open
                 self._socket.shutdown(socket.SHUT_RDWR)
         with contextlib.suppress(OSError):
             self._socket.close()

@@ -4,10 +4,10 @@ import contextlib
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 from leased.client.connection import Connection, ConnectionLost
+from leased.client.unmocked import monotonic, sleep
 from leased.errors import BY_NAME, BadInput, CannotStart, LeasedError, Unreachable
 from leased.rpc import paths
 from leased.units import format_duration, parse_duration
@@ -46,7 +46,7 @@ class Daemon:
                 self._start()
 
     def pause_or_give_up(self, since: float, lost: ConnectionLost) -> None:
-        waited = time.monotonic() - since
+        waited = monotonic() - since
         if waited > self.patience_seconds:
             remedy = (
                 f"See {self._state_dir / 'daemon.log'}"
@@ -56,7 +56,7 @@ class Daemon:
             raise Unreachable(
                 f"no daemon answers at {self.socket} after {format_duration(waited)} ({lost}). {remedy}."
             )
-        time.sleep(RETRY_SECONDS)
+        sleep(RETRY_SECONDS)
 
     def _start(self) -> None:
         """Of several started at once, one takes the locks and the others exit."""

@@ -6,10 +6,12 @@ import os
 class Environment:
     def __init__(self) -> None:
         self._originals: dict[str, str | None] = {}
+        self._written: dict[str, str] = {}
 
     def set(self, name: str, value: str) -> None:
         found = os.environ.get(name)
         self._originals.setdefault(name, found)
+        self._written[name] = value
         if found != value:
             os.environ[name] = value
 
@@ -18,6 +20,10 @@ class Environment:
             self.set(name, value)
 
     def restore(self) -> None:
+        """Unless the program has set any of them itself. It then relies on what is there."""
+        if any(os.environ.get(name, value) != value for name, value in self._written.items()):
+            self._originals.clear()
+        self._written.clear()
         while self._originals:
             name, value = self._originals.popitem()
             if value is None:

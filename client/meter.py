@@ -65,9 +65,9 @@ class Meter:
     @property
     def is_idle(self) -> bool:
         """Nothing can have touched a GPU since `begin`."""
-        return self._cuda.devices() is None and not self._had_children()
+        return self._cuda.devices() is None and not self.had_children()
 
-    def _had_children(self) -> bool:
+    def had_children(self) -> bool:
         children = _children()
         return children[0] or children != self._children_at_start
 
@@ -83,7 +83,7 @@ class Meter:
             moved = end.allocations != start.allocations or end.peak_allocated > start.allocated
             peak = gain * moved + fixtures.get(uuid, 0)
             held.append({**_held(uuid, end), "peak_bytes": peak})
-        return {"held": held, "children": self._had_children(), "allocator": self._counts}
+        return {"held": held, "children": self.had_children(), "allocator": self._counts}
 
     def allocated_peak(self, fixtures: Bytes) -> int:
         """As `torch.cuda.max_memory_allocated()` would say, if the test ran by itself."""

@@ -5,7 +5,6 @@ that neither side undoes the other.
 """
 
 import functools
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
 from leased.client.cuda import Cuda
+from leased.client.unmocked import getpid
 
 # Before this version, setting a card's cap creates a context on it.
 _CAPS_WITHOUT_CONTEXT = (2, 10)
@@ -30,7 +30,7 @@ class Counters(NamedTuple):
 
 class Allocator:
     def __init__(self, cuda: Cuda) -> None:
-        self._cuda, self._pid = cuda, os.getpid()
+        self._cuda, self._pid = cuda, getpid()
         self._banked: dict[int, Counters] = {}  # peaks from before the suite's resets
         self._limits: list[int] | None = None
         self._suite_fractions: dict[int, float] = {}
@@ -94,7 +94,7 @@ class Allocator:
             self._apply()
 
     def _apply(self) -> None:
-        if os.getpid() != self._pid:  # a forked child has no second run, so it is only watched
+        if getpid() != self._pid:  # a forked child has no second run, so it is only watched
             return
         version = re.findall(r"\d+", sys.modules["torch.version"].__version__)[:2]
         anywhere = tuple(map(int, version)) >= _CAPS_WITHOUT_CONTEXT

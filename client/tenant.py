@@ -4,15 +4,15 @@ import contextlib
 import os
 import socket
 import sys
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from leased.client import cards
 from leased.client.connection import Connection, ConnectionLost, Message
 from leased.client.cuda import Cuda
-from leased.client.discovery import Daemon
+from leased.client.discovery import LEAST_SILENCE_SECONDS, Daemon
 from leased.client.environment import Environment
+from leased.client.unmocked import getpid, monotonic
 from leased.errors import LeasedError, NoDriver, Refused, TooBig, Unreachable
 
 FIRST_NOTICE_SECONDS = 5.0
@@ -60,7 +60,7 @@ class Tenant:
                 "the mode is `require`, and no daemon is set up: /run/leased does not exist and "
                 "LEASED_SOCKET is not set. Start it (systemctl start leased), or mount its folder."
             )
-        self.pid = os.getpid()
+        self.pid = getpid()
         self.cuda, self.environment = Cuda(), Environment()
         self.connections = 0
         self._lease_environment = Environment()
@@ -111,21 +111,28 @@ class Tenant:
         self._hello.update(changes)
         self.welcome = self.ask("hello", self._hello, "welcome")
 
+    def name_heir(self) -> None:
+        """In a forked child: keep the lease for this process if its parent is killed."""
+        with contextlib.suppress(ConnectionLost, LeasedError):
+            connection = Connection(self.daemon.socket, LEAST_SILENCE_SECONDS)
+            with contextlib.closing(connection):
+                connection.ask("hello", {"key": self._hello["key"], "heir": True}, "welcome")
+
     def _patiently(self, exchange: Callable[[Connection], T]) -> T:
         lost_at = 0.0
         while True:
-            began_at = time.monotonic()
+            began_at = monotonic()
             try:
                 if self._connection is None:
                     self._connection = self.daemon.connect(lost_at or began_at)
                     self.connections += 1
                     self.welcome = self._connection.ask("hello", self._hello, "welcome")
-                    began_at = time.monotonic()
+                    began_at = monotonic()
                 return exchange(self._connection)
             except ConnectionLost as lost:
                 self._hang_up()
-                if not lost_at or time.monotonic() - began_at > 1:  # it had been well for a while
-                    lost_at = time.monotonic()
+                if not lost_at or monotonic() - began_at > 1:  # it had been well for a while
+                    lost_at = monotonic()
                 self.daemon.pause_or_give_up(lost_at, lost)
 
     def ask(self, kind: str, body: Message, answer: str) -> Message:
@@ -142,7 +149,7 @@ class Tenant:
     def acquire(self, call: Message, timeout_seconds: float, waiter: Waiter) -> tuple[str, Message]:
         """Wait for a "grant" or a "refusal"."""
         self._sequence += 1
-        began_at = time.monotonic()
+        began_at = monotonic()
         call = {**call, "sequence": self._sequence, "timeout_seconds": max(timeout_seconds, 1e-3)}
         if self._unsent_release:
             call["previous"], self._unsent_release = self._unsent_release, None
@@ -153,7 +160,7 @@ class Tenant:
             kind = "shed"
             while kind not in ("grant", "refusal"):
                 if kind == "shed":
-                    call.update(waiter.fields(), waited_seconds=time.monotonic() - began_at)
+                    call.update(waiter.fields(), waited_seconds=monotonic() - began_at)
                     call["pinned_order"] = (self.cards and self.cards.pinned()) or []
                     if connection is not self._connection:
                         raise ConnectionLost("it restarted")
@@ -164,8 +171,8 @@ class Tenant:
                     waiter.shed(reply["level"])
                 elif kind == "waiting":
                     waiter.still_waiting()
-                    if time.monotonic() >= next_notice:
-                        next_notice = time.monotonic() + NOTICE_SECONDS
+                    if monotonic() >= next_notice:
+                        next_notice = monotonic() + NOTICE_SECONDS
                         waiter.tell(reply["message"])
             return kind, reply
 

@@ -5,7 +5,9 @@ import os
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 from leased.client.api import holding
@@ -39,7 +41,7 @@ def run_under_lease(
     with holding(
         name, demand, timeout_seconds, project=project.strip(), priority=priority, for_child=True
     ) as block:
-        status = _run(command)
+        status = _run(command, block.name_heir)
         block.outcome = "failed" if status else "passed"
     if block.overrun:
         _complain(f"the command {block.overrun}")
@@ -51,26 +53,27 @@ def run_under_lease(
     sys.exit(status if status >= 0 else 128 - status)
 
 
-def _run(command: list[str]) -> int:
+def _run(command: list[str], name_heir: Callable[[], None]) -> int:
     awaited = {*_FORWARDED, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+
+    def in_child() -> None:
+        name_heir()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
     try:
-        ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-        child = os.posix_spawnp(
-            command[0], command, os.environ, setsigmask=mask, setsigdef=ignored_by_python
-        )
+        child = subprocess.Popen(command, close_fds=False, preexec_fn=in_child)
     except OSError as error:
         _complain(f"{command[0]}: {error.strerror}")
         return CANNOT_EXECUTE
     while True:
         received = signal.sigwaitinfo(awaited)
         if received.si_signo == signal.SIGCHLD:
-            ended, status = os.waitpid(child, os.WNOHANG)
-            if ended:
-                return os.waitstatus_to_exitcode(status)
+            if child.poll() is not None:
+                return child.returncode
         elif received.si_code != _SENT_BY_KERNEL or received.si_signo == signal.SIGHUP:
-            os.kill(child, received.si_signo)  # a terminal's Ctrl-C has reached it already
+            os.kill(child.pid, received.si_signo)  # a terminal's Ctrl-C has reached it already
 
 
 def _complain(text: str) -> None:

@@ -26,7 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
     """Before any conftest can start CUDA, and before output is captured."""
-    early_config.stash[_SESSION] = Session(early_config)
+    early_config.stash[_SESSION] = Session(early_config, early_config.known_args_namespace)
     return (yield)
 
 
@@ -34,7 +34,7 @@ def pytest_configure(config: pytest.Config) -> None:
     for line in MARKERS:
         config.addinivalue_line("markers", line)
     if _SESSION not in config.stash:  # loaded by a conftest's `pytest_plugins`
-        config.stash[_SESSION] = Session(config)
+        config.stash[_SESSION] = Session(config, config.option)
 
 
 @pytest.fixture

@@ -3,11 +3,14 @@
 The daemon proposes tests, but it can restart and forget. This is what makes each run once.
 """
 
+import contextlib
 import fcntl
 import mmap
 import os
+from collections.abc import Iterator
 
 _SLOT_BYTES = 4
+_REOPENED = 1 << 31
 
 
 class Claims:
@@ -29,6 +32,13 @@ class Claims:
         finally:
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
 
+    @contextlib.contextmanager
+    def reopened(self, index: int) -> Iterator[None]:
+        """While a finished test's fixtures are torn down, a crash is that test's."""
+        self._owners[index] |= _REOPENED
+        yield
+        self._owners[index] &= ~_REOPENED
+
     def put_back(self, index: int) -> None:
         self._owners[index] = self._first_free = 0
 
@@ -40,8 +50,12 @@ class Claims:
             self._first_free += 1
         return self._first_free < self._tests
 
-    def taken_by(self, owner: int) -> set[int]:
-        return {index for index in range(self._tests) if self._owners[index] == owner}
+    def in_progress(self, owner: int, completed: set[int]) -> int | None:
+        for index in range(self._tests):
+            found = self._owners[index]
+            if found == owner | _REOPENED or (found == owner and index not in completed):
+                return index
+        return None
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -11,6 +11,7 @@ from leased.client.connection import Message
 from leased.client.demand import demand_of, has_size
 from leased.client.plugin.rules import Rules
 from leased.errors import BadInput
+from leased.units import MAX_CARDS
 
 MARKERS = (
     "gpu(memory=None, count=None, exclusive=False): lease this much on each of so many cards",
@@ -18,12 +19,13 @@ MARKERS = (
     "multi_gpu: the test needs several GPUs: two, unless something else gives the count",
 )
 NO_GPU: Message = {"count": 0}
+_SOME_GPU: Message = {"exclusive": False}  # says nothing, but outranks a farther no_gpu
 _ARGUMENTS = ("memory", "count", "exclusive")
 _NUMBERS = {"two": 2, "three": 3, "four": 4, "eight": 8}
 _N = rf"(\d\d?|{'|'.join(_NUMBERS)})\+?(?: or more)?"
 _GPUS = r"(?:(?:cuda |nvidia )?gpus|(?:cuda|gpu) devices)"
 _COUNT_IN_REASON = re.compile(
-    rf"(?:at least|requires?|needs?|>=) ?{_N} {_GPUS}|(?<!than )\b{_N} {_GPUS} (?:are )?(?:required|needed)"
+    rf"(?:at least|requires?|needs?) ?{_N} {_GPUS}|(?<!than )\b{_N} {_GPUS} (?:are )?(?:required|needed)"
 )
 
 
@@ -44,22 +46,25 @@ class Declarations:
     def __init__(self, config: pytest.Config) -> None:
         self._hook = config.hook.pytest_leased_request
         self._rules = Rules(config)
+        self.cards = MAX_CARDS  # how many the job can use, once that is known
         # A function's parameters nearly always share its marks, and a suite may have 100,000.
         self._by_marks: dict[tuple[object, ...], tuple[_Marks, object]] = {}
 
     def of(self, item: pytest.Item) -> Declaration:
         key = (item.parent, *map(id, item.own_markers))
         if key not in self._by_marks:  # the marks are kept too, so that their ids stay theirs
-            self._by_marks[key] = _read_marks(item), tuple(item.own_markers)
+            self._by_marks[key] = _read_marks(item, self.cards), tuple(item.own_markers)
         marks = self._by_marks[key][0]
-        answer = item.ihook.pytest_leased_request(item=item) if self._hook.get_hookimpls() else None
-        rule = self._rules.demand(item.nodeid)
-        if (answer is None and rule is None) or marks.declaration.error:
-            return marks.declaration
         try:
-            demand = _merge([marks.own, _from_hook(answer), rule or {}, marks.foreign])
-        except BadInput as error:
-            return Declaration(NO_GPU, f"pytest_leased_request: {error}")
+            hooked = self._hook.get_hookimpls()
+            answer = _from_hook(item.ihook.pytest_leased_request(item=item)) if hooked else {}
+        except Exception as error:
+            cause = error if isinstance(error, BadInput) else f"it raised {error!r}"
+            return Declaration(NO_GPU, f"pytest_leased_request: {cause}")
+        rule = self._rules.demand(item.nodeid)
+        if not (answer or rule) or marks.declaration.error:
+            return marks.declaration
+        demand = _merge([marks.own, answer, rule or {}, marks.foreign])
         return marks.declaration._replace(demand=demand)
 
 
@@ -87,25 +92,36 @@ def _merge(sources: Iterable[Message]) -> Message:
     return merged
 
 
-def _read_marks(item: pytest.Item) -> _Marks:
+def _closest_first(item: pytest.Item) -> list[pytest.Mark]:
+    """Unlike `iter_markers`, a parameter's come before its function's, and a class's before its bases'."""
+    parents = [mark for node in item.listchain()[:-1] for mark in node.own_markers]
+    return [
+        *getattr(getattr(item, "callspec", None), "marks", ()),
+        *item.own_markers,
+        *reversed(parents),
+    ]
+
+
+def _read_marks(item: pytest.Item, cards: int) -> _Marks:
     own: list[Message] = []
     foreign: list[Message] = []
     last_resort: Message = {}
     warning, may_skip = "", False
-    for mark in item.iter_markers():  # the closest first
+    for mark in _closest_first(item):
         try:
             if mark.name == "gpu":
                 unknown = [*map(repr, mark.args), *(k for k in mark.kwargs if k not in _ARGUMENTS)]
                 if unknown:
                     warning = f"the gpu marker ignores {', '.join(unknown)}: it takes memory=, count= and exclusive="
                 known = {name: mark.kwargs[name] for name in _ARGUMENTS if name in mark.kwargs}
-                own.append(demand_of(**known) or {"exclusive": False})
+                own.append(demand_of(**known) or _SOME_GPU)
             elif mark.name == "no_gpu":
                 own.append(NO_GPU)
             elif mark.name == "multi_gpu":
+                own.append(_SOME_GPU)
                 last_resort = {"count": 2}
             else:
-                foreign.append(_foreign(mark))
+                foreign.append(_foreign(mark, cards))
                 may_skip |= mark.name in ("skip", "skipif", "xfail")
         except BadInput as error:
             return _Marks({}, {}, Declaration(NO_GPU, f"@pytest.mark.{mark.name}: {error}"))
@@ -115,7 +131,7 @@ def _read_marks(item: pytest.Item) -> _Marks:
     )
 
 
-def _foreign(mark: pytest.Mark) -> Message:
+def _foreign(mark: pytest.Mark, cards: int) -> Message:
     """Other projects' ways of saying it. What does not have their form means nothing here."""
     first: Any = mark.args[0] if mark.args else None
     if numbered := re.fullmatch(r"gpu_(\d\d?)", mark.name):
@@ -130,7 +146,8 @@ def _foreign(mark: pytest.Mark) -> Message:
         reason = " ".join(str(mark.kwargs.get("reason", "")).lower().split())
         if found := _COUNT_IN_REASON.search(reason):
             number = found[1] or found[2]
-            count = _NUMBERS.get(number) or int(number)
+            # If the condition lets the test run here, the cards that are here will do.
+            count = min(_NUMBERS.get(number) or int(number), MAX_CARDS if first is True else cards)
             return {"count": count} if count > 1 else {}
     return {}
 

@@ -1,7 +1,7 @@
 """Fixtures that outlive a test: which ones a test uses, what they hold, and ending them early."""
 
 import contextlib
-import time
+import functools
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import pytest
 
 from leased.client.connection import Message
 from leased.client.meter import SMALL_BYTES, Meter
+from leased.client.unmocked import perf_counter
 
 COSTLY_SECONDS = 0.02
 _SCOPE_NODES: dict[str, Any] = {
@@ -26,12 +27,14 @@ class Live(NamedTuple):
     total: Counter[str]
     costly: bool
     for_session: bool
+    request: Any
 
 
 class WideFixtures:
     def __init__(self, meter: Meter, measure_other: Callable[[], Counter[str]]) -> None:
         self._meter, self._measure_other = meter, measure_other
-        self.live: dict[object, Live] = {}
+        self.live: dict[Any, Live] = {}
+        self.has_failed = False  # pytest then repeats the error until the scope ends
         self._wide: dict[tuple[object, int], tuple[list[Any], frozenset[str] | None]] = {}
 
     def used_by(self, item: pytest.Item) -> frozenset[str]:
@@ -69,10 +72,14 @@ class WideFixtures:
         allocated, other, began_at = (
             self._meter.allocated(),
             self._measure_other(),
-            time.perf_counter(),
+            perf_counter(),
         )
-        value = yield
-        slow = time.perf_counter() - began_at > COSTLY_SECONDS
+        try:
+            value = yield
+        except BaseException:
+            self.has_failed = True
+            raise
+        slow = perf_counter() - began_at > COSTLY_SECONDS
         nested = [live for key, live in self.live.items() if key not in known]  # getfixturevalue
         allocated = self._meter.allocated() - allocated
         total = allocated + (self._measure_other() - other)
@@ -83,12 +90,30 @@ class WideFixtures:
         costly = can_end and (slow or total.total() > SMALL_BYTES)
         name = _name(fixturedef, request._pyfuncitem)
         self.live[fixturedef] = Live(
-            name, fixturedef.argname, allocated, total, costly, for_session
+            name, fixturedef.argname, allocated, total, costly, for_session, request
         )
         return value
 
     def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
         self.live.pop(fixturedef, None)
+
+    def end_outdated(self, item: pytest.Item) -> bool:
+        """End those that hold memory and that `item` needs with another parameter.
+
+        pytest would do so in the test's setup, where they would hide the test's own size.
+        """
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        outdated = [
+            (definition, live.request)
+            for definition, live in self.live.items()
+            if live.argname in given
+            and not _is_same(given[live.argname], getattr(live.request, "param", None))
+        ]
+        if not (outdated and any(live.total for live in self.live.values())):
+            return False
+        for definition, request in outdated:
+            _between_tests(item, functools.partial(definition.finish, request))
+        return True
 
     def shed(self, blamed: pytest.Item) -> None:
         """Tear down whatever holds memory. pytest builds it again for the next test that needs it."""
@@ -106,21 +131,34 @@ def on_each_card(fixtures: Iterable[Live], field: str) -> Counter[str]:
 def _name(definition: Any, item: pytest.Item) -> str:
     kind = _SCOPE_NODES.get(definition.scope)
     node = item.getparent(kind) if kind else None
-    variant = getattr(getattr(item, "callspec", None), "indices", {}).get(definition.argname, "")
+    callspec = getattr(item, "callspec", None)
+    variant = ""
+    if callspec and definition.argname in callspec.params:
+        value = callspec.params[definition.argname]
+        plain = type(value) in (str, int, float, bool)
+        variant = repr(value)[:80] if plain else f"#{callspec.indices[definition.argname]}"
     return ascii(f"{definition.argname}[{variant}]@{node.nodeid if node else ''}")[1:-1]
 
 
+def _is_same(one: object, other: object) -> bool:
+    try:
+        return bool(one == other)
+    except (ValueError, RuntimeError):  # arrays
+        return one is other
+
+
 def tear_down(blamed: pytest.Item, keep: Any) -> None:
-    """Between tests, end the scopes that `keep` is not in. An error is reported against `blamed`."""
+    """End the scopes that `keep` is not in. An error is reported against `blamed`."""
     state = blamed.session._setupstate
     needed = keep.listchain() if keep else []
-    if all(node in needed for node in state.stack):
-        return
+    if any(node not in needed for node in state.stack):
+        _between_tests(blamed, lambda: state.teardown_exact(keep))
+
+
+def _between_tests(blamed: pytest.Item, finish: Callable[[], None]) -> None:
     capture = blamed.config.pluginmanager.getplugin("capturemanager")
     with capture.item_capture("teardown", blamed) if capture else contextlib.nullcontext():
-        call = pytest.CallInfo.from_call(
-            lambda: state.teardown_exact(keep), "teardown", KeyboardInterrupt
-        )
+        call = pytest.CallInfo.from_call(finish, "teardown", KeyboardInterrupt)
     if call.excinfo:
         report = pytest.TestReport.from_item_and_call(blamed, call)
         blamed.ihook.pytest_runtest_logreport(report=report)

@@ -1,5 +1,6 @@
 """The command-line options, each of which is an ini key too."""
 
+import argparse
 import os
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -69,8 +70,7 @@ def add_to(parser: pytest.Parser) -> None:
     parser.addini("leased_rules", "A node id pattern and a size on each line.", type="linelist")
 
 
-def read(config: pytest.Config) -> Options:
-    given = config.known_args_namespace
+def read(config: pytest.Config, given: argparse.Namespace) -> Options:
     values: dict[str, Any] = {}
     for name, (_, default, parse, _) in _OPTIONS.items():
         sources = {

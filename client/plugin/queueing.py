@@ -1,6 +1,5 @@
 """A test's wait for its lease: what it tells the daemon and the user, and what it gives up."""
 
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,8 +9,9 @@ from leased.client.connection import Message
 from leased.client.meter import Meter
 from leased.client.plugin.fixtures import WideFixtures
 from leased.client.tenant import Tenant, Waiter
+from leased.client.unmocked import monotonic
 
-SHED_FIXTURES, SHED_PROCESS = 2, 3
+SHED_CACHES, SHED_FIXTURES, SHED_PROCESS = 1, 2, 3
 # When this many waits in a row have run out, the rest of a suite must not take an hour a test.
 TIMEOUTS_BEFORE_GIVING_UP = 3
 GIVEN_UP_SECONDS = 1.0
@@ -39,6 +39,7 @@ class Queueing(Waiter):
         self._config, self._tenant, self._meter, self._fixtures = config, tenant, meter, fixtures
         self._timeout_seconds = timeout
         self._timeouts_in_a_row = 0
+        self._has_freed = False
         self._planned_on_connection = 0
         self.blamed: pytest.Item | None = None  # for errors in fixtures that are shed
         self.send_plan: Callable[[], None] = lambda: None
@@ -49,13 +50,19 @@ class Queueing(Waiter):
         timeout = (
             min(self._timeout_seconds, GIVEN_UP_SECONDS) if given_up else self._timeout_seconds
         )
-        began_at = time.monotonic()
+        if self._has_freed:  # the daemon must look again at what this process holds
+            call, self._has_freed = {**call, "shed": SHED_CACHES}, False
+        began_at = monotonic()
         kind, reply = self._tenant.acquire(call, timeout, self)
         if kind == "grant" and reply["cards"]:
             self._timeouts_in_a_row = 0
         elif reply.get("cause") == "timeout":
             self._timeouts_in_a_row += 1
-        return Answer(kind, reply, time.monotonic() - began_at)
+        return Answer(kind, reply, monotonic() - began_at)
+
+    def fixtures_have_ended(self) -> None:
+        self._meter.hand_back(self._fixtures.allocated_bytes(), thorough=True)
+        self._has_freed = True
 
     def announce(self, send_plan: Callable[[], None]) -> None:
         """Send the plan now, and again to each new daemon."""

@@ -1,6 +1,8 @@
 """A test that failed for lack of GPU memory runs again with more, and is reported once."""
 
 import re
+import sys
+from collections import Counter
 from typing import Any
 
 import pytest
@@ -23,9 +25,9 @@ _TOO_LITTLE_FREE = re.compile(
 _TAIL_CHARACTERS = 100_000
 
 
-def failure_text(report: pytest.TestReport, call: pytest.CallInfo[None]) -> str:
+def failure_text(report: pytest.TestReport, call: pytest.CallInfo[None], with_output: bool) -> str:
     """The exceptions, and what children printed. Not the traceback, which quotes the source."""
-    parts = [content[-_TAIL_CHARACTERS:] for _, content in report.sections]
+    parts = [content[-_TAIL_CHARACTERS:] for _, content in report.sections if with_output]
     error, seen = call.excinfo.value if call.excinfo else None, set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -67,10 +69,18 @@ def larger_demand(grant: Message, run: int, least_bytes: int, strayed: bool) -> 
 
 def reset(item: pytest.Item, properties: int) -> None:
     item._report_sections.clear()
+    if key := getattr(sys.modules.get("_pytest.subtests"), "failed_subtests_key", None):
+        failed: dict[object, int] = item.config.stash.get(key, {})
+        for name in (item.nodeid, getattr(item, "id", None)):
+            failed.pop(name, None)
     del item.user_properties[properties:]
     if getattr(item, "cls", None):  # a new instance, as for any other test
         vars(item).pop("_instance", None)
         vars(item)["_obj"] = None
+
+
+def kind_of(report: pytest.TestReport) -> str:
+    return "subtest" if hasattr(report, "context") else str(report.when)
 
 
 class Mute:
@@ -81,12 +91,16 @@ class Mute:
     from the moment when a run is discarded.
     """
 
-    def __init__(self, config: pytest.Config, setup_is_reported: bool) -> None:
+    def __init__(self, config: pytest.Config, reported: Counter[str]) -> None:
         self.discarding = True
-        self._setup_is_reported = setup_is_reported
+        self._reported, self._repeats = reported, Counter[str]()
         self._manager = vars(config.pluginmanager)
         self._dispatch = self._manager["_inner_hookexec"]
         self._manager["_inner_hookexec"] = self._filter
+
+    def resume(self) -> None:
+        self.discarding = False
+        self._repeats = Counter({kind: self._reported[kind] for kind in ("setup", "subtest")})
 
     def end(self) -> None:
         self._manager["_inner_hookexec"] = self._dispatch
@@ -94,10 +108,12 @@ class Mute:
     def _filter(self, name: str, methods: Any, arguments: Any, first_result: bool) -> Any:
         if name == "pytest_runtest_logreport":
             report = arguments["report"]
-            repeats = report.when == "setup" and report.passed and self._setup_is_reported
+            self._repeats[kind_of(report)] -= 1
+            repeats = self._repeats[kind_of(report)] >= 0 and (
+                report.passed or report.when != "setup"
+            )
             if self.discarding or repeats:
                 return []
-            self._setup_is_reported |= report.when == "setup"
         elif name == "pytest_runtest_logstart" or (
             self.discarding and name in ("pytest_runtest_logfinish", "pytest_exception_interact")
         ):

@@ -1,6 +1,5 @@
 """One run of one test under one lease: its cap, its measurements and its verdicts."""
 
-import os
 import sys
 from collections import Counter
 
@@ -15,6 +14,7 @@ from leased.client.plugin.fixtures import WideFixtures, on_each_card
 from leased.client.plugin.options import Options
 from leased.client.plugin.summary import exact, marker_for
 from leased.client.tenant import Tenant, free_port
+from leased.client.unmocked import getpid
 from leased.errors import Unreachable
 from leased.units import Size, format_size
 
@@ -96,7 +96,7 @@ class Run:
     def measure(self) -> Message:
         if self._meter.is_idle:
             return {**_UNKNOWN, "peak_bytes": 0}
-        if os.getpid() != self._tenant.pid:
+        if getpid() != self._tenant.pid:
             return _UNKNOWN
         try:
             return self._tenant.ask("measure", {"activity": self._activity()}, "usage")
@@ -130,13 +130,23 @@ class Run:
             )
         return ""
 
-    def after_shortage(self, report: pytest.TestReport, text: str, number: int) -> Message | None:
+    def after_shortage(
+        self, report: pytest.TestReport, call: pytest.CallInfo[None], number: int
+    ) -> Message | None:
         """The demand for another run, if this one lacked memory that it would have had alone."""
         failed_on, count = self._meter.failed_ordinals(), len(self.grant["cards"])
+        children = self._meter.had_children()
+        text = rerun.failure_text(report, call, with_output=children)
+        # Under -s, what a child said as it failed is not ours to read.
+        unheard = (
+            children
+            and not self.grant["exclusive"]
+            and self.item.config.getoption("capture", "no") == "no"
+        )
         if report.skipped and not failed_on:
             looked = number == 1 and not self.grant["exclusive"] and rerun.found_too_little(text)
             return {"exclusive": True, "count": count or 1} if looked else None
-        if not (failed_on or rerun.ran_out(text)):
+        if not (failed_on or rerun.ran_out(text) or (unheard and self.measure()["count"])):
             return None
         capacity = max(self._tenant.card(uuid)["capacity_bytes"] for uuid in self.grant["order"])
         refused = rerun.refused_bytes(text)

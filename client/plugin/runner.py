@@ -1,7 +1,6 @@
 """The hooks around each test: wait for its lease, run it, and run it again if it must."""
 
 import contextlib
-import os
 from collections import Counter
 from collections.abc import Generator
 
@@ -19,6 +18,7 @@ from leased.client.plugin.queueing import Answer, Queueing
 from leased.client.plugin.run import Run
 from leased.client.plugin.summary import Summary, marker_for, warn
 from leased.client.tenant import Tenant
+from leased.client.unmocked import getpid
 from leased.errors import LeasedError, Unreachable
 from leased.units import format_size, wire_name
 
@@ -41,15 +41,17 @@ class Runner:
         self._refusal = ""
         self._too_big = False
         self._mute: rerun.Mute | None = None
-        self._setup_is_reported = False
+        self._reported: Counter[str] = Counter()
+        self._discarded_failure = ""
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # outside pytest-timeout's clock
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
-        if self._item or os.getpid() != self.tenant.pid:  # our own second run, or a forked child
+        if self._item or getpid() != self.tenant.pid:  # our own second run, or a forked child
             return (yield)
-        self._item, self._run_number, self._setup_is_reported = item, 0, False
+        self._item, self._run_number = item, 0
+        self._reported.clear()
         self.started.add(item)
         properties = len(item.user_properties)
         try:
@@ -61,10 +63,10 @@ class Runner:
                 usage = self._end(nextitem)
             while self.run and self.run.next_demand and self._mute:
                 demand = self.run.next_demand
-                self._mute.discarding = False
-                if self.run.failed_in_setup:  # pytest would remember the fixture's error
+                self._mute.resume()
+                if self.run.failed_in_setup or self.fixtures.has_failed:
                     tear_down(item, None)
-                    self.meter.hand_back(thorough=True)
+                    self.queueing.fixtures_have_ended()
                 rerun.reset(item, properties)
                 self._begin(item, declared, demand, None, self.run.waited_seconds)
                 try:
@@ -86,6 +88,9 @@ class Runner:
         demand = None if will_not_run(item, declaration) else demand_for(item, declaration)
         if demand is not None and self.tenant.cards and self.tenant.cards.pinned() == []:
             demand = NO_GPU  # the suite has hidden every card
+        if demand is not None and self.fixtures.end_outdated(item):
+            self.queueing.fixtures_have_ended()
+            planned = None
         waited = 0.0
         if answer and (demand is None or demand != planned):
             self.give_back(answer)
@@ -117,6 +122,7 @@ class Runner:
     ) -> None:
         self.run = None
         self._run_number += 1
+        self.fixtures.has_failed = False
         self.queueing.blamed = item
         name = wire_name(item.nodeid)
         try:
@@ -144,20 +150,19 @@ class Runner:
                 cause == "too_big" and self._run_number == 1 and not self._options.strict
             )
             if self._run_number > 1:
-                self._refusal = (
-                    f"the test ran out of GPU memory, and cannot run again.\n{self._refusal}"
-                )
+                opening = "the test seemed to lack GPU memory, and cannot run again."
+                self._refusal = f"{opening}\n{self._discarded_failure}\n\n{self._refusal}"
             if cause == "timeout":
                 self._refusal += "\nRaise --leased-timeout, or see `leasectl status`."
         self.summary.note_wait(name, answer.waited_seconds)
 
     def _end(self, nextitem: pytest.Item | None) -> Message | None:
-        if self.run is None or os.getpid() != self.tenant.pid:
+        if self.run is None or getpid() != self.tenant.pid:
             return None
         try:
             # A worker may have to wait for its next test, and must not do so under a lease.
             follows = nextitem is not None and not hasattr(self._config, "workerinput")
-            return self.run.finish(self._config.option.usepdb, follows)
+            return self.run.finish(self._config.getoption("usepdb", False), follows)
         except LeasedError as error:
             self._stop_if_alone(self.run.item, error)
             return None
@@ -208,7 +213,9 @@ class Runner:
                 report.user_properties += _properties(run)
         elif not report.passed:
             self._consider_another_run(run, report, call)
-        elif report.when == "call" and (breach := run.breach(self._options)):
+        elif (
+            report.when == "call" and _is_whole_test(call) and (breach := run.breach(self._options))
+        ):
             report.outcome, report.longrepr = "failed", breach
             vars(report).pop("wasxfail", None)
         run.note(report)
@@ -218,26 +225,32 @@ class Runner:
         self, run: Run, report: pytest.TestReport, call: pytest.CallInfo[None]
     ) -> None:
         declared = has_size(run.declared) or run.declared.get("count") == 0
-        final = self._config.option.usepdb or (self._options.strict and declared and run.is_capped)
+        final = self._config.getoption("usepdb", False) or (
+            self._options.strict and declared and run.is_capped
+        )
         if (
             not (final or run.next_demand or self.tenant.welcome["simulated"])
-            and os.getpid() == self.tenant.pid
+            and getpid() == self.tenant.pid
         ):
-            run.next_demand = run.after_shortage(
-                report, rerun.failure_text(report, call), self._run_number
-            )
+            run.next_demand = run.after_shortage(report, call, self._run_number)
+            self._discarded_failure = report.longreprtext
             run.failed_in_setup = report.when == "setup"
         if run.next_demand:
-            self._mute = self._mute or rerun.Mute(self._config, self._setup_is_reported)
+            self._mute = self._mute or rerun.Mute(self._config, self._reported)
             self._mute.discarding = True
         elif note := run.cap_note():
             report.sections.append(("leased", note))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._setup_is_reported |= report.when == "setup"
+        self._reported[rerun.kind_of(report)] += 1
 
     def _measure_other(self) -> Counter[str]:
         return Counter(self.run.measure()["other_bytes"] if self.run else {})
+
+
+def _is_whole_test(call: pytest.CallInfo[None]) -> bool:
+    """A subtest's call has no result."""
+    return vars(call).get("_result") is not None
 
 
 def _properties(run: Run) -> list[tuple[str, object]]:

@@ -1,5 +1,6 @@
 """One pytest process from start to finish: joining the daemon, collection, and leaving."""
 
+import argparse
 import functools
 import json
 import os
@@ -21,12 +22,21 @@ from leased.errors import LeasedError
 from leased.units import format_size, plural
 
 _FROM_CONTROLLER = "LEASED_CONTROLLER"  # a worker needs it before xdist gives it any input
-_RUNS_NO_TEST = ("help", "version", "markers", "collectonly", "showfixtures", "setupplan")
+_RUNS_NO_TEST = (
+    "help",
+    "version",
+    "markers",
+    "collectonly",
+    "showfixtures",
+    "setupplan",
+    "show_fixtures_per_test",
+    "cacheshow",
+)
 
 
 class Session:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
+    def __init__(self, config: pytest.Config, given: argparse.Namespace) -> None:
+        self._config, self._given = config, given
         self._header: list[str] = []
         self._shared: Lease | None = None
         self._startup: Message | None = None
@@ -35,9 +45,8 @@ class Session:
         self.runner: Runner | None = None
         config.pluginmanager.register(self, "leased-session")
         try:
-            self._options = options.read(config)
+            self._options = options.read(config, given)
             self._declarations = Declarations(config)
-            given = config.known_args_namespace
             if self._options.mode != "off" and not any(
                 getattr(given, name, None) for name in _RUNS_NO_TEST
             ):
@@ -53,12 +62,8 @@ class Session:
         inherited = json.loads(os.environ.pop(_FROM_CONTROLLER, "{}"))
         self._job_id = inherited.get("job_id") or os.urandom(8).hex()
         project = chosen.project or naming.project_name(config.rootpath)
-        each = (
-            getattr(config.known_args_namespace, "dist", "") == "each"
-        )  # every worker runs it all
-        self._supervises = not inherited and bool(
-            getattr(config.known_args_namespace, "numprocesses", 0)
-        )
+        each = getattr(self._given, "dist", "") == "each"  # every worker runs it all
+        self._supervises = not inherited and bool(getattr(self._given, "numprocesses", 0))
         hello = {
             "project": project,
             "job_id": self._job_id + (str(os.getpid()) if each else ""),
@@ -74,6 +79,7 @@ class Session:
                 f"leased: sharing lease {shared['lease']}, inside which this run started"
             ]
             return tenant.close()
+        self._declarations.cards = len(tenant.welcome["order"])
         self._header = _header(tenant, project)
         runner = self.runner = Runner(config, chosen, self._declarations, tenant)
         config.add_cleanup(self._leave)

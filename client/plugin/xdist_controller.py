@@ -95,5 +95,5 @@ class LeasedScheduling(LoadScheduling):  # type: ignore[misc]
         del self.node2pending[node]
         if not (self._claims and self.collection):
             return None
-        unfinished = self._claims.taken_by(node.workerinput["leased_claims"][1]) - self._completed
-        return self.collection[min(unfinished)] if unfinished else None
+        index = self._claims.in_progress(node.workerinput["leased_claims"][1], self._completed)
+        return None if index is None else self.collection[index]

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import time
 from collections import defaultdict
 from typing import Any
 
@@ -13,6 +12,7 @@ from leased.client.plugin.fixtures import tear_down
 from leased.client.plugin.plan import Planned, send_plan
 from leased.client.plugin.queueing import Retire
 from leased.client.plugin.runner import Runner
+from leased.client.unmocked import perf_counter
 from leased.errors import LeasedError
 
 
@@ -60,8 +60,8 @@ class Worker:
                 pass
             except LeasedError as error:
                 session.shouldfail = f"leased: {error}"
-        if self._last:
-            tear_down(self._last, None)
+            if self._last:
+                self._leave_scopes(self._last, keep=None)
         return True
 
     def _take_one(self) -> None:
@@ -73,18 +73,18 @@ class Worker:
         if index is None:  # the daemon has no test left, or is new
             free = [test for test in self._tests if self._claims.is_free(test[0])]
             return send_plan(runner.tenant, lambda: free, runner.fixtures, self._keep_order)
-        if self._stopping or not self._claims.take(index, self._number):
-            return runner.give_back(answer)
         _, item, demand = self._tests[index]
         # A lease that was sized around fixtures which have now gone no longer serves.
         outdated = self._last and self._leave_scopes(self._last, keep=item)
+        if self._stopping or not self._claims.take(index, self._number):
+            return runner.give_back(answer)
         runner.prepared = answer, None if outdated else demand
         self._last, self._xdist.item_index = item, index
         runner.queueing.should_stop = lambda: False  # a test that was taken must be reported
-        began_at = time.perf_counter()
+        began_at = perf_counter()
         self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._kin(item))
         runner.queueing.should_stop = lambda: self._stopping
-        duration = time.perf_counter() - began_at
+        duration = perf_counter() - began_at
         self._xdist.sendevent("runtest_protocol_complete", item_index=index, duration=duration)
 
     def _kin(self, item: pytest.Item) -> pytest.Item | None:
@@ -101,10 +101,11 @@ class Worker:
         """Returns whether that freed GPU memory."""
         fixtures = self._runner.fixtures
         holders = sum(bool(live.total) for live in fixtures.live.values())
-        tear_down(last, keep)
+        with self._claims.reopened(self._xdist.item_index):
+            tear_down(last, keep)
         if holders == sum(bool(live.total) for live in fixtures.live.values()):
             return False
-        self._runner.meter.hand_back(fixtures.allocated_bytes(), thorough=True)
+        self._runner.queueing.fixtures_have_ended()
         return True
 
 

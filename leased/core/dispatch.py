@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from leased.core import deadlock, explain, leases, placement, policy
+from leased.core import deadlock, explain, leases, placement, policy, stalls
 from leased.core.events import Action, AskToShed, Cause, Grant, Refuse
 from leased.core.model import FRESH_SECONDS, Blocked, Request, Shed, State, Tenant
 from leased.core.needs import NO_CARD, STARTUP, Need, Option, Test
-from leased.core.policy import Caution, Choice, Round
+from leased.core.policy import Choice, Round
 from leased.units import Size
 
 # A suite not known to use the GPU while it is collected gets a context if one is free now.
@@ -145,12 +145,9 @@ def _ask_to_shed(request: Request, level: Shed) -> AskToShed:
 
 
 def _unstick(round_: Round) -> list[Action]:
-    """Take one step toward breaking a deadlock, if there is one."""
+    """Take one step toward ending a wait that would not end by itself, if there is one."""
     state, now = round_.state, round_.now
-    unsure = (Blocked.SAMPLE, Blocked.DRIVER, Blocked.SHEDDING, Blocked.PLAN)
-    settled = [r for r in state.requests.values() if r.blocked not in unsure]
-    if not settled:
-        return []
+    settled = [r for r in state.requests.values() if r.blocked not in stalls.UNSURE]
     # On a quiet card, memory that belongs to no tenant is probably there to stay.
     outside = {
         uuid: room.outside_bytes
@@ -170,35 +167,10 @@ def _unstick(round_: Round) -> list[Action]:
     if stuck:
         victim = next((request for request in stuck if request.tenant.has_residents()), stuck[0])
         return [refuse(state, victim, "deadlock", explain.deadlocked(state, victim, now))]
-    if len(settled) == len(state.requests) and _nothing_moves(state, now):
-        return _throw_caution(round_)
-    return []
-
-
-def _throw_caution(round_: Round) -> list[Action]:
-    """Nothing runs, so a request that fits must not be held back for ever."""
-    queue = round_.state.queue()
-    incumbents = [request for request in queue if request.tenant.has_residents()]
-    # A new context is a last resort only where it cannot get in a waiting incumbent's way.
-    for caution, requests in ((Caution.ONLY_TENANTS, queue), (Caution.NONE, incumbents or queue)):
-        for request in requests:
-            if choice := round_.choose(request, caution):
-                return [_grant(round_, request, choice)]
-    return []
+    found = stalls.way_on(round_)
+    return [_grant(round_, *found)] if found else []
 
 
 def _shedding_may_help(state: State, request: Request, outside: dict[str, int]) -> bool:
     unnamed = any(holding.hidden_bytes for holding in request.tenant.holdings.values())
     return unnamed or deadlock.fits_beside(state, request, [], outside)
-
-
-def _nothing_moves(state: State, now: float) -> bool:
-    for card in state.cards.values():
-        if now < card.lingering_until:
-            return False
-        for holding in card.holdings.values():
-            tenant = holding.tenant
-            waits = tenant.request or tenant.supervisor or tenant.is_dormant(now)
-            if holding.lease or (holding.resident_bytes and (tenant.lease or not waits)):
-                return False
-    return True

@@ -100,6 +100,7 @@ def cards_to_read(reading: Reading) -> list[str]:
 def ask(state: State, reading: Reading) -> list[Action]:
     lease = reading.lease
     usage.note_held(state, lease.tenant, dict(reading.activity.held))
+    lease.tenant.has_allocator |= reading.activity.allocator
     if reading.outcome:
         lease.ended_at = lease.tenant.idle_since = reading.asked_at
     cards = cards_to_read(reading)

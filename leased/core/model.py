@@ -196,6 +196,7 @@ class Tenant:
     supervisor: bool = False
     pinned: bool = False  # its order of cards can no longer change
     can_shed: bool = False
+    has_allocator: bool = False
     retiring: bool = False
     gone: bool = False
     idle_since: float = -math.inf

@@ -26,7 +26,8 @@ class Caution(Enum):
 @dataclass(slots=True)
 class Reservation:
     starts_at: float  # infinite if a running lease's length is unknown
-    spare_bytes: float  # what others may hold on the card even then
+    spare_bytes: int  # what others may hold on the card even then
+    exclusive: bool = False
     for_residents: bool = False
 
 
@@ -161,32 +162,38 @@ class Round:
                 return Blocked.MEMORY
             if need.alone and not accounting.is_alone(tenant, room, self.now):
                 return Blocked.MEMORY
-        reservation = self.reservations.get(card.uuid)
-        if (
-            reservation
-            and caution is Caution.FULL
-            and not self._may_pass(reservation, tenant, need, extra)
-        ):
+        reserved = caution is Caution.FULL and card.uuid in self.reservations
+        if reserved and not self._may_pass(request, card, need, extra):
             return Blocked.TURN
         return None
 
-    def _may_pass(self, reservation: Reservation, tenant: Tenant, need: Need, extra: int) -> bool:
+    def _may_pass(self, request: Request, card: Card, need: Need, extra: int) -> bool:
+        reservation = self.reservations[card.uuid]
         if reservation.for_residents:  # those must run on to their end, and no new ones come
-            return tenant.has_residents()
-        if not need.exclusive and extra <= reservation.spare_bytes:
-            return True
-        return self._ends_before(reservation, need)
+            return request.tenant.has_residents()
+        if not self._ends_before(reservation, need) and (need.exclusive or reservation.exclusive):
+            return False
+        return self._in_the_way(request.tenant, card, need, extra) <= reservation.spare_bytes
 
     def _ends_before(self, reservation: Reservation, need: Need) -> bool:
         ends_at = math.inf if need.seconds is None else self.now + need.seconds
         return ends_at <= reservation.starts_at < math.inf
 
+    def _in_the_way(self, tenant: Tenant, card: Card, need: Need, extra: int) -> int:
+        """What a lease that is granted now will still hold when the reservation's time comes."""
+        if not self._ends_before(self.reservations[card.uuid], need):
+            return extra
+        stays = accounting.context_bytes(tenant, card) + need.fixture_bytes
+        return max(stays - accounting.charged_bytes(tenant, card), 0)
+
     def _use_spare(self, tenant: Tenant, choice: Choice) -> None:
         for card in choice.cards:
-            reservation = self.reservations.get(card.uuid)
-            if reservation and not self._ends_before(reservation, choice.need):
+            if card.uuid in self.reservations:
                 wanted = accounting.wanted_bytes(self.state, tenant, card, choice.test, choice.need)
-                reservation.spare_bytes -= wanted - accounting.charged_bytes(tenant, card)
+                extra = wanted - accounting.charged_bytes(tenant, card)
+                self.reservations[card.uuid].spare_bytes -= self._in_the_way(
+                    tenant, card, choice.need, extra
+                )
 
     def _reserve(self, request: Request) -> None:
         tenant, (test, need) = request.tenant, request.options[0]
@@ -238,10 +245,10 @@ class Round:
         if need.alone and not accounting.is_alone(tenant, room, self.now):
             return None
         if spare >= 0 or card.unmetered:
-            return Reservation(starts_at, -math.inf if exclusive else spare)
+            return Reservation(starts_at, max(spare, 0), exclusive)
         unnamed = card.unlisted_bytes if running or self.now < card.lingering_until else 0
         if spare + unnamed >= 0:  # probably the running leases' own memory, counted twice
-            return Reservation(starts_at, -math.inf)
+            return Reservation(starts_at, 0, exclusive)
         held = sum(holding.charged_bytes for holding in active)
         if room.free_bytes + held + unnamed >= wanted - accounting.charged_bytes(tenant, card):
             return Reservation(math.inf, 0, for_residents=True)

@@ -27,12 +27,16 @@ class Record:
         spread = largest - min(self.peak_bytes)
         return largest + int(min(max(spread, largest * LEAST_MARGIN), largest * MOST_MARGIN))
 
+    def is_trusted(self) -> bool:
+        """A test that never passes must not empty a card on every run, if it never uses one."""
+        return self.seconds is not None or (len(self.counts) > 1 and not any(self.counts))
+
     def followed_by(self, run: "Record") -> "Record":
-        if run.seconds is None:  # it may have stopped short of its peak, so it can only raise
+        if run.seconds is None and self.seconds is not None:  # it may have stopped short
             if run.peak_bytes[0] <= max(self.peak_bytes) and run.counts[0] <= max(self.counts):
                 return self
             run = replace(run, seconds=self.seconds)
-        elif self.seconds is not None:
+        elif run.seconds is not None and self.seconds is not None:
             run = replace(run, seconds=(self.seconds + run.seconds) / 2)
         return replace(
             run,
@@ -86,7 +90,7 @@ class Project:
             return NO_CARD
         source: Source = "learned"
         record = self.records.get(name)
-        if record is None or record.seconds is None:
+        if record is None or not record.is_trusted():
             source, record = "sibling", self._guess(name, record) if capped else None
         count = cards if demand.all_cards else demand.count or 0
         if record:

@@ -14,7 +14,8 @@ from leased.core.model import (
 )
 from leased.units import GIB, format_size
 
-MAX_CONTEXT_BYTES = GIB  # a process that holds more than this beside PyTorch holds data too
+# A process that holds more than this holds data too. PyTorch's libraries make a context larger.
+MAX_CONTEXT_BYTES, MAX_PYTORCH_CONTEXT_BYTES = GIB, 2 * GIB
 LINGER_SECONDS = 5.0
 _NO_USE = Use(0, 0)
 
@@ -71,7 +72,11 @@ def take_stock(holding: Holding) -> int:
     held, assumed = holding.held, holding.tenant.project.context_bytes
     if holding.own_bytes:
         beside = holding.own_bytes - held.allocator_bytes
-        if 0 < beside <= MAX_CONTEXT_BYTES:
+        if (
+            0
+            < beside
+            <= (MAX_PYTORCH_CONTEXT_BYTES if holding.tenant.has_allocator else MAX_CONTEXT_BYTES)
+        ):
             holding.context_bytes = beside
             return beside
         if beside > 0:
@@ -105,7 +110,7 @@ def measure(state: State, lease: Lease, activity: Activity) -> Usage:
     named = has_context = False
     for uuid, holding in tenant.holdings.items():
         watch = lease.watches.get(uuid, Watch())
-        counted = holding.held.peak_bytes
+        counted = activity.held.get(uuid, Held()).peak_bytes
         seen = watch.peak_bytes
         if watch.peak_bytes and (activity.children or not activity.allocator):
             seen = max(seen, watch.spike_bytes)  # a child that came and went between two lists

@@ -4,8 +4,8 @@ import logging
 import sqlite3
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +59,14 @@ class Database:
         except (sqlite3.Error, OSError) as error:
             self._failed(error)
             return []
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Around making sense of rows, whose damage SQLite's own check cannot see."""
+        try:
+            yield
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            self._failed(sqlite3.DatabaseError(f"a row makes no sense: {type(error).__name__}"))
 
     def write(self, sql: str, *parameters: Any) -> None:
         """Takes effect at the next `commit`."""

@@ -96,8 +96,11 @@ class Nvml:
         return {} if uuid in self._unmetered else dict(self._ask(uuid, _processes))
 
     def _ask(self, uuid: str, query: Any) -> Any:
-        if uuid not in self._handles:
-            raise CardIsLost
+        if uuid not in self._handles:  # it did not answer at first, and may have recovered
+            try:
+                self._handles[uuid] = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            except pynvml.NVMLError:
+                raise CardIsLost from None
         try:
             return query(self._handles[uuid])
         except pynvml.NVMLError as error:

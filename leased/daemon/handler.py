@@ -108,7 +108,9 @@ class Handler:
                 for c in host.cards
             ],
         }
-        if hello.observer:
+        if hello.heir:
+            self._tenants.name_heir(caller.uid, caller.pid, hello.key)
+        if hello.observer or hello.heir:
             return welcome
         tenant = self._tenants.resume(caller.uid, hello) or caller.tenant
         if tenant not in host.lines:
@@ -118,7 +120,6 @@ class Handler:
         if caller.tenant != tenant and self._by_tenant.get(caller.tenant) is caller:
             self._tenants.hung_up(self._by_tenant.pop(caller.tenant).tenant)
         caller.tenant, self._by_tenant[tenant] = tenant, caller
-        host.store.database.commit()
         return {**welcome, "tenant": tenant, "order": host.state.tenants[tenant].order}
 
     def _lease(self, caller: Caller, call: pb.Call, kind: str, send: Send) -> None:

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
 HEARTBEAT_SECONDS = 1.0
+FAILING_SECONDS = 5.0  # a card that gives only errors for this long is lost, until it answers
 IDS_RESERVED = 1000  # at a time, so that a new daemon never repeats an id
 
 Send = Callable[[Reply], None]
@@ -62,6 +63,7 @@ class Host:
         self.started_at = time.monotonic()
         self._reserved_id = self.state.next_id = store.fact("next_id", 1)
         self._replacements = store.database.replacements
+        self._failing_since: dict[str, float] = {}
         self._tick: asyncio.TimerHandle | None = None
         for uuid, by in store.fact("drained", {}).items():
             if uuid in self.state.cards:
@@ -129,14 +131,15 @@ class Host:
         self.store.database.commit()
 
     def sampled(self, sample: Sample) -> None:
-        earlier, self.samples[sample.card] = self.samples.get(sample.card), sample
+        self.samples[sample.card] = sample
         card = self.state.cards[sample.card]
-        if sample.error:  # the card goes stale, so nothing is granted on it
-            if not (earlier and earlier.error):
-                log.error("cannot read card %d: %s", card.index, sample.error)
-        elif not sample.lost:
-            self.feed(_as_event(sample))
-        elif not card.lost:
+        if not (sample.error or sample.lost):
+            self._failing_since.pop(card.uuid, None)
+            return self.feed(_as_event(sample))
+        if sample.error and card.uuid not in self._failing_since:
+            log.error("cannot read card %d: %s", card.index, sample.error)
+        failing = sample.began_at - self._failing_since.setdefault(card.uuid, sample.began_at)
+        if not card.lost and (sample.lost or failing > FAILING_SECONDS):
             log.error("card %d is lost", card.index)
             self.feed(events.CardLost(sample.card))
 

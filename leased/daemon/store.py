@@ -28,14 +28,15 @@ class Store:
 
     def fact(self, name: str, default: Any) -> Any:
         rows = self.database.read("SELECT value FROM facts WHERE name = ?", [name])
-        return json.loads(rows[0][0]) if rows else default
+        with self.database.decoding():
+            return json.loads(rows[0][0]) if rows else default
+        return default
 
     def put_fact(self, name: str, value: object) -> None:
         self.database.write("INSERT OR REPLACE INTO facts VALUES (?, ?)", name, json.dumps(value))
 
-    def tenants(self) -> list[tuple[int, Any, Any]]:
-        rows = self.database.read("SELECT id, identity, memento FROM tenants")
-        return [(id_, json.loads(identity), json.loads(memento)) for id_, identity, memento in rows]
+    def tenants(self) -> list[tuple[int, str, str]]:
+        return self.database.read("SELECT id, identity, memento FROM tenants")
 
     def put_tenant(self, tenant: int, identity: str, memento: object) -> None:
         sql = "INSERT OR REPLACE INTO tenants VALUES (?, ?, ?)"
@@ -66,7 +67,10 @@ class Store:
         while start:
             rows = self.database.read(sql, [uid, *start])
             start = rows.pop()[:2] if len(rows) > SIZES_AT_ONCE else ()
-            yield [(row[0], row[1], _record(*row[2:])) for row in rows]
+            page = []
+            with self.database.decoding():
+                page = [(row[0], row[1], _record(*row[2:])) for row in rows]
+            yield page
 
     def import_sizes(self, uid: int, sizes: list[tuple[str, str, Record]]) -> bool:
         largest: dict[str, int] = {}

@@ -39,6 +39,7 @@ class Identity:
     start_ticks: int  # 0 if /proc does not show it
     key: str
     hello: dict[str, Any]
+    heir: list[int] | None = None  # a pid and its start, which keeps the lease if this one dies
 
 
 @dataclass
@@ -72,30 +73,44 @@ class Tenants:
         return self._members[tenant].identity.start_ticks
 
     def adopt_survivors(self) -> None:
-        for tenant, stored, memento in self._host.store.tenants():
-            identity = Identity(**stored)
-            hello = json_format.ParseDict(
-                identity.hello, pb.HelloCall(), ignore_unknown_fields=True
-            )
-            if identity.boot != self._boot or not _may_live(identity) or not self._has_cards(hello):
-                self._host.store.drop_tenant(tenant)
-                continue
-            self._admit(tenant, identity, hello)
-            self._host.feed(events.Adopted(tenant, memento))
-            if not identity.start_ticks:
-                self._members[tenant].expires_at = time.monotonic() + UNSEEN_SECONDS
+        for tenant, identity, memento in self._host.store.tenants():
+            with self._host.store.database.decoding():
+                self._adopt(tenant, Identity(**json.loads(identity)), json.loads(memento))
+
+    def _adopt(self, tenant: int, identity: Identity, memento: Any) -> None:
+        hello = json_format.ParseDict(identity.hello, pb.HelloCall(), ignore_unknown_fields=True)
+        lives = identity.boot == self._boot and (_may_live(identity) or _pass_on(identity))
+        if not (lives and self._has_cards(hello)):
+            return self._host.store.drop_tenant(tenant)
+        self._admit(tenant, identity, hello)
+        self._host.feed(events.Adopted(tenant, memento))
+        if not identity.start_ticks and self._members[tenant].pidfd is None:
+            self._members[tenant].expires_at = time.monotonic() + UNSEEN_SECONDS
+
+    def name_heir(self, uid: int, pid: int, key: str) -> None:
+        tenant, process = self._with_key(uid, key), read_process(pid)
+        if tenant and process:
+            self._members[tenant].identity.heir = [pid, process.start_ticks]
+            self._store(tenant)
+
+    def _with_key(self, uid: int, key: str) -> int | None:
+        wanted = uid, _digest(key)
+        members = self._members.items() if key else ()
+        return next((id_ for id_, m in members if (m.identity.uid, m.identity.key) == wanted), None)
+
+    def _store(self, tenant: int) -> None:
+        self._host.lines[tenant].identity = json.dumps(asdict(self._members[tenant].identity))
+        self._host.remember(self._host.state.tenants[tenant])
+        self._host.store.database.commit()
 
     def resume(self, uid: int, hello: pb.HelloCall) -> int | None:
-        key = _digest(hello.key)
-        for tenant, member in self._members.items():
-            if hello.key and (member.identity.uid, member.identity.key) == (uid, key):
-                member.expires_at = None
-                member.identity.hello["supervisor"] = hello.supervisor
-                self._host.lines[tenant].identity = json.dumps(asdict(member.identity))
-                self._host.feed(self._joined(tenant, member.identity, hello))
-                self._host.remember(self._host.state.tenants[tenant])
-                return tenant
-        return None
+        tenant = self._with_key(uid, hello.key)
+        if tenant:
+            member = self._members[tenant]
+            member.expires_at, member.identity.hello["supervisor"] = None, hello.supervisor
+            self._host.feed(self._joined(tenant, member.identity, hello))
+            self._store(tenant)
+        return tenant
 
     def enclosing_lease(self, uid: int, pid: int, parent: int) -> Lease | None:
         """The lease inside which this process was started."""
@@ -125,7 +140,7 @@ class Tenants:
         identity = Identity(self._boot, uid, pid, ticks, _digest(hello.key), stored)
         tenant = self._host.state.new_id()
         self._admit(tenant, identity, hello)
-        self._host.remember(self._host.state.tenants[tenant])
+        self._store(tenant)
         return tenant
 
     def _has_cards(self, hello: pb.HelloCall) -> bool:
@@ -133,16 +148,20 @@ class Tenants:
 
     def _admit(self, tenant: int, identity: Identity, hello: pb.HelloCall) -> None:
         joined = self._joined(tenant, identity, hello)
-        member = self._members[tenant] = _Member(identity)
+        self._members[tenant] = _Member(identity)
         self._host.lines[tenant] = Line(json.dumps(asdict(identity)))
         self._owners.uid_of_tenant[tenant] = identity.uid
-        if identity.pid:
-            self._owners.tenant_of_pid[identity.pid] = tenant
+        self._watch(tenant)
+        self._host.feed(joined)
+
+    def _watch(self, tenant: int) -> None:
+        member = self._members[tenant]
+        if member.identity.pid:
+            self._owners.tenant_of_pid[member.identity.pid] = tenant
             # Old kernels and some builds of Python have no pidfd. `check` finds those deaths.
             with contextlib.suppress(OSError, AttributeError):
-                member.pidfd = os.pidfd_open(identity.pid)
+                member.pidfd = os.pidfd_open(member.identity.pid)
                 asyncio.get_running_loop().add_reader(member.pidfd, self.remove, tenant)
-        self._host.feed(joined)
 
     def _joined(self, tenant: int, identity: Identity, hello: pb.HelloCall) -> events.Joined:
         name = wire.name(hello.project) or "default"
@@ -182,13 +201,26 @@ class Tenants:
         if member.pidfd is not None:
             asyncio.get_running_loop().remove_reader(member.pidfd)
             os.close(member.pidfd)
-        del self._host.lines[tenant], self._owners.uid_of_tenant[tenant]
         self._owners.tenant_of_pid.pop(pid, None)
         for other, sharing in self._members.items():  # pytest.main() inside a test, say
             if pid and sharing.identity.pid == pid:
                 self._owners.tenant_of_pid[pid] = other
+        if self._host.state.tenants[tenant].lease and _pass_on(member.identity):
+            self._members[tenant] = _Member(member.identity)
+            self._host.state.tenants[tenant].pid = member.identity.pid
+            self._watch(tenant)
+            return self._store(tenant)
+        del self._host.lines[tenant], self._owners.uid_of_tenant[tenant]
         self._host.store.drop_tenant(tenant)
         self._host.feed(events.Left(tenant))
+
+
+def _pass_on(identity: Identity) -> bool:
+    """Put the heir in the process's place, if there is one and it lives."""
+    if identity.heir is None:
+        return False
+    (identity.pid, identity.start_ticks), identity.heir = identity.heir, None
+    return _may_live(identity)
 
 
 def _may_live(identity: Identity) -> bool:

@@ -76,7 +76,7 @@ class Done(_message.Message):
     def __init__(self, count: _Optional[int] = ...) -> None: ...
 
 class HelloCall(_message.Message):
-    __slots__ = ("observer", "key", "project", "job_id", "job_name", "priority", "cards", "default", "parent", "supervisor")
+    __slots__ = ("observer", "key", "project", "job_id", "job_name", "priority", "cards", "default", "parent", "supervisor", "heir")
     OBSERVER_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     PROJECT_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +87,7 @@ class HelloCall(_message.Message):
     DEFAULT_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
     SUPERVISOR_FIELD_NUMBER: _ClassVar[int]
+    HEIR_FIELD_NUMBER: _ClassVar[int]
     observer: bool
     key: str
     project: str
@@ -97,7 +98,8 @@ class HelloCall(_message.Message):
     default: Demand
     parent: int
     supervisor: bool
-    def __init__(self, observer: bool = ..., key: _Optional[str] = ..., project: _Optional[str] = ..., job_id: _Optional[str] = ..., job_name: _Optional[str] = ..., priority: _Optional[int] = ..., cards: _Optional[_Iterable[str]] = ..., default: _Optional[_Union[Demand, _Mapping]] = ..., parent: _Optional[int] = ..., supervisor: bool = ...) -> None: ...
+    heir: bool
+    def __init__(self, observer: bool = ..., key: _Optional[str] = ..., project: _Optional[str] = ..., job_id: _Optional[str] = ..., job_name: _Optional[str] = ..., priority: _Optional[int] = ..., cards: _Optional[_Iterable[str]] = ..., default: _Optional[_Union[Demand, _Mapping]] = ..., parent: _Optional[int] = ..., supervisor: bool = ..., heir: bool = ...) -> None: ...
 
 class Welcome(_message.Message):
     __slots__ = ("version", "token", "tenant", "order", "cards", "simulated", "shared", "sees_caller")

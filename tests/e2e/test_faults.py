@@ -287,3 +287,41 @@ def test_a_short_chaos_run(make_host):
 
     tally = run_chaos(make_host("2x24GiB"), seconds=20, seed=1)
     assert tally["daemon kills"] and tally["tests passed"]
+
+
+def test_a_card_that_gives_only_errors_holds_up_no_other(make_host):
+    host = make_host("2x24GiB")
+    victim = host.holding("both", "20GiB", count=2)
+    host.rig("fail", "1")
+    victim.kill_all()
+    host.holding("heir", "20GiB", holds=20)
+    assert [card["state"] for card in host.status()["cards"]] == ["ok", "lost"]
+
+
+def test_a_command_keeps_its_lease_if_only_leasectl_is_killed(host):
+    code = "from suitekit import *; say('command', os.getpid()); hear('go'); use(20)"
+    wrapper = host.start("leasectl", "run", "--memory=20GiB", "python", "-c", code)
+    [command] = host.hears("command")
+    wrapper.signal(signal.SIGKILL)
+    until(lambda: [holder["pid"] for holder in host.holders()] == [int(command)])
+    heir = host.queued("heir", "20GiB", holds=20)
+    host.say("go")
+    host.release("heir")
+    heir.ends()
+    assert host.refused() == 0
+
+
+@pytest.mark.parametrize(
+    "damage", ["tenants SET memento", "facts SET value", "sizes SET peak_bytes"]
+)
+def test_a_damaged_row_does_not_stop_leasing(host, damage):
+    host.write(test_it="def test_it(): use(1)")
+    host.pytest().has(passed=1)
+    host.holding("old", "1GiB")
+    host.kill_daemon()
+    with closing(sqlite3.connect(host.state / "leased.db")) as database, database:
+        database.execute(f"UPDATE {damage} = 'x'")
+    host.start_daemon()
+    host.release("old")
+    host.pytest().has(passed=1)
+    assert "damaged" in host.status()["problems"][0]

@@ -178,8 +178,14 @@ def test_bash_completes_commands(host):
 def test_the_slurm_recipe_runs_as_written(make_host):
     host = make_host("4x24GiB", daemon=False)
     recipe = (REPOSITORY / "docs" / "recipes.md").read_text().split("```sh\n")[1].split("```")[0]
-    host.write(test_it="def test_it(gpu_lease): use(2); say('got', (gpu_lease.cards, gpu_lease.memory_bytes >> 30))")
-    slurm = {"CUDA_VISIBLE_DEVICES": "2", "SLURM_JOB_NAME": "tests", "PYTEST_PLUGINS": "xdist.plugin"}
+    host.write(
+        test_it="def test_it(gpu_lease): use(2); say('got', (gpu_lease.cards, gpu_lease.memory_bytes >> 30))"
+    )
+    slurm = {
+        "CUDA_VISIBLE_DEVICES": "2",
+        "SLURM_JOB_NAME": "tests",
+        "PYTEST_PLUGINS": "xdist.plugin",
+    }
     for _ in range(2):
         host.start("sh", "-c", recipe.replace("-n 8", "-n 2"), env=slurm).ends()
     assert host.said("got") == ["((2,), 22)", "((2,), 2)"]

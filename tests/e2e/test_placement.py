@@ -153,3 +153,19 @@ def test_memory_outside_any_lease_is_waited_for(host):
     host.release("large")
     waiter.ends()
     assert host.refused() == 0
+
+
+def test_a_test_that_nearly_fills_a_card_with_a_display_keeps_running(host):
+    host.python("with raw(0.05): say('display'); hear('never')")
+    host.hears("display")
+    host.write(
+        test_it="""
+        def test_learned(): use(22.4)
+
+        @pytest.mark.gpu(memory="100%")
+        def test_declared(): use(22.4)
+    """
+    )
+    for _ in range(2):
+        host.pytest().has(passed=2)
+    assert host.refused() == 0

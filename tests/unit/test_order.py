@@ -1,7 +1,7 @@
 """The queue's rules, on the core alone and in simulated time."""
 
 from leased.core import events, forecast, invariants
-from leased.core.model import Card, State
+from leased.core.model import Card, Held, State
 from leased.core.needs import Demand
 from leased.core.needs import Test as Named
 from leased.core.scheduler import Scheduler
@@ -15,17 +15,17 @@ class Bench:
     def __init__(self, cards=1, timed=True):
         self.state = State({f"c{n}": Card(f"c{n}", n, "card", 24 * GIB) for n in range(cards)})
         self.scheduler, self.project, self.timed = Scheduler(self.state), Project(0, "p"), timed
-        self.now, self.started, self._seconds, self._ends = 0.0, {}, {}, {}
+        self.now, self.started, self.seconds, self._ends = 0.0, {}, {}, {}
 
     def feed(self, event):
         for action in self.scheduler.handle(event, self.now):
             if isinstance(action, events.Grant):
                 self.started[action.lease.name] = self.now
-                self._ends[action.lease.tenant.id] = self.now + self._seconds[action.lease.name]
+                self._ends[action.lease.tenant.id] = self.now + self.seconds[action.lease.name]
         invariants.check(self.state)
 
     def ask(self, name, gib, seconds, count=1, priority=0):
-        tenant, self._seconds[name] = self.state.new_id(), seconds
+        tenant, self.seconds[name] = self.state.new_id(), seconds
         if self.timed:
             self.project.learn(name, Record((gib * GIB,), (count,), seconds))
         self.feed(events.Joined(tenant, self.project, priority=priority))
@@ -109,3 +109,45 @@ def test_the_margin_follows_the_spread_of_the_last_runs():
     assert size_after(1000, 950) == 1050
     assert size_after(1000, 100) == 1100
     assert size_after(9000, *[1000] * 5) == 1010
+
+
+def test_a_short_test_does_not_pass_if_its_fixture_would_stay_in_the_way():
+    bench = Bench()
+    bench.ask("running", 12, seconds=10)
+    bench.ask("large", 20, seconds=1)
+    bench.timed = False
+    bench.project.learn("builder", Record((6 * GIB,), (1,), 1.0, fixture_bytes=5 * GIB))
+    bench.ask("builder", 6, seconds=1)
+    bench.run(15)
+    assert bench.started == {"running": 0, "large": 10, "builder": 11}
+
+
+def test_caution_on_one_card_does_not_wait_for_work_on_another():
+    bench = Bench(cards=2)
+    bench.ask("elsewhere", 1, seconds=99)  # takes c0
+    bench.project.learn("builder", Record((3 * GIB,), (1,), 1.0, fixture_bytes=2 * GIB))
+    bench.seconds["builder"] = 1
+    context = events.Use(GIB // 2, GIB // 2)
+    for tenant in (101, 102):
+        bench.feed(events.Joined(tenant, bench.project, cards=("c1",)))
+        bench.feed(events.Planned(tenant, [Named("later", Demand(Size(int(22.5 * GIB))), index=0)]))
+    bench.feed(events.Sampled("c1", 0, GIB, GIB, {101: context, 102: context}))
+    bench.feed(events.Requested(101, Named("builder", Demand()), pinned_order=("c1",)))
+    bench.feed(events.Requested(102, Named("builder", Demand()), pinned_order=("c1",)))
+    bench.feed(events.Tick())
+    assert "builder" in bench.started
+
+
+def test_a_large_pytorch_context_is_the_projects_and_no_overrun():
+    bench, context = Bench(), 1300 * 2**20
+    bench.ask("exact", 2, seconds=99)
+    bench.now = 0.5
+    held = {"c0": Held(True, peak_bytes=2 * GIB)}
+    bench.feed(
+        events.Sampled("c0", 0.2, 0, 0, {1: events.Use(context + 2 * GIB, context + 2 * GIB)})
+    )
+    bench.feed(events.Released(1, "passed", events.Activity(held, children=False, allocator=True)))
+    sample = events.Sampled("c0", 0.5, context, context, {1: events.Use(context, context)})
+    answer = bench.scheduler.handle(sample, 0.5)[-1]
+    assert (answer.usage.peak_bytes, answer.usage.overrun) == (2 * GIB, "")
+    assert bench.project.context_bytes == context
