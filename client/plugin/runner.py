@@ -40,6 +40,7 @@ class Runner:
         self._run_number = 0
         self._refusal = ""
         self._too_big = False
+        self._in_body = False  # a report that is made meanwhile is a subtest's
         self._mute: rerun.Mute | None = None
         self._reported: Counter[str] = Counter()
         self._discarded_failure = ""
@@ -197,6 +198,14 @@ class Runner:
         if self._refusal:
             pytest.fail(f"leased: {self._refusal}", pytrace=False)
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None]:
+        self._in_body = True
+        try:
+            return (yield)
+        finally:
+            self._in_body = False
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
@@ -213,9 +222,7 @@ class Runner:
                 report.user_properties += _properties(run)
         elif not report.passed:
             self._consider_another_run(run, report, call)
-        elif (
-            report.when == "call" and _is_whole_test(call) and (breach := run.breach(self._options))
-        ):
+        elif report.when == "call" and not self._in_body and (breach := run.breach(self._options)):
             report.outcome, report.longrepr = "failed", breach
             vars(report).pop("wasxfail", None)
         run.note(report)
@@ -246,11 +253,6 @@ class Runner:
 
     def _measure_other(self) -> Counter[str]:
         return Counter(self.run.measure()["other_bytes"] if self.run else {})
-
-
-def _is_whole_test(call: pytest.CallInfo[None]) -> bool:
-    """A subtest's call has no result."""
-    return vars(call).get("_result") is not None
 
 
 def _properties(run: Run) -> list[tuple[str, object]]:

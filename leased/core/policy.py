@@ -51,13 +51,11 @@ def ranked(state: State, request: Request, options: list[Option]) -> list[Option
 
     def merit(option: Option) -> tuple[float, float]:
         need = option[1]
-        share = (
-            1
-            if need.exclusive
-            else need.memory.on(card.capacity_bytes) / (card.capacity_bytes or 1)
-        )
+        size = card.capacity_bytes if need.exclusive else need.memory.on(card.capacity_bytes)
+        share = size / (card.capacity_bytes or 1)
         seconds = 1 if need.seconds is None else need.seconds
-        return seconds * need.count * (share + 0.25), -(option[0].index or 0)
+        # Size weighs more than length, since few others can run beside a large test.
+        return seconds * (share + 0.1) ** 2, -(option[0].index or 0)
 
     return sorted(options, key=merit, reverse=True)
 
