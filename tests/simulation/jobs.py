@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from leased.core import events
 from leased.core.model import Fixture, Held, Shed
 from leased.core.needs import Demand, Test
-from leased.units import Size
+from leased.units import MIB, Size
 from simulation.world import Mailbox
 
 NEVER = 1e9
+HEADROOM = 256 * MIB
 
 
 @dataclass
@@ -51,9 +52,9 @@ class Worker:
         case = next(case for case in self.job.cases if case.name == lease.name)
         for at, uuid in enumerate(lease.cards):
             card = self.daemon.cards[uuid]
-            kept = self._resident(at, without=case.fixture)
-            if not lease.exclusive:
-                card.entitle(self.id, kept + lease.memory_bytes, lease.granted_at)
+            size = self._resident(at, without=case.fixture) + lease.memory_bytes
+            if not lease.exclusive and size <= card.capacity - HEADROOM:
+                card.entitle(self.id, size, lease.granted_at)
             else:  # all that is left, which is nobody else's
                 assert not card.entitled.keys() - {self.id}, "an exclusive lease is shared"
                 card.entitled[self.id] = card.capacity
@@ -167,8 +168,10 @@ class Worker:
             "the cards are not cuda:0, cuda:1, ..."
         )
         if self.fixture and self.fixture.fixture != case.fixture:
-            dropped = self.fixture.fixture_memory * (not lease.exclusive)
-            self.daemon.cards[lease.cards[0]].entitled[self.id] -= dropped
+            if not lease.exclusive:
+                self.daemon.cards[lease.cards[0]].entitled[self.id] = (
+                    self.context + lease.memory_bytes
+                )
             self.fixture = None
             self._hold()
         yield self.daemon.random.uniform(0, case.seconds / 2)  # a grant may lie unused
