@@ -8,6 +8,7 @@ from leased.core.events import Action, Activity, Answer, Finished, Learned, Samp
 from leased.core.model import PORTS_PER_LEASE, Lease, Request, State, Tenant, Watch
 from leased.core.policy import Choice
 from leased.core.sizes import Record
+from leased.units import format_size
 
 PORTS = range(12000, 32000, PORTS_PER_LEASE)  # below Linux's ephemeral ports
 PYTORCH_DEFAULT_PORT = 29500
@@ -121,6 +122,8 @@ def conclude(state: State, reading: Reading, now: float) -> list[Action]:
     project = tenant.project
     contexts = [usage.take_stock(holding) for holding in tenant.holdings.values()]
     used = usage.measure(state, lease, reading.activity)
+    if reading.outcome == "retried" and not (lease.exclusive or used.overrun):  # the cap held
+        used.overrun = f"ran out of memory under a lease of {format_size(lease.memory_bytes)}"
     actions: list[Action] = []
     if reading.outcome:
         facts = project.shown_context_bytes, project.largest_bytes

@@ -140,6 +140,7 @@ def test_a_test_that_overruns_hurts_only_itself(card):
     assert output.count("test_greedy PASSED") == 1
     assert "FAILED" not in output
     assert f'was run again. Declare @pytest.mark.gpu(memory="{half:g}GiB")' in output
+    assert "test_greedy" in card.ctl("report").partition("Overruns")[2]
     assert (card.suite / "junit.xml").read_text().count("<testcase") == 1
     assert not card.refused()
 
