@@ -80,7 +80,7 @@ def _read(file: Path) -> list[Any]:
         raise BadInput(
             f'it was not written by `leasectl sizes export`: it lacks "format": "{FORMAT}"'
         )
-    if content.get("version") != VERSION:
+    if str(content.get("version")) != str(VERSION):
         raise BadInput(
             f"its version is {content.get('version')!r}, and this leased reads {VERSION}: upgrade leased"
         )

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -76,7 +77,7 @@ def read(config: pytest.Config, given: argparse.Namespace) -> Options:
         sources = {
             f"--leased-{name}": getattr(given, f"leased_{name}", None),
             "LEASED_MODE": os.environ.get("LEASED_MODE") if name == "mode" else None,
-            f"leased_{name} in {config.inipath}": ini(config, f"leased_{name}"),
+            f"leased_{name} in {config.inipath}": _bare(ini(config, f"leased_{name}")),
             "": default,
         }
         values[name] = None
@@ -89,6 +90,11 @@ def read(config: pytest.Config, given: argparse.Namespace) -> Options:
                 break
     strict = getattr(given, "leased_strict", False) or ini(config, "leased_strict")
     return Options(**values, strict=strict)
+
+
+def _bare(value: object) -> str:
+    """An ini file keeps quotes and a trailing comment as part of the value."""
+    return re.sub(r"\s+[#;].*", "", str(value or "")).strip().strip("\"'")
 
 
 def ini(config: pytest.Config, key: str) -> Any:

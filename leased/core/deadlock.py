@@ -107,8 +107,11 @@ def _unfinished(
     return left
 
 
-def stuck(state: State, requests: list[Request], outside: Bytes) -> list[Request]:
-    """The waiters that could not start even if all the other tenants left, youngest first."""
+def stuck(state: State, requests: list[Request], outside: Bytes | None) -> list[Request]:
+    """The waiters that could not start even if all the other tenants left, youngest first.
+
+    Without `outside`, only what is certainly a tenant's counts: enough to fail a test for.
+    """
     waiting = {request.tenant for request in requests if _stands_in_the_way(request.tenant)}
     while True:
         jobs = {tenant.job for tenant in waiting}
@@ -128,7 +131,9 @@ def _stands_in_the_way(tenant: Tenant) -> bool:
     )
 
 
-def fits_beside(state: State, request: Request, blockers: Iterable[Tenant], outside: Bytes) -> bool:
+def fits_beside(
+    state: State, request: Request, blockers: Iterable[Tenant], outside: Bytes | None
+) -> bool:
     tenant = request.tenant
     others = [other for other in blockers if other is not tenant]
 
@@ -137,7 +142,11 @@ def fits_beside(state: State, request: Request, blockers: Iterable[Tenant], outs
         holders = [other for other in others if accounting.charged_bytes(other, card)]
         if need.alone and any(not (o.supervisor and o.job is tenant.job) for o in holders):
             return False
-        taken = outside.get(card.uuid, 0) + sum(accounting.charged_bytes(o, card) for o in holders)
+        holdings = [other.holdings[card.uuid] for other in holders]
+        if outside is None:
+            taken = sum(h.seen_bytes or h.context_bytes + h.held.allocator_bytes for h in holdings)
+        else:
+            taken = outside.get(card.uuid, 0) + sum(h.charged_bytes for h in holdings)
         wanted = accounting.wanted_bytes(state, tenant, card, test, need)
         return bool(card.unmetered) or wanted + taken <= state.usable_bytes(card)
 

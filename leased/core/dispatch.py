@@ -156,7 +156,7 @@ def _unstick(round_: Round) -> list[Action]:
         and room.card.lingering_until <= now <= room.card.sampled_at + FRESH_SECONDS
     }
     crowded = deadlock.stuck(state, settled, outside)
-    stuck = deadlock.stuck(state, crowded, {})
+    stuck = deadlock.stuck(state, crowded, None)
     shedders = [r for r in crowded if r in stuck or _shedding_may_help(state, r, outside)]
     if step := deadlock.next_to_shed(shedders):
         return [_ask_to_shed(*step)]
