@@ -119,6 +119,10 @@ class Session:
         config, runner = self._config, self.runner
         if runner is None:
             return
+        if claims := getattr(config, "workerinput", {}).get("leased_claims"):
+            from leased.client.plugin.claims import Claims
+
+            Claims(claims[0], 0).close()  # tells the controller that the workers take leases
         supervises = config.pluginmanager.has_plugin("dsession")
         if supervises != self._supervises:
             runner.tenant.say_hello({"supervisor": supervises})

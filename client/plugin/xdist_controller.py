@@ -3,6 +3,7 @@
 The controller then only starts them and counts. Under any other, xdist distributes as it would.
 """
 
+import os
 import tempfile
 from collections.abc import Sequence
 from typing import Any
@@ -71,6 +72,11 @@ class LeasedScheduling(LoadScheduling):  # type: ignore[misc]
         return self._claims is not None and self._claims.any_free()
 
     def schedule(self) -> None:
+        if not os.path.getsize(self._claims_path):
+            # The workers take no leases (a conftest has hidden the cards, say), so they expect
+            # to be sent tests. It is too late to give xdist another scheduler.
+            self.__class__ = LoadScheduling
+            return LoadScheduling.schedule(self)  # type: ignore[no-any-return]
         if self.collection is None:
             if not self._check_nodes_have_same_collection():
                 return

@@ -136,3 +136,13 @@ def test_exitfirst_stops_workers_that_wait(host):
     """
     )
     host.pytest("-n2", "-x").has(failed=1)
+
+
+def test_workers_whose_conftest_hides_the_cards_still_get_their_tests(host):
+    host.holding("all", None, exclusive=True)
+    host.write(
+        conftest="os.environ['CUDA_VISIBLE_DEVICES'] = ''",
+        test_it="@pytest.mark.parametrize('n', range(9))\ndef test_it(n): pass",
+    )
+    for workers in ("-n0", "-n2"):
+        host.pytest(workers).has(passed=9)
