@@ -144,7 +144,7 @@ def fits_beside(
             return False
         holdings = [other.holdings[card.uuid] for other in holders]
         if outside is None:
-            taken = sum(h.seen_bytes or h.context_bytes + h.held.allocator_bytes for h in holdings)
+            taken = sum(h.certain_bytes for h in holdings)
         else:
             taken = outside.get(card.uuid, 0) + sum(h.charged_bytes for h in holdings)
         wanted = accounting.wanted_bytes(state, tenant, card, test, need)

@@ -99,6 +99,11 @@ class Holding:
         return self.seen_bytes + self.hidden_bytes
 
     @property
+    def certain_bytes(self) -> int:
+        """Without what was credited to it only because the card gained it."""
+        return self.seen_bytes or self.context_bytes + self.held.allocator_bytes
+
+    @property
     def charged_bytes(self) -> int:
         return max(self.promised_bytes, self.seen_bytes + self.hidden_bytes)
 

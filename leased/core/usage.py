@@ -25,22 +25,26 @@ def apply_sample(state: State, sample: Sampled, now: float) -> None:
     _note_unlisted(card, sample, now)
     for tenant_id in sample.by_tenant.keys() & state.tenants.keys():
         state.tenants[tenant_id].holding(card)
+    # No guess at what a tenant holds can exceed what the card has beside the certain parts.
+    unnamed = [h for h in card.holdings.values() if h.held.context and h.hidden_bytes]
+    unclaimed = max(card.unlisted_bytes - sum(h.certain_bytes for h in unnamed), 0)
     for tenant_id, holding in card.holdings.items():
         use = sample.by_tenant.get(tenant_id, _NO_USE)
         holding.seen_bytes, holding.own_bytes = use.total_bytes, use.own_bytes
         if use.own_bytes:
             holding.hidden_bytes = 0
-        elif not holding.held.context:
-            holding.hidden_bytes = min(holding.hidden_bytes, card.unlisted_bytes)
+        elif not (holding.lease and holding.held.context):
+            certain = holding.certain_bytes * holding.held.context
+            holding.hidden_bytes = min(holding.hidden_bytes, certain + unclaimed)
         lease = holding.tenant.lease
         if lease and sample.began_at >= lease.granted_at:
             watch = lease.watches.setdefault(card.uuid, Watch())
             watch.peak_bytes = max(watch.peak_bytes, use.total_bytes)
             watch.children_seen |= use.total_bytes > use.own_bytes
             if watch.solitary:
-                unnamed = sample.spike_bytes - sample.listed_bytes - watch.unlisted_start_bytes
-                if unnamed > NOISE_BYTES:
-                    watch.spike_bytes = max(watch.spike_bytes, use.total_bytes + unnamed)
+                gain = sample.spike_bytes - sample.listed_bytes - watch.unlisted_start_bytes
+                if gain > NOISE_BYTES:
+                    watch.spike_bytes = max(watch.spike_bytes, use.total_bytes + gain)
 
 
 def _note_unlisted(card: Card, sample: Sampled, now: float) -> None:
