@@ -64,9 +64,11 @@ def grant(
         watch = Watch(accounting.data_bytes(holding) - reused, holding.resident_bytes)
         lease.watches[uuid] = watch
         if holding.card in cards:
-            watch.solitary = not any(other.lease for other in holding.card.holdings.values())
+            running = (other.lease for other in holding.card.holdings.values())
+            watch.solitary = not any(other and not other.is_startup for other in running)
             watch.unlisted_start_bytes = holding.card.unlisted_bytes
-            disturb(tenant, uuid)
+            if not lease.is_startup:  # most use nothing. The others disturb when they end
+                disturb(tenant, uuid)
             holding.lease, holding.reused_bytes = lease, reused
             holding.promised_bytes = wanted[holding.card]
     if cards and not tenant.pinned:
@@ -102,6 +104,9 @@ def ask(state: State, reading: Reading) -> list[Action]:
     lease = reading.lease
     usage.note_held(state, lease.tenant, dict(reading.activity.held))
     lease.tenant.has_allocator |= reading.activity.allocator
+    if lease.is_startup and reading.activity.held:
+        for uuid in lease.tenant.holdings:
+            disturb(lease.tenant, uuid)
     if reading.outcome:
         lease.ended_at = lease.tenant.idle_since = reading.asked_at
     cards = cards_to_read(reading)

@@ -70,22 +70,21 @@ def test_jobs_whose_conftest_makes_a_context_take_turns_once_known(host):
     assert host.refused() == 0
 
 
-@pytest.mark.parametrize("pids", ["exact", "hidden"])
-def test_two_jobs_with_large_fixtures_shed_one(make_host, pids):
-    host = make_host("24GiB", "--pids", pids)
-    # Where memory is counted twice, the second fixture is built only after the first test ends.
-    model = (
-        MODEL
-        if pids == "exact"
-        else MODEL.replace('meet("loaded", 2)', "pass").replace(
-            '@pytest.mark.gpu(memory="16GiB")',
-            '@pytest.mark.no_gpu\n    def test_meets(): meet("both", 2)\n\n    @pytest.mark.gpu(memory="16GiB")',
-        )
-    )
-    host.write(test_model=model)
+def test_two_jobs_with_large_fixtures_shed_one(host):
+    host.write(test_model=MODEL)
     for job in [host.pytest(), host.pytest()]:
-        assert job.outcomes().keys() == {"passed"}, job.output
+        job.has(passed=2)
     assert len(host.said("built")) == 3
+    assert host.refused() == 0
+
+
+def test_they_do_so_too_where_nobody_can_tell_whose_the_memory_is(make_host):
+    host = make_host("24GiB", "--pids", "hidden")
+    # Both leases are granted before either is used, and so counted twice.
+    host.write(test_model=MODEL.replace('say("built")', 'meet("built", 2)'))
+    for job in [host.pytest(), host.pytest()]:
+        job.has(passed=2)
+    assert "to free its fixtures" in host.daemon.output
     assert host.refused() == 0
 
 

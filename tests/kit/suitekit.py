@@ -61,7 +61,7 @@ def raw(gib, device=0):
     with rawcuda.hold(gib, device):
         if SOCKET:
             with contextlib.suppress(OSError, ValueError):
-                status()
+                until(lambda: all(card["state"] != "silent" for card in status()["cards"]))
         yield
 
 
