@@ -12,10 +12,12 @@ from leased.client import naming
 from leased.client.connection import Message
 from leased.client.demand import demand_of
 from leased.client.meter import Meter
-from leased.client.tenant import Tenant, Waiter, free_port, refusal_error
+from leased.client.ports import free_port
+from leased.client.tenant import Tenant, Waiter, refusal_error
 from leased.client.unmocked import getpid, monotonic
 from leased.errors import BadInput, Unreachable
-from leased.units import parse_duration, wire_name
+from leased.text import wire_name
+from leased.units import parse_duration
 
 MODES = ("auto", "require", "off")
 PRIORITIES = {"low": -1, "normal": 0, "high": 1}

@@ -2,7 +2,8 @@
 
 from leased.client.connection import Message
 from leased.errors import BadInput
-from leased.units import MAX_CARDS, parse_size
+from leased.terms import MAX_CARDS
+from leased.units import parse_size
 
 
 def demand_of(memory: object = None, count: object = None, exclusive: object = None) -> Message:

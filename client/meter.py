@@ -8,12 +8,11 @@ from collections.abc import Mapping
 from leased.client.connection import Message
 from leased.client.cuda import Cuda
 from leased.client.pytorch import Allocator, Counters
+from leased.terms import TOLERANCE_BYTES
 from leased.units import MIB
 
 # Less than this is not worth a garbage collection or a trip to the driver.
 SMALL_BYTES = 32 * MIB
-# A lease's cap is this much above its size, since PyTorch reserves in blocks.
-TOLERANCE_BYTES = 32 * MIB
 
 Bytes = Mapping[str, int]  # by card
 

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from leased.units import wire_name
+from leased.text import wire_name
 
 # For each CI system, the variables that name a job in the same way from run to run.
 _CI_JOB = (

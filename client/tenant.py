@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import sys
 from collections.abc import Callable
 from typing import TypeVar
@@ -12,12 +11,12 @@ from leased.client.connection import Connection, ConnectionLost, Message
 from leased.client.cuda import Cuda
 from leased.client.discovery import LEAST_SILENCE_SECONDS, Daemon
 from leased.client.environment import Environment
+from leased.client.ports import free_port
 from leased.client.unmocked import getpid, monotonic
 from leased.errors import LeasedError, NoDriver, Refused, TooBig, Unreachable
 
 FIRST_NOTICE_SECONDS = 5.0
 NOTICE_SECONDS = 60.0
-PORTS_PER_LEASE = 4
 # JAX and TensorFlow take most of a card at once unless they are told not to.
 NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 
@@ -236,12 +235,3 @@ def refusal_error(refusal: Message) -> LeasedError:
         "\nRaise the time limit, or see `leasectl status`." if refusal["cause"] == "timeout" else ""
     )
     return (TooBig if refusal["cause"] == "too_big" else Refused)(refusal["message"] + remedy)
-
-
-def free_port(first: int) -> int:
-    """The first of a lease's ports that no other program has taken. With 0, any free port."""
-    for port in range(first, first + PORTS_PER_LEASE):
-        with contextlib.suppress(OSError), socket.socket() as trial:
-            trial.bind(("", port))
-            return int(trial.getsockname()[1])
-    return first

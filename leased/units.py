@@ -1,4 +1,4 @@
-"""Sizes, durations and names, as people write and read them."""
+"""Sizes and durations, as people write and read them."""
 
 import math
 import re
@@ -10,8 +10,6 @@ MIB = 2**20
 GIB = 2**30
 MAX_BYTES = 2**50
 MAX_SECONDS = 10 * 365 * 86400
-MAX_NAME_LENGTH = 1024
-MAX_CARDS = 64
 
 _MAX_TEXT = 64
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
@@ -101,24 +99,3 @@ def format_duration(seconds: float) -> str:
         if seconds < limit:
             return f"{seconds / length:.{unit == 'h':d}f}".removesuffix(".0") + unit
     return f"{seconds / 86400:.1f}".removesuffix(".0") + "d"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def printable(text: str) -> str:
-    """Escape whatever could drive a terminal or forge a line of a log."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def wire_name(text: str) -> str:
-    """A printable name within the daemon's limit. Long names that differ stay different."""
-    text = printable(text)
-    if len(text) <= MAX_NAME_LENGTH:
-        return text
-    import hashlib  # rarely needed, and slow to load
-
-    return f"{text[: MAX_NAME_LENGTH - 20]}...{hashlib.sha256(text.encode()).hexdigest()[:16]}"

@@ -17,7 +17,7 @@ from leased.errors import Denied, LeasedError
 from leased.processes import read_process
 from leased.rpc import paths
 from leased.settings import HOST_CONFIG, load_settings
-from leased.units import plural
+from leased.text import plural
 
 DRIVER_SECONDS = 10.0
 _STYLES = {"ok": "green", "warn": "yellow", "FAIL": "bold red"}

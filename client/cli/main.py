@@ -10,7 +10,8 @@ import click
 from leased import __version__
 from leased.client.api import PRIORITIES
 from leased.errors import BadInput, LeasedError
-from leased.units import parse_duration, plural, printable, wire_name
+from leased.text import plural, printable, wire_name
+from leased.units import parse_duration
 
 _FILE = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -7,7 +7,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from leased.units import printable
+from leased.text import printable
 
 
 def console() -> Console:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from leased.client.cli import output
 from leased.client.connection import Message
-from leased.units import format_duration, format_size, plural
+from leased.text import plural
+from leased.units import format_duration, format_size
 
 
 class Section(NamedTuple):

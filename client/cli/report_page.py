@@ -9,7 +9,8 @@ from string import Template
 
 from leased.client.cli.report import Section, period, sections
 from leased.client.connection import Message
-from leased.units import format_duration, format_size, plural
+from leased.text import plural
+from leased.units import format_duration, format_size
 
 WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 1000, 180, 64, 8, 24
 COLOURS = 8  # the classes job0 to job7 in the template; further jobs share one more

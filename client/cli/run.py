@@ -12,7 +12,8 @@ from typing import NoReturn
 
 from leased.client.api import holding
 from leased.client.demand import demand_of
-from leased.units import parse_duration, printable
+from leased.text import printable
+from leased.units import parse_duration
 
 CANNOT_EXECUTE, NOT_FOUND = 126, 127  # as in a shell
 _SENT_BY_KERNEL = 0x80

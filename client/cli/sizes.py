@@ -11,7 +11,8 @@ from leased.client.cli.remote import connect
 from leased.client.connection import Message
 from leased.errors import BadInput
 from leased.rpc import leased_pb2 as pb
-from leased.units import MIB, format_duration, format_size, wire_name
+from leased.text import wire_name
+from leased.units import MIB, format_duration, format_size
 
 FORMAT, VERSION = "leased-sizes", 1
 MAX_FILE_BYTES = 512 * MIB

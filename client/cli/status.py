@@ -13,7 +13,8 @@ from leased.client.cli import output
 from leased.client.cli.output import line, table
 from leased.client.connection import Message
 from leased.errors import Unreachable
-from leased.units import MIB, format_duration, format_size, plural
+from leased.text import plural
+from leased.units import MIB, format_duration, format_size
 
 WATCH_SECONDS = 1.0
 BAR_WIDTH = 76

@@ -11,7 +11,7 @@ from leased.client.connection import Message
 from leased.client.demand import demand_of, has_size
 from leased.client.plugin.rules import Rules
 from leased.errors import BadInput
-from leased.units import MAX_CARDS
+from leased.terms import MAX_CARDS
 
 MARKERS = (
     "gpu(memory=None, count=None, exclusive=False): lease this much on each of so many cards",

@@ -12,7 +12,8 @@ from leased.client.api import MODES, PRIORITIES
 from leased.client.connection import Message
 from leased.client.demand import demand_of
 from leased.errors import BadInput
-from leased.units import Size, parse_duration, parse_size, wire_name
+from leased.text import wire_name
+from leased.units import Size, parse_duration, parse_size
 
 WORDS: dict[str, Message] = {
     "card": {"exclusive": True},

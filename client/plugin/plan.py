@@ -8,7 +8,7 @@ from leased.client.connection import Connection, Message
 from leased.client.plugin.declarations import Declaration
 from leased.client.plugin.fixtures import WideFixtures
 from leased.client.tenant import Tenant
-from leased.units import wire_name
+from leased.text import wire_name
 
 # Short enough that the daemon reads one between two grants, and that any name fits the limit.
 CHARACTERS_AT_ONCE = 200_000

@@ -10,8 +10,8 @@ from leased.client.meter import Meter
 from leased.client.plugin.fixtures import WideFixtures
 from leased.client.tenant import Tenant, Waiter
 from leased.client.unmocked import monotonic
+from leased.terms import Shed
 
-SHED_CACHES, SHED_FIXTURES, SHED_PROCESS = 1, 2, 3
 # When this many waits in a row have run out, the rest of a suite must not take an hour a test.
 TIMEOUTS_BEFORE_GIVING_UP = 3
 GIVEN_UP_SECONDS = 1.0
@@ -51,7 +51,7 @@ class Queueing(Waiter):
             min(self._timeout_seconds, GIVEN_UP_SECONDS) if given_up else self._timeout_seconds
         )
         if self._has_freed:  # the daemon must look again at what this process holds
-            call, self._has_freed = {**call, "shed": SHED_CACHES}, False
+            call, self._has_freed = {**call, "shed": Shed.CACHES}, False
         began_at = monotonic()
         kind, reply = self._tenant.acquire(call, timeout, self)
         if kind == "grant" and reply["cards"]:
@@ -84,9 +84,9 @@ class Queueing(Waiter):
         }
 
     def shed(self, level: int) -> None:
-        if level >= SHED_PROCESS:
+        if level >= Shed.PROCESS:
             raise Retire
-        if level >= SHED_FIXTURES and self.blamed:
+        if level >= Shed.FIXTURES and self.blamed:
             self._fixtures.shed(self.blamed)
         self._meter.hand_back(self._fixtures.allocated_bytes(), thorough=True)
 

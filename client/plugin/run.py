@@ -13,7 +13,8 @@ from leased.client.plugin import rerun
 from leased.client.plugin.fixtures import WideFixtures, on_each_card
 from leased.client.plugin.options import Options
 from leased.client.plugin.summary import exact, marker_for
-from leased.client.tenant import Tenant, free_port
+from leased.client.ports import free_port
+from leased.client.tenant import Tenant
 from leased.client.unmocked import getpid
 from leased.errors import Unreachable
 from leased.units import Size, format_size

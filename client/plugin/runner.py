@@ -20,7 +20,8 @@ from leased.client.plugin.summary import Summary, marker_for, warn
 from leased.client.tenant import Tenant
 from leased.client.unmocked import getpid
 from leased.errors import LeasedError, Unreachable
-from leased.units import format_size, wire_name
+from leased.text import wire_name
+from leased.units import format_size
 
 
 class Runner:

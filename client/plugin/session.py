@@ -17,9 +17,11 @@ from leased.client.plugin.declarations import NO_GPU, Declaration, Declarations,
 from leased.client.plugin.plan import Planned, demand_for, send_plan
 from leased.client.plugin.runner import Runner
 from leased.client.plugin.summary import warn
-from leased.client.tenant import NoGpu, Tenant, free_port, refusal_error
+from leased.client.ports import free_port
+from leased.client.tenant import NoGpu, Tenant, refusal_error
 from leased.errors import LeasedError
-from leased.units import format_size, plural
+from leased.text import plural
+from leased.units import format_size
 
 _FROM_CONTROLLER = "LEASED_CONTROLLER"  # a worker needs it before xdist gives it any input
 _RUNS_NO_TEST = (

@@ -6,7 +6,8 @@ from typing import Any
 
 import pytest
 
-from leased.units import GIB, MIB, Size, format_duration, plural, printable
+from leased.text import plural, printable
+from leased.units import GIB, MIB, Size, format_duration
 
 
 class Summary:

@@ -9,8 +9,9 @@ as outside.
 
 from dataclasses import dataclass
 
-from leased.core.model import TOLERANCE_BYTES, Card, Holding, State, Tenant
+from leased.core.model import Card, Holding, State, Tenant
 from leased.core.needs import Need, Test
+from leased.terms import TOLERANCE_BYTES
 from leased.units import MIB
 
 # A request that needs a whole card must not wait for the last few MiB of it.

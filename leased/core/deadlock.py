@@ -7,8 +7,9 @@ It is avoided where plans allow (`may_admit`, after the banker's algorithm), and
 from collections.abc import Iterable
 
 from leased.core import accounting, placement
-from leased.core.model import NOISE_BYTES, Card, Request, Shed, State, Tenant
+from leased.core.model import NOISE_BYTES, Card, Request, State, Tenant
 from leased.core.needs import STARTUP, Need, Option
+from leased.terms import Shed
 from leased.units import Size
 
 Bytes = dict[str, int]  # by card

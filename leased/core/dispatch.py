@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from leased.core import deadlock, explain, leases, placement, policy, stalls
 from leased.core.events import Action, AskToShed, Cause, Grant, Refuse
-from leased.core.model import FRESH_SECONDS, Blocked, Request, Shed, State, Tenant
+from leased.core.model import FRESH_SECONDS, Blocked, Request, State, Tenant
 from leased.core.needs import NO_CARD, STARTUP, Need, Option, Test
 from leased.core.policy import Choice, Round
+from leased.terms import Shed
 from leased.units import Size
 
 # A suite not known to use the GPU while it is collected gets a context if one is free now.

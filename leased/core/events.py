@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from leased.core.model import Fixture, Held, Lease, Request, Shed, Tenant
+from leased.core.model import Fixture, Held, Lease, Request, Tenant
 from leased.core.needs import WHOLE_CARD, Demand, Need, Test
 from leased.core.sizes import Project, Record
+from leased.terms import Shed
 
 Cause = Literal["too_big", "timeout", "deadlock", "card_lost", "cancelled", "plan_empty"]
 

@@ -3,7 +3,8 @@
 from leased.core import accounting, placement
 from leased.core.model import FRESH_SECONDS, Card, Holding, Request, State, Tenant
 from leased.core.needs import STARTUP, Need, Option
-from leased.units import format_duration, format_size, plural
+from leased.text import plural
+from leased.units import format_duration, format_size
 
 HOLDERS_NAMED = 6
 

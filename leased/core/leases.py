@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from leased.core import accounting, placement, usage
 from leased.core.accounting import Room
 from leased.core.events import Action, Activity, Answer, Finished, Learned, SampleSoon, Usage
-from leased.core.model import PORTS_PER_LEASE, Lease, Request, State, Tenant, Watch
+from leased.core.model import Lease, Request, State, Tenant, Watch
 from leased.core.policy import Choice
 from leased.core.sizes import Record
+from leased.terms import PORTS_PER_LEASE
 from leased.units import format_size
 
 PORTS = range(12000, 32000, PORTS_PER_LEASE)  # below Linux's ephemeral ports

@@ -5,26 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, IntEnum
+from enum import Enum
 
 from leased.core.backlog import Backlog
 from leased.core.needs import STARTUP, WHOLE_CARD, Demand, Need, Option, Test
 from leased.core.sizes import Project
+from leased.terms import Shed
 from leased.units import MIB
 
 FRESH_SECONDS = 1.0  # a card with no newer sample is granted to nobody
 PRIORITY_SECONDS = 60.0  # one step of priority is worth this much waiting
 DORMANT_SECONDS = 10.0  # a tenant that is idle this long is not expected to free anything
-TOLERANCE_BYTES = 32 * MIB  # use this far beyond a lease is no overrun
 NOISE_BYTES = 128 * MIB  # below any context; NVML's figures need not add up more exactly
-PORTS_PER_LEASE = 4
-
-
-class Shed(IntEnum):
-    NOTHING = 0
-    CACHES = 1
-    FIXTURES = 2
-    PROCESS = 3
 
 
 class Blocked(Enum):

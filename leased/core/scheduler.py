@@ -6,7 +6,8 @@ from leased.core import accounting, dispatch, events, explain, leases, memento, 
 from leased.core.backlog import Backlog
 from leased.core.events import Action, Activity, Answer, Event, Grant, Learned, SampleSoon, Usage
 from leased.core.leases import Reading
-from leased.core.model import FRESH_SECONDS, Held, Job, Request, Shed, State, Tenant
+from leased.core.model import FRESH_SECONDS, Held, Job, Request, State, Tenant
+from leased.terms import Shed
 
 RESTART_GRACE_SECONDS = 0.5  # for waiters to come back, so that they keep their order
 RECENT_SECONDS = 0.1  # the sample that ended a tenant's last lease serves its next for this long

@@ -1,17 +1,8 @@
 """From samples and the client's own counters to what a lease really used."""
 
 from leased.core.events import Activity, Sampled, Usage, Use
-from leased.core.model import (
-    NOISE_BYTES,
-    TOLERANCE_BYTES,
-    Card,
-    Held,
-    Holding,
-    Lease,
-    State,
-    Tenant,
-    Watch,
-)
+from leased.core.model import NOISE_BYTES, Card, Held, Holding, Lease, State, Tenant, Watch
+from leased.terms import TOLERANCE_BYTES
 from leased.units import GIB, format_size
 
 # A process that holds more than this holds data too. PyTorch's libraries make a context larger.

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import pynvml
 
 from leased.errors import BadInput, NoDriver
-from leased.units import MAX_CARDS, parse_size
+from leased.terms import MAX_CARDS
+from leased.units import parse_size
 
 
 class CardInfo(NamedTuple):

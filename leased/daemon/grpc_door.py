@@ -13,7 +13,7 @@ from leased.daemon.wire import Reply
 from leased.errors import Denied
 from leased.rpc import leased_pb2 as pb
 from leased.rpc.methods import METHODS, SERVICE, Method, address
-from leased.rpc.paths import MAX_MESSAGE_BYTES
+from leased.terms import MAX_MESSAGE_BYTES
 
 MAX_CALLS_AT_ONCE = 4096
 _CODES = {"BadInput": grpc.StatusCode.INVALID_ARGUMENT, "Denied": grpc.StatusCode.PERMISSION_DENIED}

@@ -16,7 +16,8 @@ from leased import __version__
 from leased.errors import CannotStart, LeasedError
 from leased.rpc import paths
 from leased.settings import load_settings, parse_address
-from leased.units import parse_duration, printable
+from leased.text import printable
+from leased.units import parse_duration
 
 _PATH = click.Path(path_type=Path)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from leased.processes import lineage
-from leased.units import printable
+from leased.text import printable
 
 
 class GpuProcess(NamedTuple):

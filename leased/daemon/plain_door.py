@@ -10,7 +10,7 @@ from leased.daemon import wire
 from leased.daemon.callers import Caller
 from leased.daemon.handler import Handler
 from leased.errors import BadInput, LeasedError
-from leased.rpc.paths import MAX_MESSAGE_BYTES
+from leased.terms import MAX_MESSAGE_BYTES
 
 _CREDENTIALS = struct.Struct("iII")
 _encode = json.JSONEncoder(separators=(",", ":")).encode

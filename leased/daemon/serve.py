@@ -25,7 +25,8 @@ from leased.daemon.tenants import Tenants, boot_id
 from leased.errors import BadInput, NoDriver
 from leased.rpc.paths import grpc_socket
 from leased.settings import Settings
-from leased.units import format_size, plural
+from leased.text import plural
+from leased.units import format_size
 
 log = logging.getLogger(__name__)
 

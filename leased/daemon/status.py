@@ -4,10 +4,11 @@ import time
 
 from leased import __version__
 from leased.core import accounting, explain, forecast
-from leased.core.model import NOISE_BYTES, TOLERANCE_BYTES, Card, Holding, Request, Tenant
+from leased.core.model import NOISE_BYTES, Card, Holding, Request, Tenant
 from leased.daemon.host import Host
 from leased.daemon.owners import GpuProcess
 from leased.daemon.wire import Reply
+from leased.terms import TOLERANCE_BYTES
 from leased.units import format_duration
 
 

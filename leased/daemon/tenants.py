@@ -23,7 +23,7 @@ from leased.daemon.owners import Owners
 from leased.errors import BadInput, Denied
 from leased.processes import lineage, read_process
 from leased.rpc import leased_pb2 as pb
-from leased.units import printable
+from leased.text import printable
 
 MAX_TENANTS = 4096
 MAX_TENANTS_PER_USER = 2000

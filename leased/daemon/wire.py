@@ -6,12 +6,14 @@ from typing import Any
 from google.protobuf import json_format
 
 from leased.core import events
-from leased.core.model import Fixture, Held, Lease, Shed
+from leased.core.model import Fixture, Held, Lease
 from leased.core.needs import STARTUP, Demand, Test
 from leased.core.sizes import RUNS_KEPT, Record
 from leased.errors import BadInput
 from leased.rpc import leased_pb2 as pb
-from leased.units import MAX_BYTES, MAX_CARDS, MAX_NAME_LENGTH, MAX_SECONDS, Size, wire_name
+from leased.terms import MAX_CARDS, MAX_NAME_LENGTH, Shed
+from leased.text import wire_name
+from leased.units import MAX_BYTES, MAX_SECONDS, Size
 
 Reply = dict[str, Any]
 OUTCOMES = ("passed", "failed", "skipped", "retried", "unused")

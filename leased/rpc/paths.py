@@ -7,7 +7,6 @@ from pathlib import Path
 from leased.errors import BadInput, Denied
 
 HOST_SOCKET = Path("/run/leased/leased.sock")
-MAX_MESSAGE_BYTES = 4 * 2**20
 _MAX_SOCKET_BYTES = 107
 _GRPC_SUFFIX = ".grpc"
 

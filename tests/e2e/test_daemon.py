@@ -13,7 +13,8 @@ from harness import GIB, REPOSITORY, Line, real_card_bytes, until
 from leased.daemon import handler
 from leased.processes import read_process
 from leased.rpc import leased_pb2 as pb
-from leased.rpc.paths import HOST_SOCKET, MAX_MESSAGE_BYTES
+from leased.rpc.paths import HOST_SOCKET
+from leased.terms import MAX_MESSAGE_BYTES
 
 needs_no_gpu = pytest.mark.skipif(bool(real_card_bytes()), reason="this machine has a GPU")
 needs_no_host_daemon = pytest.mark.skipif(

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from leased.core import events
-from leased.core.model import Fixture, Held, Shed
+from leased.core.model import Fixture, Held
 from leased.core.needs import Demand, Test
+from leased.terms import Shed
 from leased.units import MIB, Size
 from simulation.world import Mailbox
 

@@ -9,19 +9,21 @@ from leased.daemon.driver import Simulated
 from leased.errors import BadInput
 from leased.rpc import leased_pb2 as pb
 from leased.settings import Settings, load_settings
+from leased.terms import MAX_NAME_LENGTH
+from leased.text import (
+    printable,
+    wire_name,  # fmt: skip
+)
 from leased.units import (
     GIB,
     MAX_BYTES,
-    MAX_NAME_LENGTH,
     MIB,
     Size,
     format_duration,
     format_size,
     parse_duration,
     parse_size,
-    printable,
-    wire_name,
-)  # fmt: skip
+)
 
 spaces = st.text(" \t\N{NO-BREAK SPACE}", max_size=3)
 near_misses = st.text("0123456789.,-+e %kmgtibshdKMGB\n\N{ARABIC-INDIC DIGIT ONE}", max_size=12)

@@ -1,0 +1,19 @@
+"""Figures on which the daemon and every version of the client agree."""
+
+from enum import IntEnum
+
+MAX_MESSAGE_BYTES = 4 * 2**20
+MAX_NAME_LENGTH = 1024
+MAX_CARDS = 64
+PORTS_PER_LEASE = 4
+# PyTorch reserves in blocks, so the cap lies this far above a lease, and so does an overrun.
+TOLERANCE_BYTES = 32 * 2**20
+
+
+class Shed(IntEnum):
+    """What a waiter is asked to give up. Each level includes those before it."""
+
+    NOTHING = 0
+    CACHES = 1
+    FIXTURES = 2
+    PROCESS = 3

@@ -1,0 +1,24 @@
+"""Words and names that are safe to show and to send."""
+
+from leased.terms import MAX_NAME_LENGTH
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Escape whatever could drive a terminal or forge a line of a log."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def wire_name(text: str) -> str:
+    """A printable name within the daemon's limit. Long names that differ stay different."""
+    text = printable(text)
+    if len(text) <= MAX_NAME_LENGTH:
+        return text
+    import hashlib  # rarely needed, and slow to load
+
+    return f"{text[: MAX_NAME_LENGTH - 20]}...{hashlib.sha256(text.encode()).hexdigest()[:16]}"
