@@ -14,7 +14,7 @@ from leased.client.demand import demand_of
 from leased.client.meter import Meter
 from leased.client.ports import free_port
 from leased.client.tenant import Tenant, Waiter, refusal_error
-from leased.client.unmocked import getpid, monotonic
+from leased.client.unmocked import monotonic
 from leased.errors import BadInput, Unreachable
 from leased.text import wire_name
 from leased.units import parse_duration
@@ -124,7 +124,7 @@ def holding(
             block.outcome = "failed"
             raise
         finally:
-            if getpid() == tenant.pid:
+            if not tenant.is_forked:
                 meter.hand_back()
                 # The work is done, and a daemon that has gone holds nothing against it.
                 with contextlib.suppress(Unreachable):

@@ -59,7 +59,7 @@ class Tenant:
                 "the mode is `require`, and no daemon is set up: /run/leased does not exist and "
                 "LEASED_SOCKET is not set. Start it (systemctl start leased), or mount its folder."
             )
-        self.pid = getpid()
+        self._pid = getpid()
         self.cuda, self.environment = Cuda(), Environment()
         self.connections = 0
         self._lease_environment = Environment()
@@ -80,6 +80,11 @@ class Tenant:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def is_forked(self) -> bool:
+        """Whether this is a child's copy of the tenant, which must leave the socket alone."""
+        return getpid() != self._pid
 
     def _local_cards(self) -> list[str]:
         alone = self.daemon.is_personal and not self.daemon.is_running()

@@ -69,11 +69,8 @@ class WideFixtures:
         if fixturedef.scope == "function":
             return (yield)
         known = set(self.live)
-        allocated, other, began_at = (
-            self._meter.allocated(),
-            self._measure_other(),
-            perf_counter(),
-        )
+        allocated, other = self._meter.allocated(), self._measure_other()
+        began_at = perf_counter()
         try:
             value = yield
         except BaseException:

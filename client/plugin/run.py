@@ -15,7 +15,6 @@ from leased.client.plugin.options import Options
 from leased.client.plugin.summary import exact, marker_for
 from leased.client.ports import free_port
 from leased.client.tenant import Tenant
-from leased.client.unmocked import getpid
 from leased.errors import Unreachable
 from leased.units import Size, format_size
 
@@ -39,12 +38,9 @@ class Run:
         meter: Meter,
         fixtures: WideFixtures,
     ) -> None:
-        self.item, self.declared, self.grant, self.waited_seconds = (
-            item,
-            declared,
-            grant,
-            waited_seconds,
-        )
+        self.item, self.grant, self.waited_seconds = item, grant, waited_seconds
+        self._is_sized = has_size(declared)
+        self.is_declared = self._is_sized or declared.get("count") == 0
         self.outcome = "skipped"  # until its body has passed
         self.next_demand: Message | None = None
         self.failed_in_setup = False
@@ -97,7 +93,7 @@ class Run:
     def measure(self) -> Message:
         if self._meter.is_idle:
             return {**_UNKNOWN, "peak_bytes": 0}
-        if getpid() != self._tenant.pid:
+        if self._tenant.is_forked:
             return _UNKNOWN
         try:
             return self._tenant.ask("measure", {"activity": self._activity()}, "usage")
@@ -116,13 +112,13 @@ class Run:
 
     def breach(self, options: Options) -> str:
         """Why a test that has passed must fail, if it must."""
-        sized = has_size(self.declared) or self.declared.get("count") == 0
-        limit = None if has_size(self.declared) else options.limit
-        if not (limit or (options.strict and sized)):
+        limit = None if self._is_sized else options.limit
+        strict = options.strict and self.is_declared
+        if not (limit or strict):
             return ""
         usage = self.measure()
-        figure, marker = self.figure(usage), marker_for(usage["peak_bytes"] or 0, usage["count"])
-        if options.strict and sized and usage["overrun"]:
+        figure, marker = self.figure(usage), marker_for(usage)
+        if strict and usage["overrun"]:
             return f"leased: the test {usage['overrun']} (--leased-strict). Declare {marker}"
         if limit and self.exceeds(figure, limit):
             return (
@@ -135,6 +131,8 @@ class Run:
         self, report: pytest.TestReport, call: pytest.CallInfo[None], number: int
     ) -> Message | None:
         """The demand for another run, if this one lacked memory that it would have had alone."""
+        if self._tenant.is_forked or self._tenant.welcome["simulated"]:
+            return None
         failed_on, count = self._meter.failed_ordinals(), len(self.grant["cards"])
         children = self._meter.had_children()
         text = rerun.failure_text(report, call, with_output=children)

@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 
+from leased.client.connection import Message
 from leased.text import plural, printable
 from leased.units import GIB, MIB, Size, format_duration
 
@@ -65,7 +66,8 @@ def exact(size_bytes: int) -> str:
     )
 
 
-def marker_for(peak_bytes: int, count: int) -> str:
+def marker_for(usage: Message) -> str:
+    peak_bytes, count = usage["peak_bytes"] or 0, usage["count"]
     memory = f"{math.ceil(peak_bytes / GIB * 10) / 10:g}GiB"
     return f'@pytest.mark.gpu(memory="{memory}"' + (f", count={count})" if count > 1 else ")")
 

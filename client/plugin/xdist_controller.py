@@ -73,10 +73,7 @@ class LeasedScheduling(LoadScheduling):  # type: ignore[misc]
 
     def schedule(self) -> None:
         if not os.path.getsize(self._claims_path):
-            # The workers take no leases (a conftest has hidden the cards, say), so they expect
-            # to be sent tests. It is too late to give xdist another scheduler.
-            self.__class__ = LoadScheduling
-            return LoadScheduling.schedule(self)  # type: ignore[no-any-return]
+            return self._hand_over()
         if self.collection is None:
             if not self._check_nodes_have_same_collection():
                 return
@@ -87,6 +84,13 @@ class LeasedScheduling(LoadScheduling):  # type: ignore[misc]
             if node in self.node2collection and node not in self._started:
                 self._started.add(node)
                 node.send_runtest_some([])
+
+    def _hand_over(self) -> None:
+        """The workers take no leases (a conftest hid the cards, say), so xdist must send tests."""
+        plain = LoadScheduling(self.config, self.log)
+        plain.node2pending, plain.node2collection = self.node2pending, self.node2collection
+        self.config.pluginmanager.getplugin("dsession").sched = plain
+        plain.schedule()
 
     def mark_test_complete(self, node: Any, item_index: int, duration: float = 0) -> None:
         self._completed.add(item_index)

@@ -18,18 +18,10 @@ from leased.errors import LeasedError
 
 class Worker:
     def __init__(
-        self,
-        config: pytest.Config,
-        runner: Runner,
-        tests: list[Planned],
-        keep_order: bool,
+        self, config: pytest.Config, runner: Runner, tests: list[Planned], keep_order: bool
     ) -> None:
-        self._config, self._runner, self._tests, self._keep_order = (
-            config,
-            runner,
-            tests,
-            keep_order,
-        )
+        self._config, self._runner = config, runner
+        self._tests, self._keep_order = tests, keep_order
         self._claims_path, self._number = vars(config)["workerinput"]["leased_claims"]
         plugins = config.pluginmanager.get_plugins()
         self._xdist: Any = next(p for p in plugins if type(p).__name__ == "WorkerInteractor")
@@ -114,9 +106,9 @@ def was_reordered(collected: list[pytest.Item], final: list[pytest.Item]) -> boo
     from _pytest.fixtures import reorder_items
 
     kept = set(final)
-    if [item for item in collected if item in kept] == final:
-        return False
     selected = [item for item in collected if item in kept]
+    if selected == final:
+        return False
     return final not in (
         [item for item in reorder_items(collected) if item in kept],
         reorder_items(selected),

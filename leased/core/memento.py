@@ -53,8 +53,5 @@ def restore(state: State, tenant: Tenant, memento: Any) -> None:
             holding = tenant.holding(state.cards[uuid])
             holding.hidden_bytes, holding.context_bytes = hidden, context
             if lease and uuid in lease.cards:
-                holding.lease, holding.promised_bytes, holding.reused_bytes = (
-                    lease,
-                    promised,
-                    reused,
-                )
+                holding.lease = lease
+                holding.promised_bytes, holding.reused_bytes = promised, reused

@@ -67,11 +67,8 @@ def take_stock(holding: Holding) -> int:
     held, assumed = holding.held, holding.tenant.project.context_bytes
     if holding.own_bytes:
         beside = holding.own_bytes - held.allocator_bytes
-        if (
-            0
-            < beside
-            <= (MAX_PYTORCH_CONTEXT_BYTES if holding.tenant.has_allocator else MAX_CONTEXT_BYTES)
-        ):
+        most = MAX_PYTORCH_CONTEXT_BYTES if holding.tenant.has_allocator else MAX_CONTEXT_BYTES
+        if 0 < beside <= most:
             holding.context_bytes = beside
             return beside
         if beside > 0:

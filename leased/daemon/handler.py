@@ -155,9 +155,7 @@ class Handler:
             if lease and lease.tenant is not tenant:
                 raise Denied(f"lease {lease.id} belongs to another tenant")
             event = wire.released(tenant.id, call.release, may_learn=not host.simulated)
-            if (
-                lease is None and call.release.lease
-            ):  # it has ended already, and the answer went missing
+            if call.release.lease and not lease:  # it has ended, and the answer went missing
                 return send({"usage": wire.usage_reply(events.Usage())})
         line.send, line.heard_at = send, time.monotonic()
         host.feed(*earlier, event)
