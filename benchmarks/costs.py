@@ -7,7 +7,7 @@ import resource
 import sqlite3
 import time
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 
 from harness import GIB, REPOSITORY, Host, until
 
@@ -25,6 +25,23 @@ EMPTY = """
     @pytest.mark.parametrize("n", range(2000))
     def test_empty(n): pass
 """
+# The plugin has its tests sized as collection finishes. Timed within one process, drift cancels.
+TIMED_COLLECTION = """
+    import time
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection():
+        global began_at
+        began_at = time.perf_counter()
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_finish(session):
+        collected_at = time.perf_counter()
+        yield
+        if session.config.pluginmanager.has_plugin("leased.client"):
+            say("sizing", (time.perf_counter() - collected_at) / (collected_at - began_at))
+"""
 
 
 def _seconds(start, **expected) -> float:
@@ -37,12 +54,13 @@ def _seconds(start, **expected) -> float:
 
 
 def _ratios(runs: dict, rounds: int, **expected) -> Figures:
-    """The median time of each run over that of the first."""
+    """Each run's time over that of the first in the same round, since a machine's speed drifts."""
     times = [[_seconds(start, **expected) for start in runs.values()] for _ in range(rounds)]
-    medians = [median(column) for column in zip(*times, strict=True)]
-    return {
-        name: seconds / medians[0] for name, seconds in list(zip(runs, medians, strict=True))[1:]
-    }
+    figures = {}
+    for column, name in list(enumerate(runs))[1:]:
+        low, middle, high = quantiles(row[column] / row[0] for row in times)
+        figures[f"{name} (quartiles {low:.2f} and {high:.2f})"] = middle
+    return figures
 
 
 def empty_tests() -> Figures:
@@ -62,7 +80,7 @@ def empty_tests() -> Figures:
                 "-q", "test_warm.py"
             ),
         }
-        return _ratios(runs, 5, passed=2000)
+        return _ratios(runs, 7, passed=2000)
 
 
 def collection() -> Figures:
@@ -79,11 +97,17 @@ def collection() -> Figures:
             **{"sizes.json": json.dumps({"format": "leased-sizes", "version": 1, "sizes": sizes})}
         )
         host.ctl("sizes", "import", "sizes.json")
+        host.write(conftest=TIMED_COLLECTION)
         runs = {
             "plain": lambda: host.pytest("-q", plugin=False),
-            "collecting 100,000 learned tests over plain pytest": lambda: host.pytest("-q"),
+            "time to the first of 100,000 learned tests over plain pytest": lambda: host.pytest(
+                "-q"
+            ),
         }
-        return _ratios(runs, 5)
+        figures = _ratios(runs, 11)
+        shares = [float(share) * 100 for share in host.said("sizing")]
+    name = f"fetching their sizes, % added to collection (at most {max(shares):.1f})"
+    return {**figures, name: median(shares)}
 
 
 def loading() -> Figures:

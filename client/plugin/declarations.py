@@ -1,7 +1,7 @@
 """What a test says that it needs. Each field comes from the first source that gives it."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pytest
@@ -9,7 +9,7 @@ from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
 
 from leased.client.connection import Message
 from leased.client.demand import demand_of, has_size
-from leased.client.plugin.rules import Rules
+from leased.client.plugin import rules
 from leased.errors import BadInput
 from leased.terms import MAX_CARDS
 
@@ -45,23 +45,33 @@ class _Marks(NamedTuple):
 class Declarations:
     def __init__(self, config: pytest.Config) -> None:
         self._hook = config.hook.pytest_leased_request
-        self._rules = Rules(config)
+        self._rules = rules.read(config)
         self.cards = MAX_CARDS  # how many the job can use, once that is known
         # A function's parameters nearly always share its marks, and a suite may have 100,000.
-        self._by_marks: dict[tuple[object, ...], tuple[_Marks, object]] = {}
+        self._by_marks: dict[tuple[int, ...], tuple[_Marks, object]] = {}
 
     def of(self, item: pytest.Item) -> Declaration:
-        key = (item.parent, *map(id, item.own_markers))
-        if key not in self._by_marks:  # the marks are kept too, so that their ids stay theirs
-            self._by_marks[key] = _read_marks(item, self.cards), tuple(item.own_markers)
-        marks = self._by_marks[key][0]
+        return next(self.of_each([item]))
+
+    def of_each(self, items: Iterable[pytest.Item]) -> Iterator[Declaration]:
+        hooked = bool(self._hook.get_hookimpls())
+        for item in items:
+            key = (id(item.parent), *map(id, item.own_markers))
+            if not (known := self._by_marks.get(key)):
+                kept = item.parent, *item.own_markers  # so that their ids stay theirs
+                known = self._by_marks[key] = _read_marks(item, self.cards), kept
+            marks = known[0]
+            yield (
+                self._complete(item, marks, hooked) if hooked or self._rules else marks.declaration
+            )
+
+    def _complete(self, item: pytest.Item, marks: _Marks, hooked: bool) -> Declaration:
         try:
-            hooked = self._hook.get_hookimpls()
             answer = _from_hook(item.ihook.pytest_leased_request(item=item)) if hooked else {}
         except Exception as error:
             cause = error if isinstance(error, BadInput) else f"it raised {error!r}"
             return Declaration(NO_GPU, f"pytest_leased_request: {cause}")
-        rule = self._rules.demand(item.nodeid)
+        rule = next((demand for pattern, demand in self._rules if pattern.match(item.nodeid)), None)
         if not (answer or rule) or marks.declaration.error:
             return marks.declaration
         demand = _merge([marks.own, answer, rule or {}, marks.foreign])

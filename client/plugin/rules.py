@@ -17,27 +17,23 @@ _RULE = re.compile(
 )
 _FORM = "write a pattern and then a size, as in `tests/test_big.py::* 20GiB`"
 
-
-class Rules:
-    def __init__(self, config: pytest.Config) -> None:
-        self._rules: list[tuple[re.Pattern[str], Message]] = []
-        for number, line in enumerate(options.ini(config, "leased_rules"), 1):
-            text = re.sub(r"(^|\s)#.*", "", str(line)).strip()
-            try:
-                if text:
-                    self._rules.append(_parse(text))
-            except BadInput as error:
-                place = f"rule {number} of leased_rules in {config.inipath}"
-                raise BadInput(f"{place}, {text!r}: {error}") from None
-
-    def demand(self, nodeid: str) -> Message | None:
-        for pattern, demand in self._rules:
-            if pattern.match(nodeid):
-                return demand
-        return None
+Rule = tuple[re.Pattern[str], Message]
 
 
-def _parse(text: str) -> tuple[re.Pattern[str], Message]:
+def read(config: pytest.Config) -> list[Rule]:
+    rules = []
+    for number, line in enumerate(options.ini(config, "leased_rules"), 1):
+        text = re.sub(r"(^|\s)#.*", "", str(line)).strip()
+        try:
+            if text:
+                rules.append(_parse(text))
+        except BadInput as error:
+            place = f"rule {number} of leased_rules in {config.inipath}"
+            raise BadInput(f"{place}, {text!r}: {error}") from None
+    return rules
+
+
+def _parse(text: str) -> Rule:
     rule = _RULE.fullmatch(text)
     if not rule:
         raise BadInput(_FORM)

@@ -42,7 +42,8 @@ class Session:
         self._header: list[str] = []
         self._shared: Lease | None = None
         self._startup: Message | None = None
-        self._declared: dict[pytest.Item, Declaration] = {}
+        self._collected: list[pytest.Item] = []
+        self._declared: dict[int, Declaration] = {}  # by a test's id, which is far faster to hash
         self._keep_order = False
         self.runner: Runner | None = None
         config.pluginmanager.register(self, "leased-session")
@@ -138,8 +139,9 @@ class Session:
 
     # Not tryfirst: after the conftests have added their marks, and before -m reads them.
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        for item in items:
-            declaration = self._declared[item] = self._declarations.of(item)
+        self._collected += items  # so that their ids stay theirs
+        for item, declaration in zip(items, self._declarations.of_each(items), strict=True):
+            self._declared[id(item)] = declaration
             if declaration.demand.get("count", 1) > 1 and not item.get_closest_marker("multi_gpu"):
                 item.add_marker("multi_gpu")
             if declaration.warning:
@@ -178,8 +180,8 @@ class Session:
     def _tests(self, items: list[pytest.Item]) -> Iterator[Planned]:
         started = self.runner.started if self.runner else ()
         for index, item in enumerate(items):
-            if item not in started:
-                declared = self._declared.get(item) or self._declarations.of(item)
+            if not (started and item in started):
+                declared = self._declared.get(id(item)) or self._declarations.of(item)
                 skipped = will_not_run(item, declared)
                 yield index, item, NO_GPU if skipped else demand_for(item, declared)
 

@@ -119,4 +119,8 @@ def _largest_first(options: list[Option]) -> list[deque[Option]]:
         need = option[1]
         if need.count:
             kinds[need.count, bool(need.memory.fraction)].append(option)
-    return [deque(sorted(kind, key=lambda o: o[1].memory, reverse=True)) for kind in kinds.values()]
+    return [deque(sorted(kind, key=_size, reverse=True)) for kind in kinds.values()]
+
+
+def _size(option: Option) -> float:
+    return option[1].memory.bytes or option[1].memory.fraction

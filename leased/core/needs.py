@@ -20,6 +20,7 @@ class Demand:
     alone: bool = False
 
 
+UNDECLARED = Demand()
 WHOLE_CARD = Demand(exclusive=True)
 
 

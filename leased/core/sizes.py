@@ -1,9 +1,10 @@
 """Learned sizes, and how they complete a demand."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from leased.core.needs import NO_CARD, STARTUP, Demand, Need, Source
+from leased.core.needs import NO_CARD, STARTUP, UNDECLARED, Demand, Need, Source
 from leased.units import MIB, Size
 
 RUNS_KEPT = 5
@@ -21,11 +22,15 @@ class Record:
     seconds: float | None = None  # None until a run has passed
     fixture_bytes: int = 0
     allocator_only: bool = False
+    # Worked out as sizes are read, beside collection, so that a large plan only looks it up.
+    need: Need = field(init=False, compare=False)
 
-    def size_bytes(self) -> int:
+    def __post_init__(self) -> None:
         largest = max(self.peak_bytes)
         spread = largest - min(self.peak_bytes)
-        return largest + int(min(max(spread, largest * LEAST_MARGIN), largest * MOST_MARGIN))
+        size = Size(largest + int(min(max(spread, largest * LEAST_MARGIN), largest * MOST_MARGIN)))
+        count = max(self.counts)
+        self.need = Need(size, count, "learned", False, False, self.seconds, self.fixture_bytes)
 
     def is_trusted(self) -> bool:
         """A test that never passes must not empty a card on every run, if it never uses one."""
@@ -45,6 +50,26 @@ class Record:
         )
 
 
+@dataclass(slots=True)
+class _Family:
+    """The most that any parameter of one test function has shown."""
+
+    peak_bytes: int = 0
+    count: int = 0
+    fixture_bytes: int = 0
+    allocator_only: bool = True
+
+    def add(self, record: Record) -> None:
+        self.peak_bytes = max(self.peak_bytes, *record.peak_bytes)
+        self.count = max(self.count, record.need.count)
+        self.fixture_bytes = max(self.fixture_bytes, record.fixture_bytes)
+        self.allocator_only &= record.allocator_only
+
+    def guess(self) -> Record:
+        runs = (self.peak_bytes,), (self.count,)
+        return Record(*runs, None, self.fixture_bytes, self.allocator_only)
+
+
 @dataclass(slots=True, eq=False)
 class Project:
     """What one user's project has shown on this host."""
@@ -55,7 +80,7 @@ class Project:
     largest_bytes: int | None = None
     records: dict[str, Record] = field(default_factory=dict)
     version: int = 0
-    _families: dict[str, Record] = field(default_factory=dict)
+    _families: dict[str, _Family] = field(default_factory=lambda: defaultdict(_Family))
 
     @property
     def context_bytes(self) -> int:
@@ -63,7 +88,8 @@ class Project:
 
     def forget(self, shown_context_bytes: int, largest_bytes: int | None) -> None:
         self.shown_context_bytes, self.largest_bytes = shown_context_bytes, largest_bytes
-        self.records, self._families = {}, {}
+        self.records.clear()
+        self._families.clear()
 
     def recall(self, records: Iterable[tuple[str, Record]]) -> None:
         self.version += 1
@@ -79,10 +105,8 @@ class Project:
 
     def _keep(self, name: str, record: Record) -> None:
         self.records[name] = record
-        family = _family(name)
-        if family:
-            eldest = self._families.get(family)
-            self._families[family] = _larger(eldest, record) if eldest else record
+        if function := _function(name):
+            self._families[function].add(record)
 
     def need(self, name: str, demand: Demand, default: Demand, cards: int, capped: bool) -> Need:
         """Complete `demand` for a tenant that may use so many `cards`."""
@@ -92,9 +116,11 @@ class Project:
         record = self.records.get(name)
         if record is None or not record.is_trusted():
             source, record = "sibling", self._guess(name, record) if capped else None
+        elif demand is UNDECLARED and record.need.count <= cards:
+            return record.need
         count = cards if demand.all_cards else demand.count or 0
         if record:
-            count = max(count, min(max(record.counts), cards))
+            count = max(count, min(record.need.count, cards))
         seconds = record.seconds if record and source == "learned" else None
         fixture_bytes = record.fixture_bytes if record else 0
         if demand.memory is not None or demand.exclusive or demand.alone:
@@ -103,9 +129,7 @@ class Project:
             return Need(memory, count, "declared", exclusive, demand.alone, seconds, fixture_bytes)
         if record:
             count = count or int(source == "sibling")  # a guess may still start CUDA
-            return Need(
-                Size(record.size_bytes()), count, source, False, False, seconds, fixture_bytes
-            )
+            return Need(record.need.memory, count, source, False, False, seconds, fixture_bytes)
         if name == STARTUP:
             return Need(Size(), 1, "default")
         if default.count == 0 and not count:
@@ -114,26 +138,12 @@ class Project:
         return Need(default.memory or Size(), count, "default", default.memory is None)
 
     def _guess(self, name: str, unfinished: Record | None) -> Record | None:
-        guess = self._families.get(_family(name), unfinished)
+        family = self._families.get(_function(name))
+        guess = family.guess() if family else unfinished
         return guess if guess and guess.allocator_only else None
 
 
-def _family(name: str) -> str:
+def _function(name: str) -> str:
     """The test function of a parametrised node id."""
     function, bracket, _ = name.partition("[")
     return function if bracket and "::" in function else ""
-
-
-def _larger(one: Record, other: Record) -> Record:
-    if (
-        max(other.peak_bytes) <= max(one.peak_bytes)
-        and max(other.counts) <= max(one.counts)
-        and other.allocator_only >= one.allocator_only
-    ):
-        return one
-    return Record(
-        (max(one.peak_bytes + other.peak_bytes),),
-        (max(one.counts + other.counts),),
-        fixture_bytes=max(one.fixture_bytes, other.fixture_bytes),
-        allocator_only=one.allocator_only and other.allocator_only,
-    )

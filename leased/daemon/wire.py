@@ -7,7 +7,7 @@ from google.protobuf import json_format
 
 from leased.core import events
 from leased.core.model import Fixture, Held, Lease
-from leased.core.needs import STARTUP, Demand, Test
+from leased.core.needs import STARTUP, UNDECLARED, Demand, Test
 from leased.core.sizes import RUNS_KEPT, Record
 from leased.errors import BadInput
 from leased.rpc import leased_pb2 as pb
@@ -48,6 +48,8 @@ def within(what: str, value: Any, most: float) -> Any:
 
 
 def demand(message: pb.Demand) -> Demand:
+    if not message.ByteSize():
+        return UNDECLARED
     memory = None
     if message.HasField("memory_bytes"):
         memory = Size(within("memory_bytes", message.memory_bytes, MAX_BYTES))

@@ -103,7 +103,7 @@ def test_the_margin_follows_the_spread_of_the_last_runs():
         project = Project(0, "p")
         for peak in peaks:
             record = project.learn("t", Record((peak,), (1,), 1.0))
-        return record.size_bytes()
+        return record.need.memory.bytes
 
     assert size_after(1000, 1000) == 1010
     assert size_after(1000, 950) == 1050
