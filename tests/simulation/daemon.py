@@ -68,7 +68,7 @@ class Daemon:
     def _perform(self, action):
         match action:
             case events.Grant(lease, repeated):
-                self.leases += not repeated
+                self.leases += not (repeated or lease.is_startup)
                 self._remember(lease.tenant)
                 self.clients[lease.tenant.id].entitle(lease)
                 self._reply(lease.tenant, action)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from leased.core import events
 from leased.core.model import Fixture, Held
-from leased.core.needs import Demand, Test
+from leased.core.needs import STARTUP, Demand, Test
 from leased.terms import Shed
 from leased.units import MIB, Size
 from simulation.world import Mailbox
@@ -28,6 +28,9 @@ class Case:
         return Test(self.name, demand, frozenset([self.fixture] if self.fixture else []), index)
 
 
+COLLECTION = Case(STARTUP, 0, None, 0, declared=False)
+
+
 @dataclass
 class Job:
     name: str
@@ -35,29 +38,38 @@ class Job:
     cases: list
     dispatched: bool
     priority: int
+    conftest_starts_cuda: bool
     taken: set = field(default_factory=set)
+    collecting: set = field(default_factory=set)  # xdist runs nothing until these are done
 
 
 class Worker:
+    supervises = False
+
     def __init__(self, job, daemon, context, refusals):
         self.job, self.daemon, self.context, self.refusals = job, daemon, context, refusals
         self.mailbox, self.id = Mailbox(), 0
         self.order, self.contexts, self.fixture = [], [], None
         self.sequence, self.planned_with = 0, None
         self.steps = self._live()
+        job.collecting.add(self)
 
     def hello(self, project):
-        return events.Joined(self.id, project, job_id=self.job.name, priority=self.job.priority)
+        job = self.job
+        return events.Joined(
+            self.id, project, job_id=job.name, priority=job.priority, supervisor=self.supervises
+        )
 
     def entitle(self, lease):
-        case = next(case for case in self.job.cases if case.name == lease.name)
+        case = next(case for case in [COLLECTION, *self.job.cases] if case.name == lease.name)
         for at, uuid in enumerate(lease.cards):
             card = self.daemon.cards[uuid]
             size = self._resident(at, without=case.fixture) + lease.memory_bytes
             if not lease.exclusive and size <= card.capacity - HEADROOM:
                 card.entitle(self.id, size, lease.granted_at)
             else:  # all that is left, which is nobody else's
-                assert not card.entitled.keys() - {self.id}, "an exclusive lease is shared"
+                others = [self.daemon.clients[id_] for id_ in card.entitled.keys() - {self.id}]
+                assert all(o in o.job.collecting for o in others), "an exclusive lease is shared"
                 card.entitled[self.id] = card.capacity
 
     def _resident(self, ordinal, without=None):
@@ -84,6 +96,7 @@ class Worker:
         self._exit(linger_seconds)
 
     def _exit(self, linger_seconds):
+        self.job.collecting.discard(self)
         for card in self.daemon.cards.values():
             card.entitled.pop(self.id, None)
             size = card.held.pop(self.id, 0)
@@ -111,7 +124,7 @@ class Worker:
         began_at, shed = self.daemon.clock.now, Shed.NOTHING
 
         def request():
-            if self.planned_with is not self.daemon.scheduler:
+            if self.planned_with is not self.daemon.scheduler and self not in self.job.collecting:
                 self._send_plan()
             case = self.fixture
             return events.Requested(
@@ -138,11 +151,27 @@ class Worker:
         activity = events.Activity(self._held(peak, count), False, False, True, fixture)
         yield from self._call(lambda: events.Released(self.id, outcome, activity))
 
-    def _live(self):
+    def _collect(self, outcome):
+        """A conftest's context is made only under a lease."""
         while not self.daemon.scheduler:
             yield 0.05
         self.order = self.daemon.join(self)
+        reply = yield from self._acquire(COLLECTION.as_test())
+        if isinstance(reply, events.Refuse):
+            self.refusals.append((reply.cause, COLLECTION, reply.message))
+        else:
+            self.order = list(reply.lease.tenant.order)
+            yield self.daemon.random.uniform(0, 0.5)
+            self.contexts = reply.lease.cards[: self.job.conftest_starts_cuda]
+            self._hold()
+            yield from self._release(outcome)
+        self.job.collecting.remove(self)
+
+    def _live(self):
         job = self.job
+        yield from self._collect("passed")
+        while job.collecting and not job.taken:
+            yield 0.25
         while len(job.taken) < len(job.cases):
             index = len(job.taken)
             reply = yield from self._acquire(None if job.dispatched else job.cases[index].as_test())
@@ -191,3 +220,22 @@ class Worker:
         yield case.seconds / 2
         self._hold()
         yield from self._release("passed", case.memory, case.count)
+
+
+class Controller(Worker):
+    """xdist's: it loads the conftests, starts the workers, and stays until they have gone."""
+
+    supervises = True
+
+    def __init__(self, start_workers, *arguments):
+        super().__init__(*arguments)
+        self.start_workers = start_workers
+
+    def _live(self):
+        yield from self._collect("unused")
+        self.start_workers()
+        while len(self.job.taken) < len(self.job.cases) or any(
+            client.job is self.job and client is not self for client in self.daemon.clients.values()
+        ):
+            yield 0.25
+        self._exit(0)

@@ -1,10 +1,11 @@
 """One seed: a random host, random jobs, and faults that stop after a while."""
 
+import functools
 from random import Random
 
 from leased.units import GIB, MIB
 from simulation.daemon import Daemon
-from simulation.jobs import Case, Job, Worker
+from simulation.jobs import Case, Controller, Job, Worker
 from simulation.world import Card, Clock
 
 FAULTS_END = 40.0
@@ -20,18 +21,27 @@ def simulate(seed, trace=None):
     daemon = Daemon(clock, random, cards, random.random() < 0.8, trace)
     all_declared, context = random.random() < 0.5, random.randrange(250, 600) * MIB
     suites = {f"p{n}": _suite(random, min(sizes), len(sizes), all_declared) for n in range(3)}
-    workers, jobs, refusals, faults = [], [], [], set()
+    starts_cuda = {project for project in suites if random.random() < 0.1}
+    jobs, refusals, faults = [], [], set()
 
     def start_worker(job):
-        workers.append(Worker(job, daemon, context, refusals))
-        clock.spawn(workers[-1].steps)
+        clock.spawn(Worker(job, daemon, context, refusals).steps)
+
+    def start_job(job, count):
+        def start_workers():
+            for _ in range(count):
+                start_worker(job)
+
+        if not job.dispatched:
+            return start_worker(job)
+        clock.spawn(Controller(start_workers, job, daemon, context, refusals).steps)
 
     for number in range(random.randint(2, 8)):
         project, count = random.choice(list(suites)), random.choice([1, 1, 2, 4, 6])
-        jobs.append(Job(f"job{number}", project, suites[project], count > 1, random.randint(-1, 1)))
-        at = random.uniform(0, FAULTS_END / 2) * random.randint(0, 1)
-        for _ in range(count):
-            clock.later(at + random.random(), lambda job=jobs[-1]: start_worker(job))
+        habits = count > 1, random.randint(-1, 1), project in starts_cuda
+        jobs.append(Job(f"job{number}", project, suites[project], *habits))
+        at = random.uniform(0, FAULTS_END / 2) * random.randint(0, 1) + random.random()
+        clock.later(at, functools.partial(start_job, jobs[-1], count))
     if random.random() < 0.8:
         clock.spawn(_faults(random, daemon, start_worker, faults))
 
@@ -48,8 +58,10 @@ def simulate(seed, trace=None):
     state = daemon.scheduler.state
     assert not (state.tenants or state.leases or state.jobs or state.projects), "something leaks"
     assert all(len(job.taken) == len(job.cases) for job in jobs), "a test never ran"
-    # With a size unknown, or a card gone, there may be no way out. Otherwise there always is.
-    excused = {"deadlock"} if not all_declared or "lose" in faults else set()
+    # With a size unknown, a context made before any plan, or a card gone, there may be no way
+    # out. Otherwise there always is.
+    unplanned = not all_declared or any(job.conftest_starts_cuda for job in jobs)
+    excused = {"deadlock"} if unplanned or "lose" in faults else set()
     excused |= {"card_lost"} if "lose" in faults else set()
     for cause, case, message in refusals:
         assert cause in excused, f"{case} was refused: {message}"
@@ -87,8 +99,9 @@ def _faults(random, daemon, start_worker, happened):
             ["kill", "restart", "silence", "outside", "lose"], [8, 6, 3, 6, 0.3]
         )[0]
         card = random.choice(cards)
-        if fault == "kill" and daemon.clients:
-            victim = random.choice(list(daemon.clients.values()))
+        workers = [client for client in daemon.clients.values() if not client.supervises]
+        if fault == "kill" and workers:
+            victim = random.choice(workers)
             victim.die(linger_seconds=random.uniform(0, 1))
             start_worker(victim.job)
         elif fault == "restart":
