@@ -63,7 +63,8 @@ class Card:
     sampled_at: float = -math.inf  # when the newest sample began
     used_bytes: int = 0
     unlisted_bytes: int = 0  # in use, but by no process that NVML gives a size for
-    unlisted_rose_at: float = -math.inf
+    unowned_bytes: int = 0  # in use, but by no process that is known to be a tenant's
+    unowned_rose_at: float = -math.inf
     # A listed process has gone, and its memory has not come back yet.
     lingering_until: float = -math.inf
     lingering_above_bytes: int = 0

@@ -14,6 +14,10 @@ _NO_USE = Use(0, 0)
 def apply_sample(state: State, sample: Sampled, now: float) -> None:
     card = state.cards[sample.card]
     _note_unlisted(card, sample, now)
+    unowned = sample.used_bytes - sum(use.total_bytes for use in sample.by_tenant.values())
+    if unowned > card.unowned_bytes + NOISE_BYTES:
+        card.unowned_rose_at = sample.began_at
+    card.unowned_bytes = max(unowned, 0)
     for tenant_id in sample.by_tenant.keys() & state.tenants.keys():
         state.tenants[tenant_id].holding(card)
     # No guess at what a tenant holds can exceed what the card has beside the certain parts.
@@ -41,7 +45,6 @@ def apply_sample(state: State, sample: Sampled, now: float) -> None:
 def _note_unlisted(card: Card, sample: Sampled, now: float) -> None:
     unlisted = max(sample.used_bytes - sample.listed_bytes, 0)
     if unlisted > card.unlisted_bytes + NOISE_BYTES:
-        card.unlisted_rose_at = sample.began_at
         if sample.listed_bytes < card.used_bytes - card.unlisted_bytes:
             if now >= card.lingering_until:
                 card.lingering_above_bytes = card.unlisted_bytes
@@ -137,7 +140,7 @@ def _is_known(
     if lease.is_startup:
         return True
     cards = [state.cards[uuid] for uuid in lease.tenant.order]
-    blind = any(card.unmetered or card.unlisted_rose_at >= lease.granted_at for card in cards)
+    blind = any(card.unmetered or card.unowned_rose_at >= lease.granted_at for card in cards)
     children_seen = any(watch.children_seen for watch in lease.watches.values())
     if activity.children and blind and not children_seen:
         return False

@@ -120,6 +120,28 @@ def test_child_processes_count(make_host, pids):
     assert host.sizes()["test_children.py::test_ranks"]["counts"] == [2]
 
 
+def test_a_child_that_cannot_be_traced_leaves_the_size_unknown(host):
+    """As under the service, which may not read another user's environment."""
+    host.write(
+        server="""
+        hear("orphaned")
+        use(2)
+        say("served")
+    """,
+        test_it="""
+        def test_starts_a_server():
+            subprocess.run(f"env -u LEASED_TENANT {sys.executable} server.py &", shell=True)
+            say("orphaned")
+            hear("served")
+            until(lambda: not status()["cards"][0]["used_bytes"])
+
+        def test_starts_a_tool(): subprocess.run("true")
+    """,
+    )
+    host.pytest().has(passed=2)
+    assert peaks(host) == {"test_starts_a_tool": 0}
+
+
 def test_torchrun_is_learned_through_its_workers(host):
     host.write(
         worker="import torch\nweights = tensor(3)\nstatus()",
