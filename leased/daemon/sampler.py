@@ -84,8 +84,9 @@ class Sampler:
             sample = self._read(card, began_at, used)
         except CardIsLost:
             sample = Sample(card, began_at, lost=True)
-        except ReadFailed as error:
-            sample = Sample(card, began_at, error=str(error))
+        except Exception as error:  # without this thread, nothing would be granted again
+            cause = str(error) if isinstance(error, ReadFailed) else repr(error)
+            sample = Sample(card, began_at, error=cause)
         self._latest[card] = sample
         self._deliver(sample)
 
