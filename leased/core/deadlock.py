@@ -113,7 +113,7 @@ def stuck(state: State, requests: list[Request], outside: Bytes | None) -> list[
 
     Without `outside`, only what is certainly a tenant's counts: enough to fail a test for.
     """
-    waiting = {request.tenant for request in requests if _stands_in_the_way(request.tenant)}
+    waiting = {request.tenant for request in requests if request.tenant.is_incumbent()}
     while True:
         jobs = {tenant.job for tenant in waiting}
         blockers = waiting | {t for job in jobs for t in job.tenants.values() if t.supervisor}
@@ -124,12 +124,6 @@ def stuck(state: State, requests: list[Request], outside: Bytes | None) -> list[
             break
         waiting -= hopeful
     return sorted((r for r in requests if r.tenant in waiting), key=lambda r: r.rank, reverse=True)
-
-
-def _stands_in_the_way(tenant: Tenant) -> bool:
-    return tenant.has_residents() or any(
-        other.supervisor and other.has_residents() for other in tenant.job.tenants.values()
-    )
 
 
 def fits_beside(

@@ -212,6 +212,12 @@ class Tenant:
     def has_residents(self) -> bool:
         return any(holding.resident_bytes for holding in self.holdings.values())
 
+    def is_incumbent(self) -> bool:
+        """Whether memory stays on a card until it has finished: its own, or its supervisor's."""
+        return self.has_residents() or any(
+            other.supervisor and other.has_residents() for other in self.job.tenants.values()
+        )
+
     def is_dormant(self, now: float) -> bool:
         return not self.lease and not self.request and now - self.idle_since > DORMANT_SECONDS
 

@@ -15,7 +15,7 @@ SMALLEST_CONTEXT_BYTES = 250 * MIB
 def way_on(round_: Round) -> tuple[Request, Choice] | None:
     still = _still_cards(round_.state, round_.now)
     queue = [r for r in round_.state.queue() if still and _waits_only_for(r, still)]
-    incumbents = [request for request in queue if request.tenant.has_residents()]
+    incumbents = [request for request in queue if request.tenant.is_incumbent()]
     for request in queue:
         if choice := round_.choose(request, Caution.ONLY_TENANTS) or _all_there_is(round_, request):
             return request, choice

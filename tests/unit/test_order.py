@@ -138,6 +138,22 @@ def test_caution_on_one_card_does_not_wait_for_work_on_another():
     assert "builder" in bench.started
 
 
+def test_a_worker_starts_if_only_the_end_of_its_job_frees_its_controllers_context():
+    bench, large = Bench(), Named("large", Demand(Size(23 * GIB)), index=0)
+    bench.seconds["small"] = 1
+    other, controller, worker = 101, 102, 103
+    bench.feed(events.Joined(other, bench.project))
+    bench.feed(events.Joined(controller, bench.project, job_id="xdist", supervisor=True))
+    bench.feed(events.Joined(worker, bench.project, job_id="xdist"))
+    bench.feed(events.Planned(worker, [large]))
+    context = events.Use(GIB // 2, GIB // 2)
+    bench.feed(events.Sampled("c0", 0, GIB, GIB, {other: context, controller: context}))
+    bench.feed(events.Requested(other, large, pinned_order=("c0",)))
+    bench.feed(events.Requested(worker, Named("small", Demand(Size(GIB)))))
+    bench.feed(events.Tick())
+    assert list(bench.started) == ["small"]
+
+
 def test_a_large_pytorch_context_is_the_projects_and_no_overrun():
     bench, context = Bench(), 1300 * 2**20
     bench.ask("exact", 2, seconds=99)
