@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from leased.core.model import Lease, State, Tenant, Watch
+from leased.core.model import Held, Lease, State, Tenant, Watch
 from leased.core.needs import Need
 from leased.units import Size
 
@@ -52,6 +52,7 @@ def restore(state: State, tenant: Tenant, memento: Any) -> None:
         if uuid in state.cards:
             holding = tenant.holding(state.cards[uuid])
             holding.hidden_bytes, holding.context_bytes = hidden, context
+            holding.held = Held(context=bool(context))  # a supervisor will not say so again
             if lease and uuid in lease.cards:
                 holding.lease = lease
                 holding.promised_bytes, holding.reused_bytes = promised, reused

@@ -1,6 +1,7 @@
 """The queue's rules, on the core alone and in simulated time."""
 
 from leased.core import events, forecast, invariants
+from leased.core.memento import memento_of
 from leased.core.model import Card, Held, State
 from leased.core.needs import Demand
 from leased.core.needs import Test as Named
@@ -152,6 +153,21 @@ def test_a_worker_starts_if_only_the_end_of_its_job_frees_its_controllers_contex
     bench.feed(events.Requested(worker, Named("small", Demand(Size(GIB)))))
     bench.feed(events.Tick())
     assert list(bench.started) == ["small"]
+
+
+def test_an_unnamed_context_stays_its_tenants_through_a_restart():
+    def keeps_a_context(bench, tenant):
+        bench.feed(events.Joined(tenant, bench.project))
+        bench.feed(events.Requested(tenant, None, held={"c0": Held(context=True)}))
+
+    before, after = Bench(), Bench()
+    keeps_a_context(before, 101)
+    after.feed(events.Joined(101, after.project))
+    after.feed(events.Adopted(101, memento_of(before.state.tenants[101])))
+    keeps_a_context(after, 102)
+    after.feed(events.Sampled("c0", 0, 600 * 2**20, 0, {}))  # both are smaller than is assumed
+    holdings = after.state.cards["c0"].holdings
+    assert {tenant: h.charged_bytes >> 20 for tenant, h in holdings.items()} == {101: 600, 102: 600}
 
 
 def test_a_large_pytorch_context_is_the_projects_and_no_overrun():
