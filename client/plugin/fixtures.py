@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
@@ -34,7 +35,7 @@ class WideFixtures:
     def __init__(self, meter: Meter, measure_other: Callable[[], Counter[str]]) -> None:
         self._meter, self._measure_other = meter, measure_other
         self.live: dict[Any, Live] = {}
-        self.has_failed = False  # pytest then repeats the error until the scope ends
+        self.failed: dict[Any, Any] = {}  # their requests. pytest would repeat each one's error
         self._wide: dict[tuple[object, int], tuple[list[Any], frozenset[str] | None]] = {}
 
     def used_by(self, item: pytest.Item) -> frozenset[str]:
@@ -74,7 +75,7 @@ class WideFixtures:
         try:
             value = yield
         except BaseException:
-            self.has_failed = True
+            self.failed[fixturedef] = request
             raise
         slow = perf_counter() - began_at > COSTLY_SECONDS
         nested = [live for key, live in self.live.items() if key not in known]  # getfixturevalue
@@ -100,22 +101,63 @@ class WideFixtures:
         pytest would do so in the test's setup, where they would hide the test's own size.
         """
         given = getattr(getattr(item, "callspec", None), "params", {})
-        outdated = [
-            (definition, live.request)
+        outdated = {
+            definition: live.request
             for definition, live in self.live.items()
             if live.argname in given
             and not _is_same(given[live.argname], getattr(live.request, "param", None))
-        ]
+        }
         if not (outdated and any(live.total for live in self.live.values())):
             return False
-        for definition, request in outdated:
-            _between_tests(item, functools.partial(definition.finish, request))
+        self._end(item, outdated)
         return True
 
+    def end_failed(self, item: pytest.Item) -> bool:
+        """So that they are tried again. Those that were built stay as they are."""
+        stack = item.session._setupstate.stack
+        broken = next((node for node, (_, error) in stack.items() if error), None)
+        self._end(item, self.failed)
+        if broken:
+            self.leave_scopes(item, keep=broken.parent)
+        return bool(self.failed or broken)
+
     def shed(self, blamed: pytest.Item) -> None:
-        """Tear down whatever holds memory. pytest builds it again for the next test that needs it."""
-        holders = [live for live in self.live.values() if live.total] or self.live.values()
-        tear_down(blamed, None if any(live.for_session for live in holders) else blamed.session)
+        """End those that hold memory, and later ones, which may refer to them.
+
+        pytest builds them again for the next test that needs them.
+        """
+        holders = [live for live in self.live.values() if live.total] or list(self.live.values())
+        later = itertools.dropwhile(lambda pair: pair[1] is not holders[0], self.live.items())
+        for_session = any(live.for_session for live in holders)
+        self._end(blamed, {d: f.request for d, f in later if for_session or not f.for_session})
+
+    def end_before(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        """Whether any ends in the teardown between these two tests."""
+        if nextitem and nextitem.parent is item.parent:
+            return False
+        needed = nextitem.listchain() if nextitem else []
+        return any(live.request.node not in needed for live in self.live.values())
+
+    def leave_scopes(self, blamed: pytest.Item, keep: Any) -> None:
+        """End the scopes that `keep` is not in."""
+        state = blamed.session._setupstate
+        needed = keep.listchain() if keep else []
+        if any(node not in needed for node in state.stack):
+            self._between_tests(blamed, lambda: state.teardown_exact(keep))
+
+    def _end(self, blamed: pytest.Item, requests: dict[Any, Any]) -> None:
+        for definition, request in reversed(requests.items()):
+            self._between_tests(blamed, functools.partial(definition.finish, request))
+
+    def _between_tests(self, blamed: pytest.Item, finish: Callable[[], None]) -> None:
+        """An error is reported against `blamed`. The last test's cap is not the fixture's."""
+        self._meter.allocator.limit(None)
+        capture = blamed.config.pluginmanager.getplugin("capturemanager")
+        with capture.item_capture("teardown", blamed) if capture else contextlib.nullcontext():
+            call = pytest.CallInfo.from_call(finish, "teardown", KeyboardInterrupt)
+        if call.excinfo:
+            report = pytest.TestReport.from_item_and_call(blamed, call)
+            blamed.ihook.pytest_runtest_logreport(report=report)
 
 
 def on_each_card(fixtures: Iterable[Live], field: str) -> Counter[str]:
@@ -142,20 +184,3 @@ def _is_same(one: object, other: object) -> bool:
         return bool(one == other)
     except (ValueError, RuntimeError):  # arrays
         return one is other
-
-
-def tear_down(blamed: pytest.Item, keep: Any) -> None:
-    """End the scopes that `keep` is not in. An error is reported against `blamed`."""
-    state = blamed.session._setupstate
-    needed = keep.listchain() if keep else []
-    if any(node not in needed for node in state.stack):
-        _between_tests(blamed, lambda: state.teardown_exact(keep))
-
-
-def _between_tests(blamed: pytest.Item, finish: Callable[[], None]) -> None:
-    capture = blamed.config.pluginmanager.getplugin("capturemanager")
-    with capture.item_capture("teardown", blamed) if capture else contextlib.nullcontext():
-        call = pytest.CallInfo.from_call(finish, "teardown", KeyboardInterrupt)
-    if call.excinfo:
-        report = pytest.TestReport.from_item_and_call(blamed, call)
-        blamed.ihook.pytest_runtest_logreport(report=report)

@@ -23,6 +23,7 @@ _TOO_LITTLE_FREE = re.compile(
     r"(insufficient|not enough) .{0,20}(cuda|gpu|device|free).{0,20} memory", re.I
 )
 _TAIL_CHARACTERS = 100_000
+_BEFORE_TEARDOWN = ("setup", "subtest", "call")
 
 
 def failure_text(report: pytest.TestReport, call: pytest.CallInfo[None], with_output: bool) -> str:
@@ -67,16 +68,27 @@ def larger_demand(grant: Message, run: int, least_bytes: int, strayed: bool) -> 
     return demand
 
 
-def reset(item: pytest.Item, properties: int) -> None:
-    item._report_sections.clear()
-    if key := getattr(sys.modules.get("_pytest.subtests"), "failed_subtests_key", None):
-        failed: dict[object, int] = item.config.stash.get(key, {})
-        for name in (item.nodeid, getattr(item, "id", None)):
-            failed.pop(name, None)
-    del item.user_properties[properties:]
-    if getattr(item, "cls", None):  # a new instance, as for any other test
-        vars(item).pop("_instance", None)
-        vars(item)["_obj"] = None
+class AsFound:
+    """What a run uses up of its test, or adds to it."""
+
+    def __init__(self, item: pytest.Item) -> None:
+        self._item, self._properties = item, len(item.user_properties)
+        self._doctest = getattr(item, "dtest", None)
+        self._doctest_names = dict(self._doctest.globs) if self._doctest else {}
+
+    def restore(self) -> None:
+        item = self._item
+        item._report_sections.clear()
+        if key := getattr(sys.modules.get("_pytest.subtests"), "failed_subtests_key", None):
+            failed: dict[object, int] = item.config.stash.get(key, {})
+            for name in (item.nodeid, getattr(item, "id", None)):
+                failed.pop(name, None)
+        del item.user_properties[self._properties :]
+        if getattr(item, "cls", None):  # a new instance, as for any other test
+            vars(item).pop("_instance", None)
+            vars(item)["_obj"] = None
+        if self._doctest:
+            self._doctest.globs = dict(self._doctest_names)
 
 
 def kind_of(report: pytest.TestReport) -> str:
@@ -100,7 +112,7 @@ class Mute:
 
     def resume(self) -> None:
         self.discarding = False
-        self._repeats = Counter({kind: self._reported[kind] for kind in ("setup", "subtest")})
+        self._repeats = Counter({kind: self._reported[kind] for kind in _BEFORE_TEARDOWN})
 
     def end(self) -> None:
         self._manager["_inner_hookexec"] = self._dispatch
@@ -108,12 +120,13 @@ class Mute:
     def _filter(self, name: str, methods: Any, arguments: Any, first_result: bool) -> Any:
         if name == "pytest_runtest_logreport":
             report = arguments["report"]
-            self._repeats[kind_of(report)] -= 1
-            repeats = self._repeats[kind_of(report)] >= 0 and (
-                report.passed or report.when != "setup"
-            )
+            kind = kind_of(report)
+            self._repeats[kind] -= 1
+            repeats = self._repeats[kind] >= 0 and (report.passed or kind == "subtest")
             if self.discarding or repeats:
                 return []
+        elif name == "pytest_runtest_teardown" and self.discarding:  # wide fixtures must go on
+            arguments = {**arguments, "nextitem": arguments["item"].parent}
         elif name == "pytest_runtest_logstart" or (
             self.discarding and name in ("pytest_runtest_logfinish", "pytest_exception_interact")
         ):

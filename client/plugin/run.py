@@ -43,7 +43,7 @@ class Run:
         self.is_declared = self._is_sized or declared.get("count") == 0
         self.outcome = "skipped"  # until its body has passed
         self.next_demand: Message | None = None
-        self.failed_in_setup = False
+        self._is_final = tenant.welcome["simulated"]
         self._tenant, self._meter, self._fixtures = tenant, meter, fixtures
         self._port = tenant.enter(grant)
         self._found = list(fixtures.live.values())
@@ -61,6 +61,11 @@ class Run:
     def lease(self) -> Lease:
         port = self._port if len(self.grant["cards"]) > 1 else free_port(self._port)
         return describe(self._tenant, self.grant, self.waited_seconds, port)
+
+    def make_final(self) -> None:
+        """What other tests left in a wide fixture ends with it. So no second run, and no cap."""
+        self._is_final = True
+        self._meter.allocator.limit(None)
 
     def note(self, report: pytest.TestReport) -> None:
         if report.when == "setup":
@@ -131,7 +136,7 @@ class Run:
         self, report: pytest.TestReport, call: pytest.CallInfo[None], number: int
     ) -> Message | None:
         """The demand for another run, if this one lacked memory that it would have had alone."""
-        if self._tenant.is_forked or self._tenant.welcome["simulated"]:
+        if self._is_final or self._tenant.is_forked:
             return None
         failed_on, count = self._meter.failed_ordinals(), len(self.grant["cards"])
         children = self._meter.had_children()

@@ -10,7 +10,7 @@ from leased.client.connection import Message
 from leased.client.meter import Meter
 from leased.client.plugin import rerun
 from leased.client.plugin.declarations import NO_GPU, Declarations, will_not_run
-from leased.client.plugin.fixtures import WideFixtures, tear_down
+from leased.client.plugin.fixtures import WideFixtures
 from leased.client.plugin.options import Options
 from leased.client.plugin.plan import demand_for
 from leased.client.plugin.queueing import Answer, Queueing
@@ -58,8 +58,7 @@ class Runner:
                 usage = self._end(nextitem)
             while (discarded := trial.run) and discarded.next_demand:
                 trial.discard_run()
-                if discarded.failed_in_setup or self.fixtures.has_failed:
-                    tear_down(item, None)
+                if self.fixtures.end_failed(item):
                     self.queueing.fixtures_have_ended()
                 trial.reset_item()
                 self._begin(trial, discarded.next_demand, None, discarded.waited_seconds)
@@ -94,7 +93,7 @@ class Runner:
 
     def _begin(self, trial: Trial, demand: Message, answer: Answer | None, waited: float) -> None:
         item = self.queueing.blamed = trial.item
-        self.fixtures.has_failed = False
+        self.fixtures.failed.clear()
         name, fixtures = wire_name(item.nodeid), list(self.fixtures.used_by(item))
         try:
             answer = answer or self.queueing.wait(
@@ -145,6 +144,11 @@ class Runner:
             return (yield)
         finally:
             trial.in_body = False
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        if self.run and self.fixtures.end_before(item, nextitem):
+            self.run.make_final()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

@@ -28,7 +28,7 @@ class Trial:
         self._too_big = False
         self._mute: rerun.Mute | None = None
         self._discarded_failure = ""
-        self._own_properties = len(item.user_properties)
+        self._as_found = rerun.AsFound(item)
 
     def granted(self, run: Run) -> None:
         self.run = run
@@ -58,14 +58,14 @@ class Trial:
                 report.outcome = "failed"  # a refusal is not the failure that xfail expects
                 del report.wasxfail
             return
-        if report.when == "teardown":
-            if getattr(self.item.config.option, "xmlpath", None) and not run.next_demand:
-                report.user_properties += _properties(run)
-        elif not report.passed:
+        last = report.when == "teardown"
+        if not report.passed and (not last or run.outcome == "passed"):
             self._consider_another_run(run, report, call)
         elif report.when == "call" and not self.in_body and (breach := run.breach(self._options)):
             report.outcome, report.longrepr = "failed", breach
             vars(report).pop("wasxfail", None)
+        if last and getattr(self.item.config.option, "xmlpath", None) and not run.next_demand:
+            report.user_properties += _properties(run)
         run.note(report)
 
     def _consider_another_run(
@@ -75,13 +75,17 @@ class Trial:
         held_to_its_word = self._options.strict and run.is_declared and run.is_capped
         if not (run.next_demand or held_to_its_word or config.getoption("usepdb", False)):
             run.next_demand = run.after_shortage(report, call, len(self._runs))
-            run.failed_in_setup = report.when == "setup"
-            self._discarded_failure = report.longreprtext
         if run.next_demand:
+            self._discarded_failure = self._discarded_failure or report.longreprtext
+            report.wasxfail = ""  # so that pytest-rerunfailures does not try it under this cap
             self._mute = self._mute or rerun.Mute(config, self.reported)
             self._mute.discarding = True
         elif note := run.cap_note():
             report.sections.append(("leased", note))
+        elif self._discarded_failure:  # that run may have changed a parameter or a global
+            report.sections.append(
+                ("leased: an earlier run lacked memory", self._discarded_failure)
+            )
 
     def discard_run(self) -> None:
         """What is reported from here on is heard again."""
@@ -90,7 +94,7 @@ class Trial:
             self._mute.resume()
 
     def reset_item(self) -> None:
-        rerun.reset(self.item, self._own_properties)
+        self._as_found.restore()
 
     def conclude(self, usage: Message) -> None:
         """`usage` is that of the last run."""

@@ -8,7 +8,6 @@ from typing import Any
 import pytest
 
 from leased.client.plugin.claims import Claims
-from leased.client.plugin.fixtures import tear_down
 from leased.client.plugin.plan import Planned, send_plan
 from leased.client.plugin.queueing import Retire
 from leased.client.plugin.runner import Runner
@@ -94,7 +93,7 @@ class Worker:
         fixtures = self._runner.fixtures
         holders = sum(bool(live.total) for live in fixtures.live.values())
         with self._claims.reopened(self._xdist.item_index):
-            tear_down(last, keep)
+            fixtures.leave_scopes(last, keep)
         if holders == sum(bool(live.total) for live in fixtures.live.values()):
             return False
         self._runner.queueing.fixtures_have_ended()

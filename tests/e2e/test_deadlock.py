@@ -71,10 +71,13 @@ def test_jobs_whose_conftest_makes_a_context_take_turns_once_known(host):
 
 
 def test_two_jobs_with_large_fixtures_shed_one(host):
-    host.write(test_model=MODEL)
+    host.write(
+        test_model=MODEL,
+        conftest='@pytest.fixture(scope="module", autouse=True)\ndef innocent(): say("innocent")',
+    )
     for job in [host.pytest(), host.pytest()]:
         job.has(passed=2)
-    assert len(host.said("built")) == 3
+    assert (len(host.said("built")), len(host.said("innocent"))) == (3, 2)
     assert host.refused() == 0
 
 
