@@ -60,7 +60,8 @@ def candidates(state: State, tenant: Tenant, need: Need) -> list[Card]:
     large_enough = [card for card in cards if holds(card, need)]
     if need.source == "declared" or len(large_enough) >= need.count:
         return large_enough
-    return sorted(cards, key=lambda card: -card.capacity_bytes)[: need.count]
+    largest = sorted(cards, key=lambda card: -card.capacity_bytes)[: need.count]
+    return [card for card in cards if card in largest]
 
 
 def is_too_big(state: State, tenant: Tenant, need: Need) -> bool:

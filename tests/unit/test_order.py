@@ -170,6 +170,17 @@ def test_an_unnamed_context_stays_its_tenants_through_a_restart():
     assert {tenant: h.charged_bytes >> 20 for tenant, h in holdings.items()} == {101: 600, 102: 600}
 
 
+def test_an_estimate_too_large_for_the_first_card_keeps_the_cards_in_cudas_order():
+    bench = Bench(cards=2)
+    bench.state.cards["c1"].capacity_bytes = 80 * GIB
+    bench.project.learn("pair", Record((24 * GIB,), (2,), 1.0))
+    bench.seconds["pair"] = 1
+    bench.feed(events.Joined(101, bench.project))
+    bench.feed(events.Requested(101, Named("pair", Demand()), pinned_order=("c0", "c1")))
+    bench.sample()
+    assert bench.state.tenants[101].lease.cards == ["c0", "c1"]
+
+
 def test_a_large_pytorch_context_is_the_projects_and_no_overrun():
     bench, context = Bench(), 1300 * 2**20
     bench.ask("exact", 2, seconds=99)
