@@ -105,7 +105,7 @@ def export_sizes(file: Path, project: str, user: str) -> None:
 @click.argument("file", type=_FILE)
 @_user
 def import_sizes(file: Path, user: str) -> None:
-    """Store those of an export, all or none. They replace sizes of the same name."""
+    """Store those of an export, unless one is malformed. They replace sizes of the same name."""
     from leased.client.cli import sizes
 
     click.echo(f"Imported {plural(sizes.store(file, user), 'size')}.")

@@ -11,6 +11,7 @@ from leased.client.cli.remote import connect
 from leased.client.connection import Message
 from leased.errors import BadInput
 from leased.rpc import leased_pb2 as pb
+from leased.terms import MAX_MESSAGE_BYTES, MAX_NAME_LENGTH
 from leased.text import wire_name
 from leased.units import MIB, format_duration, format_size
 
@@ -101,4 +102,9 @@ def _entry(number: int, entry: object) -> pb.LearnedSize:
             raise BadInput(
                 f"entry {number}: {name} cannot be {str(json.dumps(entry[name]))[:40]}"
             ) from None
+    if size.ByteSize() > MAX_MESSAGE_BYTES // (SENT_AT_ONCE + 1):  # the daemon checks the rest
+        raise BadInput(
+            f"entry {number} is too long: a name has at most {MAX_NAME_LENGTH} characters, "
+            "and a size a few runs"
+        )
     return size

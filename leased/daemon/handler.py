@@ -11,7 +11,7 @@ from leased import __version__
 from leased.core import events
 from leased.daemon import wire
 from leased.daemon.callers import Caller
-from leased.daemon.host import Host, Send
+from leased.daemon.host import HEARTBEAT_SECONDS, Host, Send
 from leased.daemon.operations import Operations
 from leased.daemon.tenants import Tenants
 from leased.daemon.wire import Reply
@@ -75,6 +75,8 @@ class Handler:
             if kind == "hello":
                 send({"welcome": self._hello(caller, call.hello)})
             elif kind in ("plan", "acquire", "measure", "release"):
+                if reading := self._sizes_awaited(caller, call):
+                    return asyncio.ensure_future(self._handle_after(reading, caller, call, send))
                 self._lease(caller, call, kind, send)
             else:
                 replies = getattr(self._operations, kind)(caller, getattr(call, kind))
@@ -82,6 +84,22 @@ class Handler:
         except Exception as error:
             send(_failure(error))
         return None
+
+    def _sizes_awaited(self, caller: Caller, call: pb.Call) -> asyncio.Task[None] | None:
+        """Only collection can go on before all of its project's sizes have been read."""
+        tenant = self._host.state.tenants.get(caller.tenant)
+        if not tenant or call.acquire.startup or (tenant.lease and tenant.lease.is_startup):
+            return None
+        return self._host.recall.reading.get(tenant.project)
+
+    async def _handle_after(
+        self, reading: asyncio.Task[None], caller: Caller, call: pb.Call, send: Send
+    ) -> None:
+        while not (await asyncio.wait([reading], timeout=HEARTBEAT_SECONDS))[0]:
+            if call.HasField("plan") or call.HasField("acquire"):
+                send({"waiting": {"message": "The daemon is reading the project's sizes."}})
+        if task := self.handle(caller, call, send):
+            await task
 
     def abandon(self, caller: Caller, send: Send) -> None:
         """A gRPC call to Acquire has ended, perhaps before its answer."""
@@ -127,8 +145,6 @@ class Handler:
         if caller.tenant not in host.lines:
             raise Denied("only a tenant can do this: say hello first, and not as an observer")
         tenant, line = host.state.tenants[caller.tenant], host.lines[caller.tenant]
-        if not (call.acquire.startup or (tenant.lease and tenant.lease.is_startup)):
-            host.recall.finish(tenant.project)
         event: events.Event
         earlier: list[events.Event] = []
         if kind == "plan":

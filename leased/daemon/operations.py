@@ -10,11 +10,13 @@ from collections.abc import AsyncIterator
 
 from leased.core import events
 from leased.core.needs import STARTUP
+from leased.core.sizes import Project, Record
 from leased.daemon import wire
 from leased.daemon.callers import Caller
 from leased.daemon.driver import find_card
 from leased.daemon.host import Host
 from leased.daemon.status import snapshot
+from leased.daemon.store import SIZES_AT_ONCE
 from leased.daemon.tenants import Tenants, user_name
 from leased.daemon.wire import Reply
 from leased.errors import BadInput, Denied, LeasedError
@@ -98,22 +100,38 @@ class Operations:
                 raise BadInput(f"entry {len(sizes) + 1}: {error}") from None
         if call.more:
             caller.importing = sizes
-        else:
-            self._changed_sizes(uid, self._host.store.import_sizes(uid, sizes))
+        else:  # shielded, so that Ctrl-C does not leave half of them
+            await asyncio.shield(self._store_sizes(uid, sizes))
         yield {"done": {"count": len(sizes)}}
+
+    async def _store_sizes(self, uid: int, sizes: list[tuple[str, str, Record]]) -> None:
+        """A page between other calls, so that no grant waits for a large file."""
+        store = self._host.store
+        for start in range(0, len(sizes), SIZES_AT_ONCE):
+            page = sizes[start : start + SIZES_AT_ONCE]
+            if not store.import_sizes(uid, page):
+                raise LeasedError(f"only {start} sizes were stored. {store.database.failure}")
+            for project in self._in_use(uid):
+                if own := [
+                    (name, record) for within, name, record in page if within == project.name
+                ]:
+                    project.recall(own)
+                    project.largest_bytes = store.project_facts(project)[1]
+            await asyncio.sleep(0)
 
     async def forget(self, caller: Caller, call: pb.ForgetCall) -> Replies:
         uid = _owner(caller, call.user)
-        count = self._host.store.forget_sizes(uid, wire.name(call.project), wire.name(call.pattern))
-        self._changed_sizes(uid, count is not None)
+        store, within = self._host.store, wire.name(call.project)
+        count = store.forget_sizes(uid, within, wire.name(call.pattern))
+        if count is None:
+            raise LeasedError(f"nothing has changed. {store.database.failure}")
+        for project in self._in_use(uid):
+            if within in ("", project.name):
+                self._host.recall.begin(project)
         yield {"done": {"count": count}}
 
-    def _changed_sizes(self, uid: int, stored: bool) -> None:
-        if not stored:
-            raise LeasedError(f"nothing has changed. {self._host.store.database.failure}")
-        for project in self._host.state.projects.values():
-            if project.uid == uid:
-                self._host.recall.finish(self._host.recall.begin(project))
+    def _in_use(self, uid: int) -> list[Project]:
+        return [project for project in self._host.state.projects.values() if project.uid == uid]
 
     async def report(self, caller: Caller, call: pb.ReportCall) -> Replies:
         """Another process reads the history, so that no grant waits for it."""

@@ -4,33 +4,29 @@ import asyncio
 from collections.abc import Iterator
 
 from leased.core.sizes import Project, Record
-from leased.daemon.store import Store
+from leased.daemon.store import SIZES_AT_ONCE, Store
+
+Pages = Iterator[list[tuple[str, str, Record]]]
 
 
 class Recall:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._pages: dict[Project, Iterator[list[tuple[str, str, Record]]]] = {}
+        self.reading: dict[Project, asyncio.Task[None]] = {}
 
     def begin(self, project: Project) -> Project:
         """The first page is read at once. It has the size of collection, whose name sorts first."""
+        if earlier := self.reading.pop(project, None):
+            earlier.cancel()
         project.forget(*self._store.project_facts(project))
-        self._pages[project] = self._store.sizes(project.uid, project.name)
-        self._go_on(project)
+        pages = self._store.sizes(project.uid, project.name)
+        project.recall((name, record) for _, name, record in next(pages))
+        if len(project.records) == SIZES_AT_ONCE:
+            self.reading[project] = asyncio.create_task(self._read_rest(project, pages))
         return project
 
-    def finish(self, project: Project) -> None:
-        while self._read_page(project):
-            pass
-
-    def _go_on(self, project: Project) -> None:
-        if self._read_page(project):
-            asyncio.get_running_loop().call_soon(self._go_on, project)
-
-    def _read_page(self, project: Project) -> bool:
-        page = next(self._pages.get(project, iter(())), None)
-        if page is None:
-            self._pages.pop(project, None)
-            return False
-        project.recall((name, record) for _, name, record in page)
-        return True
+    async def _read_rest(self, project: Project, pages: Pages) -> None:
+        for page in pages:
+            project.recall((name, record) for _, name, record in page)
+            await asyncio.sleep(0)
+        del self.reading[project]

@@ -405,6 +405,7 @@ def test_a_damaged_or_foreign_file_changes_nothing(host):
         (export(good, version=2), "upgrade leased"),
         (export(good, {**good, "peak_bytes": [-1]}), "entry 2: peak_bytes cannot be [-1]"),
         (export(*[good] * 500, {**good, "counts": []}), "entry 501: peak_bytes and counts"),
+        (export(good, {**good, "name": "x" * 5_000_000}), "entry 2 is too long: a name has"),
         (export(good, 7), "entry 2 is not an object"),
     ):
         (host.suite / "sizes.json").write_text(content)
@@ -412,3 +413,29 @@ def test_a_damaged_or_foreign_file_changes_nothing(host):
     assert host.sizes() == {}
     (host.suite / "sizes.json").write_text(export(good).replace(", ", ",\r\n"), encoding="utf-16")
     assert "Imported 1 size." in host.ctl("sizes", "import", "sizes.json")
+
+
+def test_every_page_of_a_large_import_reaches_running_and_later_jobs(host):
+    sizes = [
+        {"project": "p", "name": f"t{n:05}", "peak_bytes": [GIB], "counts": [1], "seconds": 1}
+        for n in range(20_000)
+    ]
+    export = {"format": "leased-sizes", "version": 1, "sizes": sizes}
+    (host.suite / "sizes.json").write_text(json.dumps(export))
+
+    def source(line):
+        grant = line.ask(acquire={"name": "t19999"})["grant"]
+        line.ask(release={"outcome": "unused"})
+        return grant["source"]
+
+    with host.connect() as running:
+        running.ask(hello={"project": "p"})
+        assert source(running) == "default"
+        host.ctl("sizes", "import", "sizes.json")
+        assert source(running) == "learned"
+    host.status()  # after the hang-up, at which the daemon drops a project that nobody uses
+    with host.connect() as later:
+        later.ask(hello={"project": "p"})
+        assert source(later) == "learned"
+        host.ctl("sizes", "forget", "t19999")
+        assert source(later) == "default"
