@@ -2,9 +2,16 @@
 
 from typing import Any
 
+from leased.core.events import Action, Answer, Finished, Grant
 from leased.core.model import Held, Lease, State, Tenant, Watch
 from leased.core.needs import Need
 from leased.units import Size
+
+
+def changed_by(actions: list[Action]) -> set[Tenant]:
+    """While the driver is silent, a release is answered before its lease has finished."""
+    changed = {action.lease.tenant for action in actions if isinstance(action, Grant | Finished)}
+    return changed | {a.tenant for a in actions if isinstance(a, Answer) and not a.tenant.lease}
 
 
 def memento_of(tenant: Tenant) -> dict[str, Any]:

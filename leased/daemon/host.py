@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from leased.core import events, explain
-from leased.core.memento import memento_of
+from leased.core.memento import changed_by, memento_of
 from leased.core.model import Blocked, Card, State, Tenant
 from leased.core.scheduler import Scheduler
 from leased.daemon import wire
@@ -73,8 +73,7 @@ class Host:
         now = time.monotonic()
         actions = [action for event in happened for action in self.scheduler.handle(event, now)]
         replies = [self._perform(action, now) for action in actions]
-        changed = {a.lease.tenant for a in actions if isinstance(a, events.Grant | events.Finished)}
-        for tenant in changed:
+        for tenant in changed_by(actions):
             self.remember(tenant)
         if self.state.next_id > self._reserved_id:
             self._reserved_id = self.state.next_id + IDS_RESERVED

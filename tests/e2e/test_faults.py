@@ -125,6 +125,28 @@ def test_a_reboot_or_a_reused_pid_revives_no_lease(host, change):
     assert host.holders() == []
 
 
+def test_a_lease_that_ended_while_the_driver_hung_is_not_revived(host):
+    holder = host.python("""
+        import json, socket
+        with socket.socket(socket.AF_UNIX) as door, door.makefile() as replies:
+            door.connect(SOCKET)
+            door.sendall(b'{"hello": {}}\\n{"acquire": {}}\\n')
+            say("granted", next(line for line in replies if "grant" in line))
+            hear("release")
+            door.sendall(b'{"release": {}}\\n')
+            say("released", next(line for line in replies if "usage" in line))
+            hear("never")
+    """)
+    host.hears("granted")
+    host.rig("stall", 1000)
+    until(lambda: host.status()["cards"][0]["state"] == "silent")
+    host.say("release")
+    host.hears("released")
+    host.kill_daemon()
+    host.start_daemon()
+    assert (host.holders(), holder.popen.poll()) == ([], None)
+
+
 def test_a_damaged_database_does_not_stop_leasing(host):
     host.daemon.signal(signal.SIGTERM)
     host.daemon.ends()

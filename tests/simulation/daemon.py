@@ -3,7 +3,7 @@
 import json
 
 from leased.core import events, invariants
-from leased.core.memento import memento_of
+from leased.core.memento import changed_by, memento_of
 from leased.core.model import Card, State
 from leased.core.scheduler import Scheduler
 from leased.core.sizes import Project
@@ -62,6 +62,8 @@ class Daemon:
         if self.trace and (actions or not isinstance(event, events.Tick | events.Sampled)):
             self.trace(self.clock.now, event, actions)
         invariants.check(scheduler.state)
+        for tenant in changed_by(actions):
+            self._remember(tenant)
         for action in actions:
             self._perform(action)
 
@@ -69,11 +71,8 @@ class Daemon:
         match action:
             case events.Grant(lease, repeated):
                 self.leases += not (repeated or lease.is_startup)
-                self._remember(lease.tenant)
                 self.clients[lease.tenant.id].entitle(lease)
                 self._reply(lease.tenant, action)
-            case events.Finished(lease):
-                self._remember(lease.tenant)
             case events.Learned(project, name, record):
                 records = self.learned.get(project.name, (None, {}))[1]
                 records.update({name: record} if record else {})
