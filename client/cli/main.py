@@ -72,12 +72,17 @@ def run(command: tuple[str, ...], **options: Any) -> None:
     run_under_lease(list(command), **options)
 
 
-@main.group(invoke_without_command=True)
-@click.pass_context
-def sizes(context: click.Context) -> None:
+class _ListsByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        bare = not args or args[0].startswith(("--project", "--user"))
+        return super().parse_args(
+            ctx, ["list", *args] if bare and not ctx.resilient_parsing else args
+        )
+
+
+@main.group(cls=_ListsByDefault)
+def sizes() -> None:
     """List, export, import or forget your learned sizes."""
-    if not context.invoked_subcommand:
-        context.invoke(list_sizes)
 
 
 @sizes.command("list")

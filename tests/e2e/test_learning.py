@@ -384,6 +384,7 @@ def test_sizes_are_listed_exported_forgotten_and_imported(make_host):
     )
     host.pytest().has(passed=3)
     assert host.ctl("sizes").splitlines()[2].split()[:3] == ["3", "GiB", "1"]
+    assert host.ctl("sizes", "--project", "another") == "No sizes have been learned.\n"
     host.ctl("sizes", "export", host.root / "sizes.json")
     assert "Imported 3 sizes" in other.ctl("sizes", "import", host.root / "sizes.json")
     assert other.sizes() == host.sizes()

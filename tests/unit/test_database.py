@@ -1,10 +1,8 @@
-import json
 import sqlite3
 import time
 from contextlib import closing
 
 import pytest
-from harness import TESTS
 
 from leased.core.sizes import Project, Record
 from leased.daemon import database, store
@@ -78,20 +76,3 @@ def test_history_is_bounded_by_age_and_by_length(tmp_path, monkeypatch):
         for keep_seconds, left in ((10_000, 5), (250, 3)):
             Store(opened).prune_history(keep_seconds)
             assert opened.read("SELECT count(*) FROM history") == [(left,)]
-
-
-def test_what_format_1_stored_still_opens(make_host):
-    """The files in tests/formats never change. Each new format adds its own."""
-    host = make_host(daemon=False)
-    host.state.mkdir()
-    with closing(sqlite3.connect(host.state / "leased.db")) as connection:
-        connection.executescript((TESTS / "formats" / "state-1.sql").read_text())
-    host.start_daemon("--config", TESTS / "formats" / "config-1.toml")
-    exported = json.loads((TESTS / "formats" / "sizes-1.json").read_text())["sizes"]
-    for user in ("stored", "imported"):
-        if user == "imported":
-            host.ctl("sizes", "forget", "*", "--user=0")
-            host.ctl("sizes", "import", TESTS / "formats" / "sizes-1.json", "--user=0")
-        found = json.loads(host.ctl("sizes", "export", "--user=0"))["sizes"]
-        assert [{key: size[key] for key in exported[0]} for size in found] == exported
-    assert json.loads(host.ctl("report", "--json", "--since=3000d"))["requests"] == 2

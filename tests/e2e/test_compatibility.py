@@ -1,0 +1,106 @@
+"""The files in tests/formats never change. A new format or release adds its own."""
+
+import dataclasses
+import inspect
+import json
+import os
+import re
+import sqlite3
+from contextlib import closing
+from urllib.request import ProxyHandler, build_opener
+
+import click
+import pytest
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+from harness import GIB, TESTS, free_port
+
+import leased.client
+from leased.client.cli.main import main as leasectl
+from leased.daemon.main import main as daemon
+from leased.daemon.tenants import boot_id
+from leased.processes import read_process
+from leased.rpc import leased_pb2
+
+FORMATS = TESTS / "formats"
+
+
+@pytest.fixture
+def stored(make_host):
+    """A host with format 1's database, and no daemon yet."""
+    host = make_host(daemon=False)
+    host.state.mkdir()
+    with closing(sqlite3.connect(host.state / "leased.db")) as connection:
+        connection.executescript((FORMATS / "state-1.sql").read_text())
+    return host
+
+
+def test_what_format_1_stored_still_opens(stored):
+    stored.start_daemon("--config", FORMATS / "config-1.toml")
+    exported = json.loads((FORMATS / "sizes-1.json").read_text())["sizes"]
+    for source in ("database", "export"):
+        if source == "export":
+            stored.ctl("sizes", "forget", "*", "--user=0")
+            stored.ctl("sizes", "import", FORMATS / "sizes-1.json", "--user=0")
+        found = json.loads(stored.ctl("sizes", "export", "--user=0"))["sizes"]
+        assert [{key: size[key] for key in exported[0]} for size in found] == exported
+    assert json.loads(stored.ctl("report", "--json", "--since=3000d"))["requests"] == 2
+
+
+def test_a_lease_of_format_1_survives_the_upgrade(stored):
+    row, process = json.loads((FORMATS / "tenant-1.json").read_text()), read_process(os.getpid())
+    row["identity"].update(boot=boot_id(), pid=process.pid, start_ticks=process.start_ticks)
+    with closing(sqlite3.connect(stored.state / "leased.db")) as database, database:
+        columns = [json.dumps(row["identity"]), json.dumps(row["memento"])]
+        database.execute("INSERT INTO tenants VALUES (1, ?, ?)", columns)
+    stored.start_daemon()
+    [holder] = stored.holders()
+    assert (holder["name"], holder["memory_bytes"]) == ("test_it.py::test_runs", 9 * GIB)
+
+
+def messages(prefix, types):
+    for message in types:
+        for field in message.field:
+            kind = field.type_name.removeprefix(".leased.v1.") or field.Type.Name(field.type)[5:]
+            label = "optional " * field.proto3_optional + "repeated " * (field.label == 3)
+            yield f"proto {prefix}{message.name}.{field.name} = {field.number}: {label}{kind}"
+        yield from messages(f"{prefix}{message.name}.", message.nested_type)
+
+
+def commands(name, command):
+    yield name
+    for parameter in command.params:
+        if isinstance(parameter, click.Option) and not parameter.hidden:
+            yield from (f"{name} {spelling}" for spelling in parameter.opts)
+    for word, inner in getattr(command, "commands", {}).items():
+        yield from commands(f"{name} {word}", inner)
+
+
+def interface(host):
+    schema = FileDescriptorProto.FromString(leased_pb2.DESCRIPTOR.serialized_pb)
+    yield from messages("", schema.message_type)
+    for method in schema.service[0].method:
+        yield f"rpc {method.name}({method.input_type[1:]}){' stream' * method.server_streaming}"
+    yield from commands("leased", daemon)
+    yield from commands("leasectl", leasectl)
+    yield from (f"python {name}" for name in leased.client.__all__)
+    yield from (f"python Lease.{field.name}" for field in dataclasses.fields(leased.client.Lease))
+    for parameter in inspect.signature(leased.client.lease).parameters.values():
+        yield f"python lease({parameter.name}={parameter.default!r}) {parameter.kind.name}"
+    options = host.pytest("--help").ends().output
+    yield from (
+        f"pytest {word}" for word in re.findall(r"^  (--leased-\w+|leased_\w+)", options, re.M)
+    )
+    markers = host.pytest("--markers").ends().output
+    yield from re.findall(r"^@pytest\.mark\.\w*gpu\b", markers, re.M)
+    address = f"127.0.0.1:{free_port()}"
+    host.start_daemon("--metrics", address)
+    with build_opener(ProxyHandler({})).open(f"http://{address}/metrics") as page:
+        metrics = re.findall(r"^# TYPE (leased_\w+ \w+)", page.read().decode(), re.M)
+    yield from (f"metric {metric}" for metric in metrics if "_created " not in metric)
+
+
+def test_all_that_a_release_offered_is_still_there(make_host):
+    offered = set(interface(make_host(daemon=False)))
+    released = [path.read_text().splitlines() for path in FORMATS.glob("interface-*.txt")]
+    assert released
+    assert {line for lines in released for line in lines} - offered == set()
