@@ -50,17 +50,8 @@ def _driver() -> list[Finding]:
     asker = threading.Thread(target=lambda: found.append(list(_ask_driver())), daemon=True)
     asker.start()
     asker.join(DRIVER_SECONDS)
-    return (
-        found[0]
-        if found
-        else [
-            Finding(
-                "FAIL",
-                "The driver does not answer.",
-                "Look in `dmesg` for Xid errors; a reboot may be needed.",
-            )
-        ]
-    )
+    remedy = "Look in `dmesg` for Xid errors; a reboot may be needed."
+    return found[0] if found else [Finding("FAIL", "The driver does not answer.", remedy)]
 
 
 def _ask_driver() -> Iterator[Finding]:

@@ -1,8 +1,7 @@
 """Who goes next.
 
-Waiters are served by priority, then age. The first that does not fit reserves its cards, and
-later ones pass it only if they will not delay it. A worker that offers a choice of tests gets
-the longest that fits now.
+Waiters are served by priority, then age, subject to `reservations.py`. A worker that offers a
+choice of tests gets the longest that fits now.
 """
 
 import math
@@ -10,9 +9,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from leased.core import accounting, deadlock, placement
-from leased.core.accounting import Room
 from leased.core.model import FRESH_SECONDS, NOISE_BYTES, Blocked, Card, Request, State, Tenant
-from leased.core.needs import STARTUP, Need, Option, Test
+from leased.core.needs import Need, Option, Test
+from leased.core.reservations import Reservations
 
 
 class Caution(Enum):
@@ -21,14 +20,6 @@ class Caution(Enum):
     FULL = auto()  # reservations, and a deadlock if outside memory were to stay
     ONLY_TENANTS = auto()  # a deadlock among tenants alone
     NONE = auto()
-
-
-@dataclass(slots=True)
-class Reservation:
-    starts_at: float  # infinite if a running lease's length is unknown
-    spare_bytes: int  # what others may hold on the card even then
-    exclusive: bool = False
-    for_residents: bool = False
 
 
 @dataclass(slots=True)
@@ -61,12 +52,12 @@ def ranked(state: State, request: Request, options: list[Option]) -> list[Option
 
 
 class Round:
-    """One pass over the queue, in order. Reservations last for the pass."""
+    """One pass over the queue, in order."""
 
     def __init__(self, state: State, now: float) -> None:
         self.state, self.now = state, now
         self.rooms = {uuid: accounting.room_on(state, card) for uuid, card in state.cards.items()}
-        self.reservations: dict[str, Reservation] = {}
+        self._reservations = Reservations(state, self.rooms, now)
         self._admissions: dict[tuple[object, ...], bool] = {}
 
     def recount(self, cards: list[Card]) -> None:
@@ -92,7 +83,7 @@ class Round:
             open_ = [card for card, found in zip(possible, obstacles, strict=True) if not found]
             while cards := placement.choose(tenant, need, possible, open_):
                 if self._admits(tenant, need.fixture_bytes, cards, caution):
-                    self._use_spare(tenant, Choice(test, need, cards))
+                    self._reservations.use_spare(tenant, test, need, cards)
                     return Choice(test, need, cards)
                 obstacles.insert(0, Blocked.ADMISSION)
                 open_.remove(cards[0])
@@ -102,7 +93,7 @@ class Round:
             return None
         request.blocked = reasons[0]
         if request.blocked in (Blocked.MEMORY, Blocked.SAMPLE, Blocked.TURN):
-            self._reserve(request)
+            self._reservations.reserve(request)
         return None
 
     def _most_bytes(self, tenant: Tenant) -> float:
@@ -160,94 +151,6 @@ class Round:
                 return Blocked.MEMORY
             if need.alone and not accounting.is_alone(tenant, room, self.now):
                 return Blocked.MEMORY
-        reserved = caution is Caution.FULL and card.uuid in self.reservations
-        if reserved and not self._may_pass(request, card, need, extra):
+        if caution is Caution.FULL and not self._reservations.lets_pass(request, card, need, extra):
             return Blocked.TURN
-        return None
-
-    def _may_pass(self, request: Request, card: Card, need: Need, extra: int) -> bool:
-        reservation = self.reservations[card.uuid]
-        if reservation.for_residents:  # those must run on to their end, and no new ones come
-            return request.tenant.has_residents()
-        if not self._ends_before(reservation, need) and (need.exclusive or reservation.exclusive):
-            return False
-        return self._in_the_way(request.tenant, card, need, extra) <= reservation.spare_bytes
-
-    def _ends_before(self, reservation: Reservation, need: Need) -> bool:
-        ends_at = math.inf if need.seconds is None else self.now + need.seconds
-        return ends_at <= reservation.starts_at < math.inf
-
-    def _in_the_way(self, tenant: Tenant, card: Card, need: Need, extra: int) -> int:
-        """What a lease that is granted now will still hold when the reservation's time comes."""
-        if not self._ends_before(self.reservations[card.uuid], need):
-            return extra
-        stays = accounting.context_bytes(tenant, card) + need.fixture_bytes
-        return max(stays - accounting.charged_bytes(tenant, card), 0)
-
-    def _use_spare(self, tenant: Tenant, choice: Choice) -> None:
-        for card in choice.cards:
-            if card.uuid in self.reservations:
-                wanted = accounting.wanted_bytes(self.state, tenant, card, choice.test, choice.need)
-                extra = wanted - accounting.charged_bytes(tenant, card)
-                self.reservations[card.uuid].spare_bytes -= self._in_the_way(
-                    tenant, card, choice.need, extra
-                )
-
-    def _reserve(self, request: Request) -> None:
-        tenant, (test, need) = request.tenant, request.options[0]
-        if len(self.reservations) == len(self.rooms) or (
-            test.name == STARTUP and need.source == "default"
-        ):
-            return
-        possible = placement.candidates(self.state, tenant, need)
-        outlooks = {
-            card: outlook
-            for card in possible
-            if not card.drained_by
-            and card.uuid not in self.reservations
-            and (outlook := self.outlook(tenant, card, test, need))
-        }
-        soonest = sorted(outlooks, key=lambda c: (outlooks[c].for_residents, outlooks[c].starts_at))
-        cards = placement.choose(tenant, need, possible, soonest)
-        if request.blocked is Blocked.MEMORY:
-            if any(outlooks[card].for_residents for card in cards):
-                request.blocked = Blocked.RESIDENTS
-            elif not cards and not any(card.uuid in self.reservations for card in possible):
-                request.blocked = Blocked.OUTSIDE
-        starts_at = max((outlooks[card].starts_at for card in cards), default=0)
-        for card in cards:
-            outlooks[card].starts_at = starts_at
-            self.reservations[card.uuid] = outlooks[card]
-
-    def outlook(self, tenant: Tenant, card: Card, test: Test, need: Need) -> Reservation | None:
-        """When the card will have room. None if that is up to nobody whom leased can hold back."""
-        room: Room = self.rooms[card.uuid]
-        wanted = accounting.wanted_bytes(self.state, tenant, card, test, need)
-        exclusive = accounting.is_exclusive(self.state, card, need, wanted)
-        spare = room.free_bytes - wanted + accounting.charged_bytes(tenant, card)
-        others = [holding for holding in card.holdings.values() if holding.tenant is not tenant]
-        running = sorted(
-            ((holding.lease, holding) for holding in others if holding.lease),
-            key=lambda pair: (pair[0].expected_end, pair[0].id),
-        )
-        starts_at = self.now
-        for lease, holding in running:
-            if spare >= 0 and not exclusive and not room.exclusive:
-                break
-            stays = accounting.context_bytes(holding.tenant, card) + lease.need.fixture_bytes
-            spare += max(holding.charged_bytes - stays - lease.watches[card.uuid].kept_bytes, 0)
-            starts_at = max(starts_at, lease.expected_end)
-        active = [h for h in others if h.charged_bytes and not h.tenant.is_dormant(self.now)]
-        if need.alone and active:
-            return Reservation(math.inf, 0, for_residents=True)
-        if need.alone and not accounting.is_alone(tenant, room, self.now):
-            return None
-        if spare >= 0 or card.unmetered:
-            return Reservation(starts_at, max(spare, 0), exclusive)
-        unnamed = card.unlisted_bytes if running or self.now < card.lingering_until else 0
-        if spare + unnamed >= 0:  # probably the running leases' own memory, counted twice
-            return Reservation(starts_at, 0, exclusive)
-        held = sum(holding.charged_bytes for holding in active)
-        if room.free_bytes + held + unnamed >= wanted - accounting.charged_bytes(tenant, card):
-            return Reservation(math.inf, 0, for_residents=True)
         return None

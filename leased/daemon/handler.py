@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 
 from leased import __version__
 from leased.core import events
+from leased.core.model import Tenant
 from leased.daemon import wire
 from leased.daemon.callers import Caller
 from leased.daemon.host import HEARTBEAT_SECONDS, Host, Send
@@ -75,31 +76,13 @@ class Handler:
             if kind == "hello":
                 send({"welcome": self._hello(caller, call.hello)})
             elif kind in ("plan", "acquire", "measure", "release"):
-                if reading := self._sizes_awaited(caller, call):
-                    return asyncio.ensure_future(self._handle_after(reading, caller, call, send))
-                self._lease(caller, call, kind, send)
+                return self._as_tenant(caller, call, send)
             else:
                 replies = getattr(self._operations, kind)(caller, getattr(call, kind))
                 return asyncio.ensure_future(_relay(replies, send))
         except Exception as error:
             send(_failure(error))
         return None
-
-    def _sizes_awaited(self, caller: Caller, call: pb.Call) -> asyncio.Task[None] | None:
-        """Only collection can go on before all of its project's sizes have been read."""
-        tenant = self._host.state.tenants.get(caller.tenant)
-        if not tenant or call.acquire.startup or (tenant.lease and tenant.lease.is_startup):
-            return None
-        return self._host.recall.reading.get(tenant.project)
-
-    async def _handle_after(
-        self, reading: asyncio.Task[None], caller: Caller, call: pb.Call, send: Send
-    ) -> None:
-        while not (await asyncio.wait([reading], timeout=HEARTBEAT_SECONDS))[0]:
-            if call.HasField("plan") or call.HasField("acquire"):
-                send({"waiting": {"message": "The daemon is reading the project's sizes."}})
-        if task := self.handle(caller, call, send):
-            await task
 
     def abandon(self, caller: Caller, send: Send) -> None:
         """A gRPC call to Acquire has ended, perhaps before its answer."""
@@ -140,41 +123,60 @@ class Handler:
         caller.tenant, self._by_tenant[tenant] = tenant, caller
         return {**welcome, "tenant": tenant, "order": host.state.tenants[tenant].order}
 
-    def _lease(self, caller: Caller, call: pb.Call, kind: str, send: Send) -> None:
+    def _as_tenant(self, caller: Caller, call: pb.Call, send: Send) -> asyncio.Task[None] | None:
         host = self._host
         if caller.tenant not in host.lines:
             raise Denied("only a tenant can do this: say hello first, and not as an observer")
-        tenant, line = host.state.tenants[caller.tenant], host.lines[caller.tenant]
-        event: events.Event
-        earlier: list[events.Event] = []
-        if kind == "plan":
-            event = wire.planned(tenant.id, call.plan)
-            wire.within(
-                "a plan's length", len(tenant.job.draft) + len(event.tests), MAX_PLANNED_TESTS
-            )
-            backlog = tenant.job.backlog
-            host.feed(event)
-            accepted = tenant.job.uploader is tenant or tenant.job.backlog is not backlog
-            return send({"done": {"count": int(accepted)}})
-        if kind == "acquire":
-            self._check_waiting(caller.uid)
-            event = wire.requested(tenant.id, call.acquire, host.state.cards)
-            previous = call.acquire.previous
-            if tenant.lease and tenant.lease.id == previous.lease and not tenant.lease.ended_at:
-                released = wire.released(tenant.id, previous, may_learn=not host.simulated)
-                released.answer = False
-                earlier.append(released)
-        elif kind == "measure":
-            event = events.Measuring(tenant.id, wire.activity(call.measure))
+        tenant = host.state.tenants[caller.tenant]
+        # Only collection can go on before all of its project's sizes have been read.
+        collects = call.acquire.startup or (tenant.lease and tenant.lease.is_startup)
+        if not collects and (reading := host.recall.reading.get(tenant.project)):
+            return asyncio.ensure_future(self._handle_after(reading, caller, call, send))
+        if call.HasField("plan"):
+            send({"done": {"count": int(self._plan(tenant, call.plan))}})
+        elif happened := self._events(tenant, call):
+            line = host.lines[tenant.id]
+            line.send, line.heard_at = send, time.monotonic()
+            host.feed(*happened)
         else:
-            lease = host.state.leases.get(call.release.lease)
+            send({"usage": wire.usage_reply(events.Usage())})
+        return None
+
+    async def _handle_after(
+        self, reading: asyncio.Task[None], caller: Caller, call: pb.Call, send: Send
+    ) -> None:
+        while not (await asyncio.wait([reading], timeout=HEARTBEAT_SECONDS))[0]:
+            if call.HasField("plan") or call.HasField("acquire"):
+                send({"waiting": {"message": "The daemon is reading the project's sizes."}})
+        if task := self.handle(caller, call, send):
+            await task
+
+    def _plan(self, tenant: Tenant, call: pb.PlanCall) -> bool:
+        """False if another tenant of the job has sent it."""
+        job, planned = tenant.job, wire.planned(tenant.id, call)
+        wire.within("a plan's length", len(job.draft) + len(planned.tests), MAX_PLANNED_TESTS)
+        before = job.backlog
+        self._host.feed(planned)
+        return job.uploader is tenant or job.backlog is not before
+
+    def _events(self, tenant: Tenant, call: pb.Call) -> list[events.Event]:
+        """Empty for the release of a lease that has ended, whose answer went missing."""
+        state, may_learn = self._host.state, not self._host.simulated
+        if call.HasField("measure"):
+            return [events.Measuring(tenant.id, wire.activity(call.measure))]
+        if call.HasField("release"):
+            lease = state.leases.get(call.release.lease)
             if lease and lease.tenant is not tenant:
                 raise Denied(f"lease {lease.id} belongs to another tenant")
-            event = wire.released(tenant.id, call.release, may_learn=not host.simulated)
-            if call.release.lease and not lease:  # it has ended, and the answer went missing
-                return send({"usage": wire.usage_reply(events.Usage())})
-        line.send, line.heard_at = send, time.monotonic()
-        host.feed(*earlier, event)
+            released = wire.released(tenant.id, call.release, may_learn)
+            return [released] if lease or not call.release.lease else []
+        self._check_waiting(tenant.project.uid)
+        requested, held = wire.requested(tenant.id, call.acquire, state.cards), tenant.lease
+        if not (held and held.id == call.acquire.previous.lease and not held.ended_at):
+            return [requested]
+        released = wire.released(tenant.id, call.acquire.previous, may_learn)
+        released.answer = False
+        return [released, requested]
 
     def _check_waiting(self, uid: int) -> None:
         requests = self._host.state.requests.values()
