@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import resource
 import signal
 import time
@@ -67,12 +68,13 @@ async def serve(options: Options) -> None:
             loop.call_soon_threadsafe(host.sampled, sample)
 
     sampler.watch([card.uuid for card in cards], deliver)
+    # Open to all from the first moment: a waiter that came back before a chmod would be refused.
+    umask = os.umask(0o111)
     grpc_server = await serve_grpc(handler, grpc_socket(options.socket))
-    grpc_socket(options.socket).chmod(0o666)
     server = await loop.create_unix_server(
         lambda: PlainConnection(handler), options.socket, backlog=1024
     )
-    options.socket.chmod(0o666)
+    os.umask(umask)
 
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
