@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from leased.client.meter import Meter
 from leased.client.ports import free_port
 from leased.client.tenant import Tenant, Waiter, refusal_error
 from leased.client.unmocked import monotonic
-from leased.errors import BadInput, Unreachable
+from leased.errors import BadInput, LeasedError, Unreachable
 from leased.text import wire_name
 from leased.units import parse_duration
 
@@ -24,6 +25,8 @@ PRIORITIES = {"low": -1, "normal": 0, "high": 1}
 
 # A process has one lease at a time: a nested block shares it, and another thread waits for it.
 _turn = threading.RLock()
+_open_blocks: list[object] = []
+_enclosing_block = ContextVar[object]("enclosing_block", default=None)
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,32 @@ def lease(
     Raises `LeasedError` if there is no GPU or daemon, or the request is refused.
     """
     caller = sys._getframe(2)
-    name = name or f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+    name = str(name or f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}")
     with (
-        _turn,
+        _taking_turn(),
         holding(name, demand_of(memory, count, exclusive), parse_duration(timeout)) as block,
     ):
         yield block.lease
+    if block.overrun:
+        Waiter().tell(f"{wire_name(name)} {block.overrun}")
+
+
+@contextlib.contextmanager
+def _taking_turn() -> Iterator[None]:
+    """Another task in the holder's thread can neither share the lease nor wait for it."""
+    with _turn:
+        enclosing, block = _enclosing_block.get(), object()
+        if _open_blocks and enclosing not in _open_blocks:
+            raise LeasedError(
+                "another task in this thread holds the process's lease: take one around both"
+            )
+        _open_blocks.append(block)
+        _enclosing_block.set(block)
+        try:
+            yield
+        finally:
+            _open_blocks.remove(block)
+            _enclosing_block.set(enclosing)
 
 
 @dataclass

@@ -71,15 +71,19 @@ class Cards:
         started = self._driver.devices()
         if started is not None:
             return started
+        return self._named(os.environ[VISIBLE]) if self._is_chosen() else None
+
+    def _is_chosen(self) -> bool:
+        """Whether the variable is the program's own, and so not ours to write."""
         text = os.environ.get(VISIBLE, self._written)
-        chosen = text is not None and self._written is not None and text != self._written
-        return self._named(text or "") if chosen or _names_mig() else None
+        return _names_mig() or (self._written is not None and text != self._written)
 
     def show(self, order: list[str]) -> None:
         """Make `order` this process's and its children's. A test may have cleared the variables."""
         self._environment.set_default(ORDER, "PCI_BUS_ID")
-        if self.pinned() is not None and VISIBLE in os.environ:
+        if self._is_chosen():
             return
+        order = self._driver.devices() or order
         self._written = ",".join(
             str(self.local.index(uuid)) for uuid in order if uuid in self.local
         )
