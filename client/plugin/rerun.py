@@ -84,11 +84,23 @@ class AsFound:
             for name in (item.nodeid, getattr(item, "id", None)):
                 failed.pop(name, None)
         del item.user_properties[self._properties :]
-        if getattr(item, "cls", None):  # a new instance, as for any other test
+        if owner := getattr(item, "cls", None):  # a new instance, as for any other test
             vars(item).pop("_instance", None)
             vars(item)["_obj"] = None
+            _allow_another_instance(getattr(owner, getattr(item, "originalname", ""), None))
         if self._doctest:
             self._doctest.globs = dict(self._doctest_names)
+
+
+def _allow_another_instance(method: Any) -> None:
+    """Hypothesis fails a method that it sees on two instances, unless told to expect that."""
+    settings = getattr(method, "_hypothesis_internal_use_settings", None)
+    checks = getattr(sys.modules.get("hypothesis"), "HealthCheck", None)
+    if settings and (check := getattr(checks, "differing_executors", None)):
+        suppressed = {check, *settings.suppress_health_check}
+        vars(method)["_hypothesis_internal_use_settings"] = type(settings)(
+            settings, suppress_health_check=suppressed
+        )
 
 
 def kind_of(report: pytest.TestReport) -> str:

@@ -112,14 +112,15 @@ class Runner:
 
     def _end(self, nextitem: pytest.Item | None) -> Message | None:
         """Returns the run's usage, if there was a run."""
-        if self.run is None or self.tenant.is_forked:
+        trial = self._trial
+        if trial is None or trial.run is None or self.tenant.is_forked:
             return None
         # A worker may have to wait for its next test, and must not do so under a lease.
         follows = nextitem is not None and not hasattr(self._config, "workerinput")
         try:
-            return self.run.finish(self._config.getoption("usepdb", False), follows)
+            return trial.run.finish(trial.misleads(), follows)
         except LeasedError as error:
-            _stop_if_unguarded(self.run.item, error)
+            _stop_if_unguarded(trial.item, error)
             return None
 
     def send_release(self) -> None:

@@ -87,6 +87,14 @@ class Trial:
                 ("leased: an earlier run lacked memory", self._discarded_failure)
             )
 
+    def misleads(self) -> bool:
+        """Whether the latest run says nothing of the test's size."""
+        config = self.item.config
+        if config.getoption("usepdb", False) or config.getoption("setuponly", False):
+            return True
+        # It may have tripped over what the first run left, before it took any memory.
+        return len(self._runs) > 1 and self._runs[-1].outcome != "passed"
+
     def discard_run(self) -> None:
         """What is reported from here on is heard again."""
         self.run = None

@@ -145,19 +145,22 @@ def conclude(state: State, reading: Reading, now: float) -> list[Action]:
 
 def _learn(reading: Reading, used: Usage) -> Record | None:
     lease, project = reading.lease, reading.lease.tenant.project
-    if used.peak_bytes is None or reading.outcome == "unused":
+    estimated = lease.need.source in ("learned", "sibling")
+    outgrown = reading.outcome == "retried" and estimated and not lease.exclusive
+    if (used.peak_bytes is None and not outgrown) or reading.outcome == "unused":
         return None
+    peak_bytes = used.peak_bytes or 0
     whole = reading.outcome == "passed" and (not lease.adopted or used.allocator_only)
     run = Record(
-        (used.peak_bytes,),
+        (peak_bytes,),
         (used.count,),
         reading.asked_at - lease.granted_at if whole else None,
         reading.activity.fixture_bytes,
         used.allocator_only,
     )
     if not lease.is_startup:
-        project.largest_bytes = max(project.largest_bytes or 0, used.peak_bytes)
-    return project.learn(lease.name, run)
+        project.largest_bytes = max(project.largest_bytes or 0, peak_bytes)
+    return project.distrust(lease.name, run) if outgrown else project.learn(lease.name, run)
 
 
 def _settle(state: State, lease: Lease, now: float) -> None:

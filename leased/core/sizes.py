@@ -57,17 +57,20 @@ class _Family:
     peak_bytes: int = 0
     count: int = 0
     fixture_bytes: int = 0
-    allocator_only: bool = True
+    unguessable: set[str] = field(default_factory=set)  # those whose use the cap may not contain
 
-    def add(self, record: Record) -> None:
+    def add(self, name: str, record: Record) -> None:
         self.peak_bytes = max(self.peak_bytes, *record.peak_bytes)
         self.count = max(self.count, record.need.count)
         self.fixture_bytes = max(self.fixture_bytes, record.fixture_bytes)
-        self.allocator_only &= record.allocator_only
+        if record.allocator_only:
+            self.unguessable.discard(name)
+        else:
+            self.unguessable.add(name)
 
     def guess(self) -> Record:
         runs = (self.peak_bytes,), (self.count,)
-        return Record(*runs, None, self.fixture_bytes, self.allocator_only)
+        return Record(*runs, None, self.fixture_bytes, not self.unguessable)
 
 
 @dataclass(slots=True, eq=False)
@@ -103,10 +106,21 @@ class Project:
         self.version += 1
         return record
 
+    def distrust(self, name: str, run: Record) -> Record:
+        """The test ran out under a size that leased chose, so it gets the default again.
+
+        Its second run usually settles the size at once. But some tests cannot run twice in one
+        process, and they must not meet the same cap in every job.
+        """
+        if known := self.records.get(name):
+            self.records[name] = replace(known, seconds=None)
+        counts = (max(*run.counts, 1),)
+        return self.learn(name, replace(run, counts=counts, seconds=None, allocator_only=False))
+
     def _keep(self, name: str, record: Record) -> None:
         self.records[name] = record
         if function := _function(name):
-            self._families[function].add(record)
+            self._families[function].add(name, record)
 
     def need(self, name: str, demand: Demand, default: Demand, cards: int, capped: bool) -> Need:
         """Complete `demand` for a tenant that may use so many `cards`."""

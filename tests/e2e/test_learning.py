@@ -440,3 +440,9 @@ def test_every_page_of_a_large_import_reaches_running_and_later_jobs(host):
         assert source(later) == "learned"
         host.ctl("sizes", "forget", "t19999")
         assert source(later) == "default"
+
+
+def test_runs_that_only_set_up_teach_nothing(host):
+    host.write(test_it="def test_it(): use(18)")
+    host.pytest("--setup-only").ends()
+    assert host.sizes() == {}

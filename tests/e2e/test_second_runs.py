@@ -124,3 +124,62 @@ def test_a_second_run_that_fails_shows_why_there_was_a_first(host):
     output = host.pytest().has(failed=1).output
     assert "KeyError" in output
     assert "OutOfMemoryError" in output.partition("an earlier run lacked memory")[2]
+
+
+ONLY_ONCE = """
+    started = []
+
+    @pytest.mark.parametrize("gib", [1, 3])
+    def test_it(gib):
+        assert gib not in started, "as a process group that a failure left open"
+        started.append(gib)
+        tensor(gib * int(os.environ["SCALE"]))
+"""
+
+
+def test_a_test_that_cannot_run_twice_passes_in_the_next_job(host):
+    host.write(test_it=ONLY_ONCE)
+    host.pytest(env={"SCALE": 1}).has(passed=1, failed=1)  # at its sibling's size
+    host.kill_daemon()
+    host.start_daemon()
+    host.pytest(env={"SCALE": 1}).has(passed=2)
+    host.pytest(env={"SCALE": 2}).has(failed=2)  # at their own
+    host.pytest(env={"SCALE": 2}).has(passed=2)
+    assert [max(size["peak_bytes"]) >> 30 for size in host.sizes().values()] == [2, 6]
+
+
+def test_parameters_share_a_card_again_once_one_that_outgrew_them_has_passed(host):
+    host.write(
+        test_it="""
+        @pytest.mark.parametrize("gib", [1, 3, 2])
+        def test_it(gib, gpu_lease):
+            tensor(gib)
+            say("leased", gpu_lease.memory_bytes >> 30)
+    """
+    )
+    host.pytest().has(passed=3)
+    assert host.said("leased")[-1] == "3"
+
+
+def test_a_hypothesis_method_can_run_again(host):
+    host.write(
+        test_it=f"""
+        import unittest
+        from hypothesis import given, settings, strategies
+
+        few = settings(max_examples=2, deadline=None, derandomize=True, suppress_health_check=[])
+
+        class TestPlain:
+            {OUTGROWS}
+            @few
+            @given(strategies.booleans())
+            def test_it(self, flag): tensor(2)
+
+        class TestCase(unittest.TestCase):
+            {OUTGROWS}
+            @few
+            @given(strategies.booleans())
+            def test_it(self, flag): tensor(2)
+    """
+    )
+    assert "2 run again" in host.pytest().has(passed=2).output
