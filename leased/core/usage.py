@@ -109,7 +109,9 @@ def measure(state: State, lease: Lease, activity: Activity) -> Usage:
         seen = watch.peak_bytes
         if watch.peak_bytes and (activity.children or not activity.allocator):
             seen = max(seen, watch.spike_bytes)  # a child that came and went between two lists
-        seen -= holding.context_bytes + watch.kept_bytes
+        # One that was killed in its first lease never showed how much of its memory was context.
+        context = holding.context_bytes or tenant.project.context_bytes * tenant.gone
+        seen -= context + watch.kept_bytes
         if uuid not in lease.cards and seen <= TOLERANCE_BYTES:
             seen = 0
         elif activity.allocator and seen <= counted + TOLERANCE_BYTES:

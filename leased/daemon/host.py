@@ -101,7 +101,7 @@ class Host:
                 if usage.overrun:
                     log.warning("overrun: %s %s %s", _who(lease.tenant), lease.name, usage.overrun)
                 if (lease.cards or usage.overrun) and not lease.is_startup and outcome != "unused":
-                    self.store.put_finished(action, now)
+                    self.store.put_finished(action, now, measured=not self.simulated)
             case events.Learned(project, name, record):
                 self.store.put_learned(project, name, record)
             case events.Refuse(request, cause, message):

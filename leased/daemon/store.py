@@ -98,7 +98,7 @@ class Store:
             statements.append((f"DELETE FROM projects WHERE {scope}", within))
         return int(rows[0][0]) if rows and self.database.apply(statements) else None
 
-    def put_finished(self, finished: Finished, now: float) -> None:
+    def put_finished(self, finished: Finished, now: float, measured: bool) -> None:
         lease, usage = finished.lease, finished.usage
         self._put_history(
             lease.tenant,
@@ -109,7 +109,7 @@ class Store:
             cards=",".join(lease.cards),
             count=len(lease.cards),
             memory_bytes=lease.memory_bytes,
-            peak_bytes=usage.peak_bytes,
+            peak_bytes=usage.peak_bytes if measured else None,
             declared=lease.need.source == "declared" and not lease.exclusive,
             overrun=bool(usage.overrun),
             outcome=finished.outcome,

@@ -114,6 +114,11 @@ def test_simulated_cards_need_no_gpu_and_no_settings(make_host):
     assert "These cards are simulated" in host.ctl("status")
     host.release("both")
     assert "2 simulated cards" in job.has(passed=1).output
+    report = json.loads(host.ctl("report", "--json"))
+    assert ([card["used_share"] for card in report["cards"]], report["oversized"]) == (
+        [None] * 2,
+        [],
+    )
 
 
 def test_a_daemon_that_cannot_start_says_why_and_disturbs_nothing(host):
@@ -274,3 +279,18 @@ def test_the_example_in_another_language_takes_a_lease(host):
         .output
     )
     assert json.loads(output)["cards"][0]["holders"][0]["memory_bytes"] == 3 * GIB
+
+
+def test_a_starting_daemon_never_turns_another_user_away(make_host):
+    host = make_host(daemon=False)
+    host.socket.parent.mkdir()
+    daemon = host.start("leased", "--state-dir", host.state, umask=0o077)  # as in the unit
+    first_modes = {}
+    while len(first_modes) < 2:  # without a pause: a waiter may come back at any moment
+        assert daemon.popen.poll() is None, daemon.output
+        for door in (str(host.socket), f"{host.socket}.grpc"):
+            if os.path.exists(door):
+                first_modes.setdefault(door, os.stat(door).st_mode & 0o777)
+    assert set(first_modes.values()) == {0o666}
+    daemon.prints(" serves ")
+    assert (host.state / "leased.db").stat().st_mode & 0o077 == 0

@@ -347,3 +347,11 @@ def test_a_damaged_row_does_not_stop_leasing(host, damage):
     host.release("old")
     host.pytest().has(passed=1)
     assert "damaged" in host.status()["problems"][0]
+
+
+def test_a_killed_tests_context_is_no_overrun(host):
+    for name, holds in (("within", 9), ("beyond", 11)):
+        host.holding(name, "9GiB", holds=holds).kill_all()
+        until(lambda: not host.holders())
+    overruns = [line for line in host.daemon.output.splitlines() if "overrun" in line]
+    assert len(overruns) == 1 and "beyond" in overruns[0]
