@@ -74,10 +74,13 @@ def run(command: tuple[str, ...], **options: Any) -> None:
 
 class _ListsByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        bare = not args or args[0].startswith(("--project", "--user"))
-        return super().parse_args(
-            ctx, ["list", *args] if bare and not ctx.resilient_parsing else args
-        )
+        """Options may come before the command, as they do where there is none."""
+        count = 0
+        while args[count:] and args[count].startswith(("--project", "--user")):
+            count += 1 if "=" in args[count] else 2
+        if not ctx.resilient_parsing:
+            args = [*(args[count:] or ["list"]), *args[:count]]
+        return super().parse_args(ctx, args)
 
 
 @main.group(cls=_ListsByDefault)

@@ -82,7 +82,7 @@ def _card(card: Message, console: Console) -> Iterator[Text]:
         )
     rows = [_holder(holder) for holder in card["holders"]]
     rows += [
-        ["", "", _size(process["used_bytes"]), "", "", "", f"outside: {_process(process)}"]
+        ["", "", _size(process["used_bytes"]), "", "", "outside", _process(process)]
         for process in card["outside"]
         if card["names_processes"]
     ]
@@ -147,7 +147,10 @@ def _queue(waiting: list[Message], width: int) -> Iterator[Text]:
 
 
 def _job(name: str) -> str:
-    return name if len(name) <= JOB_WIDTH else f"...{name[3 - JOB_WIDTH :]}"
+    kept = (
+        JOB_WIDTH - 3
+    ) // 2  # the workflow is at one end, and what sets the job apart at the other
+    return name if len(name) <= JOB_WIDTH else f"{name[:kept]}...{name[-kept:]}"
 
 
 def _process(process: Message) -> str:

@@ -30,7 +30,7 @@ def waited(state: State, request: Request, now: float, verb: str = "has waited")
         return f"A worker {verb} {elapsed} for {request.blocked.value}."
     test, need = request.options[0]
     opening = f"{title(test.name)} {verb} {elapsed} for {wish(need)}"
-    return f"{opening}, behind {request.blocked.value}.\n{cards(state, request, now)}"
+    return f"{opening}. It needs {request.blocked.value}.\n{cards(state, request, now)}"
 
 
 def deadlocked(state: State, request: Request, now: float) -> str:

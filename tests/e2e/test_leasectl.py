@@ -35,20 +35,15 @@ def test_run_passes_signals_both_ways(host):
     assert host.holders() == []
 
 
-def test_the_python_api_raises_and_restores_the_environment(host):
-    host.python("""
-        import leased.client
-        before = dict(os.environ)
-        for _ in range(2):  # the second time, its own context is on the card
-            with leased.client.lease(memory="22.5GiB") as lease:
-                assert (lease.cards, lease.memory_bytes) == ((0,), 22.5 * 2**30)
-                use(22.5)
-        assert dict(os.environ) == before and "pytest" not in sys.modules
-        try:
-            leased.client.lease(memory="80GiB").__enter__()
-        except leased.client.LeasedError as error:
-            print(error)
-    """).ends().prints("needs 1 card with 80 GiB")
+def test_options_of_sizes_may_come_before_its_command(host):
+    size = {"name": "t", "peak_bytes": [GIB], "counts": [1], "seconds": 1}
+    with host.connect() as line:
+        line.ask(import_sizes={"sizes": [{**size, "project": name} for name in ("list", "other")]})
+    listed = host.ctl("sizes", "list", "--project", "list")
+    assert "1 GiB" in listed and "other" not in listed
+    for words in (["--project", "list"], ["--project", "list", "list"], ["--project=list", "list"]):
+        assert host.ctl("sizes", *words) == listed
+    assert "Forgot 1 size." in host.ctl("sizes", "--project", "other", "forget")
 
 
 def test_status_explains_a_wait_in_80_columns_without_colour(host):

@@ -1,10 +1,11 @@
 """Markers, options, and living with other plugins."""
 
+import re
 import signal
 import subprocess
 
 import pytest
-from harness import GIB, until
+from harness import GIB, REPOSITORY, until
 
 ONE_TEST = '@pytest.mark.gpu(memory="20GiB")\ndef test_big(): use(20)'
 
@@ -311,6 +312,8 @@ def test_precedence_is_marker_hook_rule_foreign_marker(make_host):
             def test_bionemo(): pass
             @pytest.mark.skipif(False, reason="4 GPUs required")
             def test_cupy(): pass
+            @pytest.mark.skipif(False, reason="test requires multiple CUDA GPUs")
+            def test_multiple(): pass
             @pytest.mark.skipif(False, reason="needs fewer than 3 GPUs")
             def test_no_count(): pass
             @pytest.mark.gpu_0
@@ -328,11 +331,11 @@ def test_precedence_is_marker_hook_rule_foreign_marker(make_host):
         """
         },
     )
-    host.pytest().has(passed=11)
+    host.pytest().has(passed=12)
     expected = {
         "marker": (1.0, 1), "hook": (2.0, 1), "rule": (3.0, 2), "dynamo": (4.5, 1),
         "dynamo_count": (4.5, 3), "vllm": (4.5, 4), "two": (4.5, 2), "bionemo": (4.5, 3),
-        "cupy": (4.5, 4), "no_count": (4.5, 1), "cpu": (0.0, 0),
+        "cupy": (4.5, 4), "multiple": (4.5, 2), "no_count": (4.5, 1), "cpu": (0.0, 0),
     }  # fmt: skip
     assert {name: host.said(f"test_{name}") for name in expected} == {
         name: [str(value)] for name, value in expected.items()
@@ -393,3 +396,18 @@ def test_a_run_inside_a_lease_shares_it(host):
     )
     host.pytest().has(passed=1)
     assert host.sizes()["test_outer.py::test_outer"]["peak_bytes"][0] >= 20 * GIB
+
+
+def test_the_manuals_hook_works_with_and_without_the_plugin(host):
+    manual = (REPOSITORY / "docs" / "suites.md").read_text()
+    host.write(
+        conftest=re.search(r"`conftest.py`:\n *```python\n(.*?)```", manual, re.S)[1],
+        test_it="def test_70b(): pass",
+    )
+    host.pytest(plugin=False).has(passed=1)
+    assert "2 cards with 40 GiB each" in host.pytest("-rs").has(skipped=1).output
+
+
+def test_naming_the_package_for_the_plugin_is_an_error(host):
+    host.write(test_it="def test_it(): pass")
+    assert "-p leased.client" in host.pytest("-p", "leased", plugin=False).ends(4).output

@@ -1,6 +1,7 @@
 """`leasectl report`, its page in Chromium, and the metrics in Prometheus."""
 
 import json
+import re
 import shutil
 import sqlite3
 import time
@@ -118,7 +119,9 @@ def fetch(url):
 def test_prometheus_scrapes_the_daemon_and_the_rules_fire(make_host):
     host = make_host("2x24GiB", daemon=False)
     daemon, web = (f"127.0.0.1:{free_port()}" for _ in range(2))
-    host.start_daemon("--metrics", daemon, "--config", REPOSITORY / "examples" / "config.toml")
+    example = (REPOSITORY / "examples" / "config.toml").read_text()
+    host.write(**{"config.toml": re.sub(r"(?m)^# (?=\w+ = )", "", example)})  # with every key
+    host.start_daemon("--metrics", daemon, "--config", "config.toml")
     host.holding("a secret name", "4GiB", holds=4)
     host.rig("lose", "1")
     rules = REPOSITORY / "examples" / "alerts.yml"
@@ -142,6 +145,6 @@ def test_prometheus_scrapes_the_daemon_and_the_rules_fire(make_host):
     assert "6 rules found" in host.start("promtool", "check", "rules", rules).ends().output
     host.start("sh", "-c", "promtool check metrics < metrics.txt").ends()
     exposed = (host.suite / "metrics.txt").read_text()
-    assert "secret" not in exposed
+    assert "secret" not in exposed and "_created" not in exposed
     words = rules.read_text().replace("{", " ").split()
     assert all(f"\n{word}" in exposed for word in words if word.startswith("leased_"))
