@@ -147,9 +147,8 @@ def _queue(waiting: list[Message], width: int) -> Iterator[Text]:
 
 
 def _job(name: str) -> str:
-    kept = (
-        JOB_WIDTH - 3
-    ) // 2  # the workflow is at one end, and what sets the job apart at the other
+    """The workflow is at one end, and what sets the job apart at the other."""
+    kept = (JOB_WIDTH - 3) // 2
     return name if len(name) <= JOB_WIDTH else f"{name[:kept]}...{name[-kept:]}"
 
 
