@@ -115,10 +115,8 @@ def test_simulated_cards_need_no_gpu_and_no_settings(make_host):
     host.release("both")
     assert "2 simulated cards" in job.has(passed=1).output
     report = json.loads(host.ctl("report", "--json"))
-    assert ([card["used_share"] for card in report["cards"]], report["oversized"]) == (
-        [None] * 2,
-        [],
-    )
+    assert [card["used_share"] for card in report["cards"]] == [None, None]
+    assert report["oversized"] == []
 
 
 def test_a_daemon_that_cannot_start_says_why_and_disturbs_nothing(host):

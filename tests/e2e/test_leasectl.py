@@ -81,6 +81,18 @@ def test_status_explains_a_wait_in_80_columns_without_colour(host):
     assert status["waiting"][0]["expected_seconds"] == pytest.approx(3000, abs=200)
 
 
+@pytest.mark.parametrize(
+    ("variables", "job"),
+    [
+        ({"CI_PROJECT_PATH": "team/lib", "CI_JOB_NAME": "gpu"}, "team/lib/gpu"),  # GitLab
+        ({"JOB_NAME": "lib/nightly"}, "lib/nightly"),  # Jenkins
+    ],
+)
+def test_the_job_is_named_as_its_ci_system_names_it(host, variables, job):
+    host.holding("lease", "1GiB", env=variables)
+    assert [holder["job"] for holder in host.holders()] == [job]
+
+
 def test_watch_is_live_on_a_terminal_and_obeys_no_color(host):
     ours, theirs = pty.openpty()
     command = f"exec leasectl status --watch >{os.ttyname(theirs)}"
@@ -158,6 +170,17 @@ def test_doctor_gives_a_remedy_for_each_finding(make_host):
         "MPS is running",
     ):
         assert text in found
+
+
+def test_doctor_notices_a_daemon_of_another_version(host):
+    newer = """
+        import leased
+        leased.__version__ = "99.0"
+        from leased.client.cli.main import main
+        main(["doctor"])
+    """
+    found = " ".join(host.python(newer).ends().output.split())
+    assert "this client 99.0" in found and "systemctl restart leased" in found
 
 
 def test_bash_completes_commands(host):
