@@ -16,10 +16,10 @@ check: .venv-check/ready .venv-proto/ready
 	.venv-check/bin/mypy
 	.venv-check/bin/lint-imports
 	fresh=$$(mktemp -d) && scripts/generate .venv-proto/bin/python $$fresh && \
-	  for file in $$fresh/*; do diff $$file leased/rpc || exit 1; done && rm -r $$fresh
+	  diff $$fresh/protocol.py leased && diff $$fresh/rpc/leased_pb2.py leased/rpc && rm -r $$fresh
 
 proto: .venv-proto/ready
-	scripts/generate .venv-proto/bin/python leased/rpc
+	scripts/generate .venv-proto/bin/python leased
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks $(ARGS)

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from leased.client import naming
-from leased.client.connection import Message
 from leased.client.demand import demand_of
 from leased.client.meter import Meter
 from leased.client.ports import free_port
 from leased.client.tenant import Tenant, Waiter, refusal_error
 from leased.client.unmocked import monotonic
 from leased.errors import BadInput, LeasedError, Unreachable
+from leased.protocol import AcquireCall, Demand, Grant, HelloCall, Refusal
+from leased.structs import changed
 from leased.text import wire_name
 from leased.units import parse_duration
 
@@ -40,9 +41,9 @@ class Lease:
     port: int  # a TCP port that no other lease has
 
 
-def describe(tenant: Tenant, grant: Message, waited_seconds: float, port: int) -> Lease:
-    numbers = tuple(tenant.card(uuid)["index"] for uuid in grant["cards"])
-    return Lease(numbers, tuple(grant["cards"]), grant["memory_bytes"], waited_seconds, port)
+def describe(tenant: Tenant, grant: Grant, waited_seconds: float, port: int) -> Lease:
+    numbers = tuple(tenant.card(uuid).index for uuid in grant.cards)
+    return Lease(numbers, tuple(grant.cards), grant.memory_bytes, waited_seconds, port)
 
 
 @contextlib.contextmanager
@@ -59,7 +60,7 @@ def lease(
     Without `memory`, the size is learned under `name`, which defaults to the calling line.
     Raises `LeasedError` if there is no GPU or daemon, or the request is refused.
     """
-    caller = sys._getframe(2)
+    caller = sys._getframe(2)  # noqa: SLF001
     name = str(name or f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}")
     with (
         _taking_turn(),
@@ -100,14 +101,14 @@ class _MeteredWaiter(Waiter):
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
 
-    def fields(self) -> Message:
-        return {"held": self._meter.held()}
+    def complete(self, call: AcquireCall) -> AcquireCall:
+        return changed(call, held=self._meter.held())
 
 
 @contextlib.contextmanager
 def holding(
     name: str,
-    demand: Message,
+    demand: Demand,
     timeout_seconds: float,
     *,
     project: str = "",
@@ -115,7 +116,7 @@ def holding(
     for_child: bool = False,
 ) -> Iterator[Block]:
     """Behind `lease` and `leasectl run`."""
-    if demand.get("count") == 0:
+    if demand.count == 0:
         raise BadInput("a lease needs at least one card: write a count of 1 or more")
     mode = os.environ.get("LEASED_MODE", "").strip().lower() or "auto"
     if mode not in MODES:
@@ -123,19 +124,16 @@ def holding(
     if mode == "off":
         yield Block(Lease((), (), 0, 0.0, free_port(0)))
         return
-    hello = {
-        "project": wire_name(project) or naming.project_name(Path.cwd()),
-        "job_name": naming.job_name(),
-        "priority": PRIORITIES[priority],
-    }
+    project = wire_name(project) or naming.project_name(Path.cwd())
+    hello = HelloCall(project=project, job_name=naming.job_name(), priority=PRIORITIES[priority])
     with contextlib.closing(Tenant(hello, require=mode == "require")) as tenant:
-        if shared := tenant.welcome.get("shared"):
+        if shared := tenant.welcome.shared:
             yield Block(describe(tenant, shared, 0.0, free_port(0)))
             return
         meter, began_at = Meter(tenant.cuda), monotonic()
-        call = {"name": wire_name(name), "demand": {"count": 1, **demand}}
-        kind, grant = tenant.acquire(call, timeout_seconds, _MeteredWaiter(meter))
-        if kind == "refusal":
+        call = AcquireCall(name=wire_name(name), demand=changed(demand, count=demand.count or 1))
+        grant = tenant.acquire(call, timeout_seconds, _MeteredWaiter(meter))
+        if isinstance(grant, Refusal):
             raise refusal_error(grant)
         port = free_port(tenant.enter(grant, only_leased=for_child))
         block = Block(describe(tenant, grant, monotonic() - began_at, port))
@@ -151,5 +149,7 @@ def holding(
                 meter.hand_back()
                 # The work is done, and a daemon that has gone holds nothing against it.
                 with contextlib.suppress(Unreachable):
-                    usage = tenant.release(grant, block.outcome, activity=meter.activity({}))
-                    block.overrun = usage["overrun"]
+                    activity = meter.activity({})
+                    block.overrun = tenant.release(
+                        grant, block.outcome, activity, meter.is_blind
+                    ).overrun

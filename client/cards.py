@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 
 from leased.client import cuda
 from leased.client.environment import Environment
@@ -68,22 +69,28 @@ class Cards:
 
     def pinned(self) -> list[str] | None:
         """The order, if CUDA or the suite has fixed it."""
-        started = self._driver.devices()
+        started = self._started()
         if started is not None:
             return started
         return self._named(os.environ[VISIBLE]) if self._is_chosen() else None
+
+    def _started(self) -> list[str] | None:
+        try:
+            return self._driver.devices()
+        except cuda.CudaError:  # CUDA has read the variable, and cannot say what it found
+            return self._named(os.environ[VISIBLE]) if VISIBLE in os.environ else self.local
 
     def _is_chosen(self) -> bool:
         """Whether the variable is the program's own, and so not ours to write."""
         text = os.environ.get(VISIBLE, self._written)
         return _names_mig() or (self._written is not None and text != self._written)
 
-    def show(self, order: list[str]) -> None:
+    def show(self, order: Sequence[str]) -> None:
         """Make `order` this process's and its children's. A test may have cleared the variables."""
         self._environment.set_default(ORDER, "PCI_BUS_ID")
         if self._is_chosen():
             return
-        order = self._driver.devices() or order
+        order = self._started() or order
         self._written = ",".join(
             str(self.local.index(uuid)) for uuid in order if uuid in self.local
         )

@@ -5,13 +5,17 @@ import json
 import os
 import socket
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+from leased import structs
 from leased.client.unmocked import getpid
 from leased.errors import BY_NAME, Denied, LeasedError, Unreachable
+from leased.protocol import FIELD_OF, REPLIES, Call, Error, Reply
 
-Message = dict[str, Any]
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+R = TypeVar("R")
+_encode = json.JSONEncoder(
+    separators=(",", ":"), default=vars
+).encode  # only the fields that are set
 
 
 class ConnectionLost(Exception):
@@ -34,15 +38,18 @@ class Connection:
             self.close()
             raise ConnectionLost(error.strerror) from None
 
-    def send(self, kind: str, body: Message) -> None:
+    def send(self, call: Call) -> None:
         try:
-            self._socket.sendall(_encode({kind: body}).encode() + b"\n", socket.MSG_NOSIGNAL)
+            self._socket.sendall(
+                _encode({FIELD_OF[type(call)]: call}).encode() + b"\n", socket.MSG_NOSIGNAL
+            )
         except BrokenPipeError:
             pass  # `receive` finds the daemon's last word, or the end
         except OSError as error:
             raise self._trouble(error) from None
 
-    def receive(self) -> tuple[str, Message]:
+    def receive(self) -> Reply | None:
+        """None for a kind that this version does not know."""
         while b"\n" not in self._buffer:
             try:
                 data = self._socket.recv(65536)
@@ -54,22 +61,23 @@ class Connection:
         line, _, self._buffer = self._buffer.partition(b"\n")
         try:
             kind, body = json.loads(line).popitem()
-        except (ValueError, AttributeError, KeyError):
+            reply: Reply | None = structs.read(REPLIES[kind], body) if kind in REPLIES else None
+        except (ValueError, AttributeError, KeyError, TypeError):
             raise Unreachable(
                 f"what answers at {self._path} is not leased: check LEASED_SOCKET"
             ) from None
-        if kind == "error":
-            raise BY_NAME.get(body["kind"], LeasedError)(body["message"])
-        return kind, body
+        if isinstance(reply, Error):
+            raise BY_NAME.get(reply.kind, LeasedError)(reply.message)
+        return reply
 
-    def ask(self, kind: str, body: Message, answer: str) -> Message:
-        self.send(kind, body)
+    def ask(self, call: Call, answer: type[R]) -> R:
+        self.send(call)
         return self.await_answer(answer)
 
-    def await_answer(self, answer: str) -> Message:
-        while (reply := self.receive())[0] != answer:
+    def await_answer(self, answer: type[R]) -> R:
+        while not isinstance(reply := self.receive(), answer):
             pass
-        return reply[1]
+        return reply
 
     def close(self) -> None:
         with contextlib.suppress(OSError):

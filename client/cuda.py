@@ -8,7 +8,11 @@ import os
 import sys
 
 _LIBRARY = "libcuda.so.1"
-_NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
+_NO_CARDS = _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
+
+
+class CudaError(Exception):
+    """The driver gave no answer, so what the process holds is unknown."""
 
 
 class Cuda:
@@ -24,14 +28,20 @@ class Cuda:
             except OSError:
                 return None
             count = ctypes.c_int()
-            if self._driver.cuDeviceGetCount(ctypes.byref(count)) != _NOT_INITIALIZED:
-                self._devices = [self._uuid(ordinal) for ordinal in range(count.value)]
+            code = self._call("cuDeviceGetCount", ctypes.byref(count), allowed=_NO_CARDS)
+            if code != _NOT_INITIALIZED:
+                self._devices = [
+                    self._uuid(ordinal) for ordinal in range(0 if code else count.value)
+                ]
         return self._devices
 
     def has_context(self, ordinal: int) -> bool:
         flags, active = ctypes.c_uint(), ctypes.c_int()
-        self._call("cuDevicePrimaryCtxGetState", ordinal, ctypes.byref(flags), ctypes.byref(active))
-        return bool(active.value)
+        state = ctypes.byref(flags), ctypes.byref(active)
+        forked = self._call(
+            "cuDevicePrimaryCtxGetState", ordinal, *state, allowed=(_NOT_INITIALIZED,)
+        )
+        return bool(active.value and not forked)
 
     def total_bytes(self, ordinal: int) -> int:
         total = ctypes.c_size_t()
@@ -44,8 +54,11 @@ class Cuda:
         text = raw.raw.hex()
         return f"GPU-{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
 
-    def _call(self, name: str, *arguments: object) -> None:
-        getattr(self._driver, name)(*arguments)
+    def _call(self, name: str, *arguments: object, allowed: tuple[int, ...] = ()) -> int:
+        code: int = getattr(self._driver, name)(*arguments)
+        if code and code not in allowed:
+            raise CudaError(f"{name} gave error {code}")
+        return code
 
 
 def _print_devices() -> None:
@@ -55,7 +68,10 @@ def _print_devices() -> None:
         return
     if error not in (0, _STUB_LIBRARY, _NO_DEVICE):
         sys.exit(f"CUDA does not start (error {error})")
-    print(*Cuda().devices() or [])
+    try:
+        print(*Cuda().devices() or [])
+    except CudaError as failure:
+        sys.exit(f"CUDA cannot list the cards ({failure})")
 
 
 if __name__ == "__main__":

@@ -1,30 +1,34 @@
-"""What users declare, as the Demand message."""
+"""What users declare, as the Demand message. Only the fields that they give are set."""
 
-from leased.client.connection import Message
 from leased.errors import BadInput
+from leased.protocol import Demand
+from leased.structs import changed
 from leased.terms import MAX_CARDS
-from leased.units import parse_size
+from leased.units import as_text, parse_size
 
 
-def demand_of(memory: object = None, count: object = None, exclusive: object = None) -> Message:
-    demand: Message = {}
+def demand_of(memory: object = None, count: object = None, exclusive: object = None) -> Demand:
+    fields: dict[str, object] = {}
     if memory is not None:
         size = parse_size(memory)
-        demand.update(
-            {"memory_fraction": size.fraction} if size.fraction else {"memory_bytes": size.bytes}
-        )
+        fields["memory_fraction" if size.fraction else "memory_bytes"] = size.fraction or size.bytes
     if count is not None:
-        if not str(count).strip().isdecimal() or len(str(count)) > 9 or int(str(count)) > MAX_CARDS:
+        text = as_text(count, "count")
+        if not text.isdecimal() or int(text) > MAX_CARDS:
             raise BadInput(
                 f"count={count!r} is not a number of cards: write 1, 2 and so on up to {MAX_CARDS}"
             )
-        demand["count"] = int(str(count))
+        fields["count"] = int(text)
     if exclusive is not None:
         if exclusive not in (True, False):
-            raise BadInput(f"exclusive={exclusive!r} is not True or False")
-        demand["exclusive"] = bool(exclusive)
-    return demand
+            raise BadInput(f"exclusive={as_text(exclusive, 'truth value')} is not True or False")
+        fields["exclusive"] = bool(exclusive)
+    return changed(Demand(), **fields)
 
 
-def has_size(demand: Message) -> bool:
-    return "memory_bytes" in demand or "memory_fraction" in demand or bool(demand.get("exclusive"))
+def has_size(demand: Demand) -> bool:
+    return demand.memory_bytes is not None or demand.memory_fraction is not None or demand.exclusive
+
+
+def says_anything(demand: Demand) -> bool:
+    return bool(vars(demand))

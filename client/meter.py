@@ -5,9 +5,9 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 
-from leased.client.connection import Message
-from leased.client.cuda import Cuda
-from leased.client.pytorch import Allocator, Counters
+from leased.client.compat.torch import Allocator, Counters
+from leased.client.cuda import Cuda, CudaError
+from leased.protocol import Activity, Held
 from leased.terms import TOLERANCE_BYTES
 from leased.units import MIB
 
@@ -25,32 +25,48 @@ class Meter:
         self._children_at_start: object = None
         self._collected_at_bytes = 0
         self._counts = False
+        self.is_blind = False  # the driver has failed to say what the process holds
+
+    def _devices(self) -> list[str] | None:
+        try:
+            return self._cuda.devices()
+        except CudaError:
+            self.is_blind = True
+            return []
+
+    def _has_context(self, ordinal: int, uuid: str) -> bool:
+        try:
+            return self._cuda.has_context(ordinal)
+        except CudaError:
+            self.is_blind = True
+            return uuid in self._start
 
     def now(self) -> dict[str, Counters]:
         """For each card on which the process has a context."""
         found: dict[str, Counters] = {}
         self._counts = started = self.allocator.is_started
-        for ordinal, uuid in enumerate(self._cuda.devices() or []):
-            if self._cuda.has_context(ordinal):
+        for ordinal, uuid in enumerate(self._devices() or []):
+            if self._has_context(ordinal, uuid):
                 counters = self.allocator.counters(ordinal) if started else None
                 self._counts &= counters is not None
                 found[uuid] = counters or Counters()
         return found
 
-    def held(self) -> list[Message]:
+    def held(self) -> list[Held]:
         return [_held(uuid, counters) for uuid, counters in self.now().items()]
 
     def begin(self) -> None:
+        self.is_blind = False
         self._start = self.now()
         self._children_at_start = _children()
         if self._counts:
-            for ordinal, uuid in enumerate(self._cuda.devices() or []):
+            for ordinal, uuid in enumerate(self._devices() or []):
                 if uuid in self._start:
                     self.allocator.reset_peak(ordinal)
 
     def cap(self, count: int, memory_bytes: int, fixtures: Bytes) -> None:
         """Let PyTorch have the lease on its cards, on top of what is there and is not the test's."""
-        devices = self._cuda.devices() or [""] * count
+        devices = self._devices() or [""] * count
         limits = []
         for ordinal, uuid in enumerate(devices):
             start = self._start.get(uuid, Counters())
@@ -64,16 +80,16 @@ class Meter:
     @property
     def is_idle(self) -> bool:
         """Nothing can have touched a GPU since `begin`."""
-        return self._cuda.devices() is None and not self.had_children()
+        return self._devices() is None and not self.had_children()
 
     def had_children(self) -> bool:
         children = _children()
         return children[0] or children != self._children_at_start
 
-    def activity(self, fixtures: Bytes) -> Message:
+    def activity(self, fixtures: Bytes, fixture_bytes: int = 0) -> Activity:
         """`fixtures` is what the test's own held when it began."""
         if self.is_idle:
-            return {"idle": True}
+            return Activity(idle=True)
         held = []
         for uuid, end in self.now().items():
             start = self._start.get(uuid, Counters())
@@ -81,8 +97,13 @@ class Meter:
             gain = max(gain, end.peak_allocated - start.allocated)
             moved = end.allocations != start.allocations or end.peak_allocated > start.allocated
             peak = gain * moved + fixtures.get(uuid, 0)
-            held.append({**_held(uuid, end), "peak_bytes": peak})
-        return {"held": held, "children": self.had_children(), "allocator": self._counts}
+            held.append(_held(uuid, end, peak))
+        return Activity(
+            held=held,
+            children=self.had_children(),
+            allocator=self._counts,
+            fixture_bytes=fixture_bytes,
+        )
 
     def allocated_peak(self, fixtures: Bytes) -> int:
         """As `torch.cuda.max_memory_allocated()` would say, if the test ran by itself."""
@@ -101,7 +122,7 @@ class Meter:
             return []
         return [
             ordinal
-            for ordinal, uuid in enumerate(self._cuda.devices() or [])
+            for ordinal, uuid in enumerate(self._devices() or [])
             if (counters := self.allocator.counters(ordinal))
             and counters.failures > self._start.get(uuid, Counters()).failures
         ]
@@ -121,13 +142,11 @@ class Meter:
             self.allocator.empty_cache()
 
 
-def _held(uuid: str, counters: Counters) -> Message:
-    return {
-        "card": uuid,
-        "context": True,
-        "allocator_bytes": counters.reserved,
-        "cache_bytes": counters.cache,
-    }
+def _held(uuid: str, counters: Counters, peak_bytes: int = 0) -> Held:
+    reserved, cache = counters.reserved, counters.cache
+    return Held(
+        card=uuid, context=True, allocator_bytes=reserved, cache_bytes=cache, peak_bytes=peak_bytes
+    )
 
 
 def _children() -> tuple[bool, object]:

@@ -3,17 +3,32 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from leased import protocol
 from leased.client import cards
-from leased.client.connection import Connection, ConnectionLost, Message
+from leased.client.connection import Connection, ConnectionLost
 from leased.client.cuda import Cuda
 from leased.client.discovery import LEAST_SILENCE_SECONDS, Daemon
 from leased.client.environment import Environment
 from leased.client.ports import free_port
 from leased.client.unmocked import getpid, monotonic
 from leased.errors import LeasedError, NoDriver, Refused, TooBig, Unreachable
+from leased.processes import leave_farewell
+from leased.protocol import (
+    AcquireCall,
+    Activity,
+    Call,
+    Card,
+    Grant,
+    HelloCall,
+    Refusal,
+    ReleaseCall,
+    Usage,
+    Welcome,
+)
+from leased.structs import changed
 
 FIRST_NOTICE_SECONDS = 5.0
 NOTICE_SECONDS = 60.0
@@ -30,9 +45,9 @@ class NoGpu(NoDriver):
 class Waiter:
     """What a request does while it waits. The plugin does more."""
 
-    def fields(self) -> Message:
-        """Sent afresh each time that the call is repeated."""
-        return {}
+    def complete(self, call: AcquireCall) -> AcquireCall:
+        """With what the process holds now. Asked afresh each time that the call is repeated."""
+        return call
 
     def shed(self, level: int) -> None:
         pass
@@ -47,7 +62,7 @@ class Waiter:
 
 class Tenant:
     def __init__(
-        self, hello: Message, local: list[str] | None = None, require: bool = False
+        self, hello: HelloCall, local: Sequence[str] | None = None, require: bool = False
     ) -> None:
         if sys.platform != "linux":
             raise NoGpu(f"leased manages GPUs on Linux only, and this is {sys.platform}")
@@ -65,16 +80,14 @@ class Tenant:
         self._lease_environment = Environment()
         self._connection: Connection | None = None
         self._sequence = 0
-        self._unsent_release: Message | None = None
-        self.local = self._local_cards() if local is None else local
+        self._unsent_release: ReleaseCall | None = None
+        self._may_hold = False  # as far as the daemon knows
+        self.local = self._local_cards() if local is None else list(local)
         parent = os.environ.get("LEASED_TENANT", "")
-        self._hello = {
-            **hello,
-            "key": os.urandom(16).hex(),
-            "parent": int(parent) if parent.isdecimal() and len(parent) < 19 else 0,
-        }
+        tenant = int(parent) if parent.isdecimal() and len(parent) < 19 else 0
+        self._hello = changed(hello, key=os.urandom(16).hex(), parent=tenant)
         self.cards: cards.Cards | None = None
-        self.welcome: Message = {}
+        self.welcome = Welcome()
         try:
             self._join()
         except BaseException:
@@ -97,30 +110,30 @@ class Tenant:
         return local
 
     def _join(self) -> None:
-        hello, self._hello = self._hello, {"observer": True}
+        hello, self._hello = self._hello, HelloCall(observer=True)
         self._patiently(lambda connection: None)
-        simulated = self.welcome["simulated"]
+        simulated = self.welcome.simulated
         if not (simulated or self.local):
             raise NoGpu("the daemon has GPUs, but this process can see none")
         if not (simulated and self.local):  # imaginary cards must not renumber real ones
-            known = self.local or [card["uuid"] for card in self.welcome["cards"]]
+            known = self.local or [card.uuid for card in self.welcome.cards]
             self.cards = cards.Cards(known, self.environment, self.cuda)
-            hello["cards"] = self.cards.allowed
+            hello = changed(hello, cards=self.cards.allowed)
         self._hello = hello
-        self.say_hello({})
-        if not self.welcome.get("shared"):
-            self._show(self.welcome["order"])
+        self.say_hello(hello.supervisor)
+        if not self.welcome.shared:
+            self._show(self.welcome.order)
 
-    def say_hello(self, changes: Message) -> None:
-        self._hello.update(changes)
-        self.welcome = self.ask("hello", self._hello, "welcome")
+    def say_hello(self, supervisor: bool) -> None:
+        self._hello = changed(self._hello, supervisor=supervisor)
+        self.welcome = self.ask(self._hello, Welcome)
 
     def name_heir(self) -> None:
         """In a forked child: keep the lease for this process if its parent is killed."""
         with contextlib.suppress(ConnectionLost, LeasedError):
             connection = Connection(self.daemon.socket, LEAST_SILENCE_SECONDS)
             with contextlib.closing(connection):
-                connection.ask("hello", {"key": self._hello["key"], "heir": True}, "welcome")
+                connection.ask(HelloCall(key=self._hello.key, heir=True), Welcome)
 
     def _patiently(self, exchange: Callable[[Connection], T]) -> T:
         lost_at = 0.0
@@ -130,7 +143,7 @@ class Tenant:
                 if self._connection is None:
                     self._connection = self.daemon.connect(lost_at or began_at)
                     self.connections += 1
-                    self.welcome = self._connection.ask("hello", self._hello, "welcome")
+                    self.welcome = self._connection.ask(self._hello, Welcome)
                     began_at = monotonic()
                 return exchange(self._connection)
             except ConnectionLost as lost:
@@ -139,8 +152,8 @@ class Tenant:
                     lost_at = monotonic()
                 self.daemon.pause_or_give_up(lost_at, lost)
 
-    def ask(self, kind: str, body: Message, answer: str) -> Message:
-        return self.converse(lambda connection: connection.ask(kind, body, answer))
+    def ask(self, call: Call, answer: type[T]) -> T:
+        return self.converse(lambda connection: connection.ask(call, answer))
 
     def converse(self, exchange: Callable[[Connection], T]) -> T:
         """`exchange` starts over if the daemon does."""
@@ -150,81 +163,100 @@ class Tenant:
             self._hang_up()
             raise
 
-    def acquire(self, call: Message, timeout_seconds: float, waiter: Waiter) -> tuple[str, Message]:
-        """Wait for a "grant" or a "refusal"."""
-        self._sequence += 1
-        began_at = monotonic()
-        call = {**call, "sequence": self._sequence, "timeout_seconds": max(timeout_seconds, 1e-3)}
-        if self._unsent_release:
-            call["previous"], self._unsent_release = self._unsent_release, None
+    def acquire(self, call: AcquireCall, timeout_seconds: float, waiter: Waiter) -> Grant | Refusal:
+        self._sequence, self._may_hold, began_at = self._sequence + 1, True, monotonic()
+        previous, self._unsent_release = self._unsent_release, None
+        call = changed(
+            call,
+            sequence=self._sequence,
+            timeout_seconds=max(timeout_seconds, 1e-3),
+            previous=previous,
+        )
         next_notice = began_at + FIRST_NOTICE_SECONDS
 
-        def wait(connection: Connection) -> tuple[str, Message]:
-            nonlocal next_notice
-            kind = "shed"
-            while kind not in ("grant", "refusal"):
-                if kind == "shed":
-                    call.update(waiter.fields(), waited_seconds=monotonic() - began_at)
-                    call["pinned_order"] = (self.cards and self.cards.pinned()) or []
-                    if connection is not self._connection:
-                        raise ConnectionLost("it restarted")
-                    connection.send("acquire", call)
-                kind, reply = connection.receive()
-                if kind == "shed":
-                    call["shed"] = reply["level"]
-                    waiter.shed(reply["level"])
-                elif kind == "waiting":
+        def send(connection: Connection) -> None:
+            whole, pinned = waiter.complete(call), self.cards and self.cards.pinned()
+            if connection is not self._connection:
+                raise ConnectionLost("it restarted")
+            connection.send(
+                changed(whole, waited_seconds=monotonic() - began_at, pinned_order=pinned or ())
+            )
+
+        def wait(connection: Connection) -> Grant | Refusal:
+            nonlocal call, next_notice
+            send(connection)
+            while not isinstance(reply := connection.receive(), Grant | Refusal):
+                if isinstance(reply, protocol.Shed):
+                    call = changed(call, shed=reply.level)
+                    waiter.shed(reply.level)
+                    send(connection)
+                elif isinstance(reply, protocol.Waiting):
                     waiter.still_waiting()
                     if monotonic() >= next_notice:
                         next_notice = monotonic() + NOTICE_SECONDS
-                        waiter.tell(reply["message"])
-            return kind, reply
+                        waiter.tell(reply.message)
+            if call.shed and isinstance(
+                reply, Refusal
+            ):  # a daemon of 0.1 may answer the repeat too
+                connection.ask(ReleaseCall(outcome="unused"), Usage)
+            self._may_hold = isinstance(reply, Grant)
+            return reply
 
         try:
             return self._patiently(wait)
         except BaseException:
             if self._connection:  # a grant may be on its way
                 with contextlib.suppress(ConnectionLost, LeasedError):
-                    self._connection.send("release", {"outcome": "unused"})
+                    self._connection.send(ReleaseCall(outcome="unused"))
             self._hang_up()
             raise
 
-    def enter(self, grant: Message, only_leased: bool = False) -> int:
+    def enter(self, grant: Grant, only_leased: bool = False) -> int:
         """Set up the environment for a lease. Returns a port of its own."""
-        self._show(grant["cards"] if only_leased else grant["order"])
-        port = grant["port"]
-        if len(grant["cards"]) > 1:
+        self._show(grant.cards if only_leased else grant.order)
+        port = grant.port
+        if len(grant.cards) > 1:
             port = free_port(port)
             self._lease_environment.set("MASTER_PORT", str(port))
-            for name, value in {"MASTER_ADDR": "127.0.0.1", **grant["environment"]}.items():
+            for name, value in {"MASTER_ADDR": "127.0.0.1", **grant.environment}.items():
                 self._lease_environment.set_default(name, value)
-        return int(port)
+        return port
 
-    def _show(self, order: list[str]) -> None:
+    def _show(self, order: Sequence[str]) -> None:
         if self.cards:
             self.cards.show(order)
-        self.environment.set("LEASED_TENANT", str(self.welcome["tenant"]))
+        self.environment.set("LEASED_TENANT", str(self.welcome.tenant))
         for name, value in NO_PREALLOCATION.items():
             self.environment.set_default(name, value)
 
-    def release(self, grant: Message, outcome: str, **fields: object) -> Message:
-        self.release_later(grant, outcome, **fields)
+    def release(
+        self, grant: Grant, outcome: str, activity: Activity, forget: bool = False
+    ) -> Usage:
+        self.release_later(grant, outcome, activity, forget)
         return self.send_release()
 
-    def release_later(self, grant: Message, outcome: str, **fields: object) -> None:
+    def release_later(
+        self, grant: Grant, outcome: str, activity: Activity | None, forget: bool = False
+    ) -> None:
         """With the next `acquire`. If none follows at once, call `send_release`."""
         self._lease_environment.restore()
-        self._unsent_release = {"lease": grant["lease"], "outcome": outcome, **fields}
+        self._unsent_release = ReleaseCall(
+            lease=grant.lease, outcome=outcome, activity=activity, forget=forget
+        )
 
-    def send_release(self) -> Message:
+    def send_release(self) -> Usage:
         call, self._unsent_release = self._unsent_release, None
-        return self.ask("release", call, "usage") if call else {}
+        if call is None:
+            return Usage()
+        usage, self._may_hold = self.ask(call, Usage), False
+        return usage
 
-    def card(self, uuid: str) -> Message:
-        cards: list[Message] = self.welcome["cards"]
-        return next(card for card in cards if card["uuid"] == uuid)
+    def card(self, uuid: str) -> Card:
+        return next(card for card in self.welcome.cards if card.uuid == uuid)
 
     def close(self) -> None:
+        if self._may_hold and not self.is_forked:  # or a new daemon would adopt the lease
+            leave_farewell(self._hello.key)
         self._hang_up()
         self._lease_environment.restore()
         self.environment.restore()
@@ -235,8 +267,8 @@ class Tenant:
         self._connection = None
 
 
-def refusal_error(refusal: Message) -> LeasedError:
+def refusal_error(refusal: Refusal) -> LeasedError:
     remedy = (
-        "\nRaise the time limit, or see `leasectl status`." if refusal["cause"] == "timeout" else ""
+        "\nRaise the time limit, or see `leasectl status`." if refusal.cause == "timeout" else ""
     )
-    return (TooBig if refusal["cause"] == "too_big" else Refused)(refusal["message"] + remedy)
+    return (TooBig if refusal.cause == "too_big" else Refused)(refusal.message + remedy)

@@ -1,6 +1,9 @@
 """What /proc says of a process. A pid and its start time name one process for good."""
 
+import contextlib
+import socket
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -30,3 +33,26 @@ def lineage(pid: int) -> Iterator[Process]:
     while pid > 0 and (process := read_process(pid)):
         yield process
         pid = process.parent
+
+
+def digest(key: str) -> str:
+    import hashlib  # slow to load, and a test process rarely needs it
+
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def leave_farewell(key: str) -> None:
+    """For a tenant that is done while no daemon listens, and whose process lives on.
+
+    A socket's name needs no folder, and is among the few things that any user can read of a process.
+    """
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as farewell:
+        farewell.bind(f"\0leased-left-{digest(key)}")
+        farewell.detach()
+
+
+def has_left_farewell(pid: int, key_digest: str) -> bool:
+    try:
+        return f"@leased-left-{key_digest}".encode() in Path(f"/proc/{pid}/net/unix").read_bytes()
+    except OSError:
+        return False

@@ -26,6 +26,7 @@ class Settings:
     headroom_bytes: int = 256 * MIB
     history_seconds: float = 30 * 86400
     multi_gpu_environment: dict[str, str] = field(default_factory=dict)
+    keep_sizes_seconds: float = 90 * 86400
 
 
 def load_settings(path: Path | None) -> Settings:
@@ -35,15 +36,23 @@ def load_settings(path: Path | None) -> Settings:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
-        if len(content) > MAX_CONFIG_BYTES:
-            raise BadInput(f"{path} is over 1 MiB, so it is not a config file")
-        table = tomllib.loads(content.decode("utf-8-sig"))
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_CONFIG_BYTES:
+        raise BadInput(f"{path} is over 1 MiB, so it is not a config file")
+    try:
+        table = tomllib.loads(content.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise BadInput(f'{path} is not TOML: {error}. Text needs quotes, as in "1GiB"') from None
+    except (RecursionError, ValueError) as error:
+        cause = (
+            "brackets nested too deeply"
+            if isinstance(error, RecursionError)
+            else "a number that is too long"
+        )
+        raise BadInput(f"{path} has {cause}") from None
     values = {}
     for key, value in table.items():
         known = key.strip().lower().replace("-", "_")
@@ -56,14 +65,15 @@ def load_settings(path: Path | None) -> Settings:
             raise BadInput(f"{path}: {known} is set twice")
         try:
             values[name] = parse(value)
-        except BadInput as error:
-            raise BadInput(f"{path}: {key}: {error}") from None
+        except (ValueError, RecursionError) as error:  # Python cannot even print some values
+            cause = str(error) if isinstance(error, BadInput) else "the value is far too large"
+            raise BadInput(f"{path}: {key}: {cause}") from None
     return Settings(**values)
 
 
 def parse_address(text: str) -> tuple[str, int]:
     host, colon, port = text.strip().rpartition(":")
-    if not (colon and host and port.isdecimal() and 0 < int(port) < 65536):
+    if not (colon and host and port.isdecimal() and len(port) < 6 and 0 < int(port) < 65536):
         raise BadInput(f"--metrics {text!r} is not an address: write it like 127.0.0.1:9835")
     return host.strip("[]"), int(port)
 
@@ -79,6 +89,12 @@ def _headroom(value: Any) -> int:
     if size.fraction:
         raise BadInput("write bytes and not a share, as in 256MiB")
     return size.bytes
+
+
+def _keep_sizes(value: Any) -> float:
+    if not (seconds := parse_duration(value)):
+        raise BadInput("0 would forget every size at once: to keep them, write 3650d")
+    return seconds
 
 
 def _environment(value: Any) -> dict[str, str]:
@@ -100,5 +116,6 @@ _KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "cards": ("cards", _cards),
     "headroom": ("headroom_bytes", _headroom),
     "history": ("history_seconds", parse_duration),
+    "keep_sizes": ("keep_sizes_seconds", _keep_sizes),
     "multi_gpu_environment": ("multi_gpu_environment", _environment),
 }

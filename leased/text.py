@@ -1,5 +1,8 @@
 """Words and names that are safe to show and to send."""
 
+import fnmatch
+import re
+
 from leased.terms import MAX_NAME_LENGTH
 
 
@@ -22,3 +25,9 @@ def wire_name(text: str) -> str:
     import hashlib  # rarely needed, and slow to load
 
     return f"{text[: MAX_NAME_LENGTH - 20]}...{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+
+def name_pattern(glob: str) -> re.Pattern[str]:
+    """Brackets are literal, as in node ids. A folder, file, class or test stands for all in it."""
+    glob = glob.replace("[", "[[]")
+    return re.compile("|".join(fnmatch.translate(glob + end) for end in ("", "/*", "::*", "[[]*")))

@@ -44,7 +44,7 @@ class Size(NamedTuple):
 
 def parse_size(value: object) -> Size:
     """Read `10GiB`, `0.6 gb`, `512Mi` or `50%`. Units are binary whatever their spelling."""
-    text = _clean(value, "size")
+    text = as_text(value, "size")
     match = _SIZE.fullmatch(text)
     if not match:
         raise BadInput(f"{value!r} is not a size: {_advice(text, 'GiB', '10GiB, 512MiB or 50%')}")
@@ -61,7 +61,7 @@ def parse_size(value: object) -> Size:
 
 def parse_duration(value: object) -> float:
     """Read `90s`, `10 min`, `1h30m` or `7d`, as seconds."""
-    text = _clean(value, "duration")
+    text = as_text(value, "duration")
     parts = _DURATION_PART.findall(text)
     if not parts or _DURATION_PART.sub("", text) or any(u not in _SECONDS_IN for _, u in parts):
         raise BadInput(f"{value!r} is not a duration: {_advice(text, 's', '90s, 10m, 1h or 7d')}")
@@ -71,7 +71,9 @@ def parse_duration(value: object) -> float:
     return seconds
 
 
-def _clean(value: object, kind: str) -> str:
+def as_text(value: object, kind: str) -> str:
+    if isinstance(value, int) and abs(value) > 10**_MAX_TEXT:  # Python may refuse to print it
+        raise BadInput(f"a number of over {_MAX_TEXT} digits is not a {kind}")
     text = " ".join(str(value).split()).lower()
     if len(text) > _MAX_TEXT:
         raise BadInput(f"{text[:20]!r}... is not a {kind}: it is over {_MAX_TEXT} characters long")

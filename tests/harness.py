@@ -176,9 +176,9 @@ class Host:
         self._processes.append(process)
         return process
 
-    def start_daemon(self, *options):
+    def start_daemon(self, *options, env=None):
         self.daemon = self.start(
-            "leased", "--state-dir", self.state, *self.daemon_options, *options
+            "leased", "--state-dir", self.state, *self.daemon_options, *options, env=env
         )
         self.daemon.prints(" serves ")
 
@@ -278,6 +278,9 @@ class Host:
         return json.loads(self.rig("show"))
 
     def refused(self):
+        """A real card keeps no count, so there the suites' own allocations tell."""
+        if not self._rig:
+            return len(self.said("refused"))
         return sum(card["refused"] for card in self.counters())
 
 

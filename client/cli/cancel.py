@@ -5,18 +5,18 @@ import os
 import signal
 import time
 
-from leased.client.connection import Message
 from leased.errors import Denied, LeasedError
 from leased.processes import Process, lineage, read_process
+from leased.protocol import Holder
 
 GRACE_SECONDS = 10.0
 
 
-def end_holder(holder: Message) -> str:
-    process = read_process(holder["pid"])
-    if process is None or process.start_ticks != holder["start_ticks"]:
+def end_holder(holder: Holder) -> str:
+    process = read_process(holder.pid)
+    if process is None or process.start_ticks != holder.start_ticks:
         raise Denied(
-            f"the holder of lease {holder['id']} cannot be seen from here: run this on the host"
+            f"the holder of lease {holder.id} cannot be seen from here: run this on the host"
         )
     family = [process, *_descendants(process)]
     for number in (signal.SIGTERM, signal.SIGKILL):
@@ -26,7 +26,7 @@ def end_holder(holder: Message) -> str:
                     os.kill(member.pid, number)
         except PermissionError:
             raise Denied(
-                f"you may not signal {holder['user']}'s pid {process.pid}: use sudo"
+                f"you may not signal {holder.user}'s pid {process.pid}: use sudo"
             ) from None
         deadline = time.monotonic() + GRACE_SECONDS
         while any(map(_lives, family)) and time.monotonic() < deadline:
@@ -35,7 +35,7 @@ def end_holder(holder: Message) -> str:
         raise LeasedError(
             f"pid {process.pid} survives SIGKILL, so it hangs in the driver: drain its card"
         )
-    return f"Ended pid {process.pid}, which held lease {holder['id']}."
+    return f"Ended pid {process.pid}, which held lease {holder.id}."
 
 
 def _descendants(ancestor: Process) -> list[Process]:

@@ -12,9 +12,9 @@ import pynvml
 from leased import __version__
 from leased.client.cli import output
 from leased.client.cli.remote import connect
-from leased.client.connection import Message
 from leased.errors import Denied, LeasedError
 from leased.processes import read_process
+from leased.protocol import Status, StatusCall, Welcome
 from leased.rpc import paths
 from leased.settings import HOST_CONFIG, load_settings
 from leased.text import plural
@@ -110,7 +110,7 @@ def _socket() -> Iterator[Finding]:
 def _daemon() -> Iterator[Finding]:
     try:
         with connect() as remote:
-            welcome, status = remote.welcome, remote.call("status")
+            welcome, status = remote.welcome, remote.call(StatusCall(), Status)
     except Denied as error:
         yield Finding(
             "FAIL",
@@ -122,34 +122,36 @@ def _daemon() -> Iterator[Finding]:
         if paths.configured_socket():
             yield Finding("FAIL", str(error), "Its log may say why: journalctl -u leased")
         return
-    if welcome["version"] == __version__:
-        yield Finding("ok", f"The daemon answers at both doors, and is version {__version__} too.")
+    if welcome.version == __version__:
+        yield Finding(
+            "ok", f"The daemon answers at both sockets, and is version {__version__} too."
+        )
     else:
-        text = f"The daemon is version {welcome['version']}, and this client {__version__}."
+        text = f"The daemon is version {welcome.version}, and this client {__version__}."
         yield Finding(
             "warn", text, "They work together. After an upgrade: sudo systemctl restart leased"
         )
     yield from _visibility(welcome, status)
-    for problem in status["problems"]:
+    for problem in status.problems:
         yield Finding("FAIL", problem, "See the daemon's log: journalctl -u leased")
-    for card in status["cards"]:
-        if card["state"] == "drained":
+    for card in status.cards:
+        if card.state == "drained":
             yield Finding(
                 "warn",
-                f"Card {card['index']} is {card['note']}.",
-                f"Run: sudo leasectl resume {card['index']}",
+                f"Card {card.index} is {card.note}.",
+                f"Run: sudo leasectl resume {card.index}",
             )
-        elif card["state"] == "unmetered":
+        elif card.state == "unmetered":
             yield Finding(
                 "warn",
-                f"Card {card['index']}: {card['note']}.",
+                f"Card {card.index}: {card.note}.",
                 "That is safe; expect no sharing there.",
             )
 
 
-def _visibility(welcome: Message, status: Message) -> Iterator[Finding]:
-    blind = [str(card["index"]) for card in status["cards"] if not card["names_processes"]]
-    if not welcome["sees_caller"]:
+def _visibility(welcome: Welcome, status: Status) -> Iterator[Finding]:
+    blind = [str(card.index) for card in status.cards if not card.names_processes]
+    if not welcome.sees_caller:
         remedy = (
             "Run it in the host's pid namespace (hostPID, --pid=host), with no hidepid on /proc."
         )

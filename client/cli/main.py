@@ -1,18 +1,18 @@
 """The commands and their options. Each imports its own work, so that the others start fast."""
 
-import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from leased import __version__
+from leased import __version__, protocol
 from leased.client.api import PRIORITIES
 from leased.errors import BadInput, LeasedError
 from leased.text import plural, printable, wire_name
 from leased.units import parse_duration
 
+R = TypeVar("R")
 _FILE = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _project = click.option("--project", default="", help="Only this project.")
@@ -37,11 +37,11 @@ def main() -> None:
     """See and manage this host's GPU leases."""
 
 
-def _call(field: str, start: bool = False, **arguments: Any) -> Any:
+def _call(call: protocol.Call, answer: type[R], start: bool = False) -> R:
     from leased.client.cli.remote import connect
 
     with connect(start) as remote:
-        return remote.call(field, **arguments)
+        return remote.call(call, answer)
 
 
 @main.command()
@@ -51,7 +51,7 @@ def status(as_json: bool, watch: bool) -> None:
     """Show who holds each card, and who waits for what."""
     from leased.client.cli.status import show
 
-    show(lambda: _call("status"), as_json, watch)
+    show(lambda: _call(protocol.StatusCall(), protocol.Status), as_json, watch)
 
 
 @main.command(context_settings={"allow_interspersed_args": False})
@@ -129,9 +129,11 @@ def forget(pattern: str | None, project: str, user: str) -> None:
         raise BadInput(
             "say what to forget: a pattern such as 'tests/test_big.py::*', --project, or '*'"
         )
-    names = {"pattern": (pattern or "*").strip(), "project": project.strip(), "user": user}
-    done = _call("forget", start=True, **{key: wire_name(text) for key, text in names.items()})
-    click.echo(f"Forgot {plural(done['count'], 'size')}.")
+    pattern, project, user = (wire_name(text.strip()) for text in (pattern or "*", project, user))
+    done = _call(
+        protocol.ForgetCall(pattern=pattern, project=project, user=user), protocol.Done, start=True
+    )
+    click.echo(f"Forgot {plural(done.count, 'size')}.")
 
 
 @main.command()
@@ -142,15 +144,12 @@ def report(since: str, as_json: bool, page: Path | None) -> None:
     """Show queue times, success rates and the use of each card."""
     from leased.client.cli import report, report_page
 
-    found = _call(
-        "report", start=True, since_seconds=max(parse_duration(since), 1e-3), timeline=bool(page)
-    )
+    call = protocol.ReportCall(since_seconds=max(parse_duration(since), 1e-3), timeline=bool(page))
+    found = _call(call, protocol.Report, start=True)
     if page:
         _write(page, report_page.render(found))
-    for card in found["cards"]:
-        del card["blocks"]
     if as_json:
-        click.echo(json.dumps(found, indent=2))
+        click.echo(report.as_json(found))
     elif not page:
         report.show(found)
 
@@ -159,7 +158,7 @@ def report(since: str, as_json: bool, page: Path | None) -> None:
 @click.argument("card")
 def drain(card: str) -> None:
     """Take CARD out of service. Running leases end in their own time."""
-    running = _call("drain", card=wire_name(card))["count"]
+    running = _call(protocol.DrainCall(card=wire_name(card)), protocol.Done).count
     click.echo(f"Card {printable(card.strip())} takes no new leases; {running} still running.")
 
 
@@ -167,7 +166,7 @@ def drain(card: str) -> None:
 @click.argument("card")
 def resume(card: str) -> None:
     """Put a drained CARD back in service."""
-    _call("drain", card=wire_name(card), resume=True)
+    _call(protocol.DrainCall(card=wire_name(card), resume=True), protocol.Done)
     click.echo(f"Card {printable(card.strip())} is in service.")
 
 
@@ -177,8 +176,10 @@ def cancel(number: int) -> None:
     """Refuse a waiting request, or end the process that holds a lease."""
     from leased.client.cli.cancel import end_holder
 
-    reply = _call("cancel", id=number)
-    click.echo(end_holder(reply) if "pid" in reply else f"Refused request {number}.")
+    reply = _call(protocol.CancelCall(id=number), object)
+    click.echo(
+        end_holder(reply) if isinstance(reply, protocol.Holder) else f"Refused request {number}."
+    )
 
 
 @main.command()

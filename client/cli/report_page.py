@@ -2,13 +2,13 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from html import escape
 from importlib.resources import files
 from string import Template
 
 from leased.client.cli.report import Section, period, sections
-from leased.client.connection import Message
+from leased.protocol import Report, ReportBlock, ReportCardUse
 from leased.text import plural
 from leased.units import format_duration, format_size
 
@@ -17,17 +17,17 @@ COLOURS = 8  # the classes job0 to job7 in the template; further jobs share one 
 TICKS = 5
 
 
-def render(report: Message) -> str:
-    jobs = Counter(b["job"] for card in report["cards"] for b in card["blocks"] if not b["merged"])
+def render(report: Report) -> str:
+    jobs = Counter(b.job for card in report.cards for b in card.blocks if not b.merged)
     classes = {job: f"job{rank}" for rank, (job, _) in enumerate(jobs.most_common(COLOURS))}
     keys = [*classes.items(), *([("other jobs", "other")] if len(jobs) > COLOURS else [])]
-    if any(block["merged"] for card in report["cards"] for block in card["blocks"]):
+    if any(block.merged for card in report.cards for block in card.blocks):
         keys.append(("many short leases", "merged"))
     template = Template(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
     return template.substitute(
         period=escape(period(report)),
         legend="".join(f'<li><i class="{kind}"></i>{escape(job)}</li>' for job, kind in keys),
-        timelines="\n".join(_timeline(report, card, classes) for card in report["cards"]),
+        timelines="\n".join(_timeline(report, card, classes) for card in report.cards),
         tables="\n".join(map(_table, sections(report))),
     )
 
@@ -47,21 +47,22 @@ def _table(section: Section) -> str:
     return f"<h2>{section.title}</h2><table>{head}{body}</table>"
 
 
-def _timeline(report: Message, card: Message, classes: dict[str, str]) -> str:
-    start, span = report["start"], max(report["end"] - report["start"], 1e-3)
-    unmetered = not card["capacity_bytes"]
-    blocks = [
-        {**block, "height": 1 if unmetered else block["memory_bytes"]} for block in card["blocks"]
-    ]
-    placed = list(_stacked(blocks))
-    top = max([card["capacity_bytes"], 1, *(floor + block["height"] for block, floor in placed)])
+def _timeline(report: Report, card: ReportCardUse, classes: dict[str, str]) -> str:
+    start, span = report.start, max(report.end - report.start, 1e-3)
+    unmetered = not card.capacity_bytes
+
+    def height(block: ReportBlock) -> int:
+        return 1 if unmetered else block.memory_bytes
+
+    placed = list(_stacked(card.blocks, height))
+    top = max([card.capacity_bytes, 1, *(floor + height(block) for block, floor in placed)])
 
     def y(size: float) -> float:
         return TOP + HEIGHT * (1 - size / top)
 
     shapes = []
     for share in () if unmetered else (0, 0.5, 1):
-        size = card["capacity_bytes"] * share
+        size = card.capacity_bytes * share
         shapes.append(f'<path d="M{LEFT} {y(size):.1f}h{WIDTH}"/>')
         shapes.append(
             f'<text x="{LEFT - 6}" y="{y(size) + 4:.1f}" text-anchor="end">{format_size(size) if size else 0}</text>'
@@ -73,44 +74,44 @@ def _timeline(report: Message, card: Message, classes: dict[str, str]) -> str:
             f'<text x="{LEFT + WIDTH * tick / TICKS}" y="{TOP + HEIGHT + 17}" text-anchor="{anchor}">{label}</text>'
         )
     for block, floor in placed:
-        kind = "merged" if block["merged"] else classes.get(block["job"], "other")
-        kind += " failed" * (block["outcome"] in ("failed", "died"))
-        width = WIDTH * block["seconds"] / span
+        kind = "merged" if block.merged else classes.get(block.job, "other")
+        kind += " failed" * (block.outcome in ("failed", "died"))
+        width = WIDTH * block.seconds / span
         shapes.append(
-            f'<rect class="{kind}{" wide" * (width > 4)}" x="{LEFT + WIDTH * (block["start"] - start) / span:.2f}" '
-            f'y="{y(floor + block["height"]):.2f}" width="{max(width, 0.5):.2f}" '
-            f'height="{max(HEIGHT * block["height"] / top, 1):.2f}" aria-label="{escape(_tip(block))}"/>'
+            f'<rect class="{kind}{" wide" * (width > 4)}" x="{LEFT + WIDTH * (block.start - start) / span:.2f}" '
+            f'y="{y(floor + height(block)):.2f}" width="{max(width, 0.5):.2f}" '
+            f'height="{max(HEIGHT * height(block) / top, 1):.2f}" aria-label="{escape(_tip(block))}"/>'
         )
     box = f"0 0 {LEFT + WIDTH + 2} {TOP + HEIGHT + BOTTOM}"
-    return f'<h2>Card {card["index"]}: {escape(card["name"])}</h2><svg viewBox="{box}">{"".join(shapes)}</svg>'
+    return f'<h2>Card {card.index}: {escape(card.name)}</h2><svg viewBox="{box}">{"".join(shapes)}</svg>'
 
 
-def _stacked(blocks: list[Message]) -> Iterator[tuple[Message, int]]:
+def _stacked(
+    blocks: Sequence[ReportBlock], height: Callable[[ReportBlock], int]
+) -> Iterator[tuple[ReportBlock, int]]:
     """Each block at the lowest place that is free. Merged columns lie under the rest."""
-    columns = [block for block in blocks if block["merged"]]
+    columns = [block for block in blocks if block.merged]
     yield from ((column, 0) for column in columns)
     standing: list[tuple[int, int, float]] = []  # floor, ceiling, end
-    for block in sorted((b for b in blocks if not b["merged"]), key=lambda b: b["start"]):
-        begin, end = block["start"], block["start"] + block["seconds"]
+    for block in sorted((b for b in blocks if not b.merged), key=lambda b: b.start):
+        begin, end = block.start, block.start + block.seconds
         standing = sorted(entry for entry in standing if entry[2] > begin + 1e-3)
-        under = (
-            c["height"] for c in columns if c["start"] < end and begin < c["start"] + c["seconds"]
-        )
+        under = (height(c) for c in columns if c.start < end and begin < c.start + c.seconds)
         floor = max(under, default=0)
         for low, high, _ in standing:
-            if floor + block["height"] > low:
+            if floor + height(block) > low:
                 floor = max(floor, high)
-        standing.append((floor, floor + block["height"], end))
+        standing.append((floor, floor + height(block), end))
         yield block, floor
 
 
-def _tip(block: Message) -> str:
-    if block["merged"]:
-        return f"{plural(block['merged'], 'short lease')}\n{format_size(block['memory_bytes'])} on average"
-    facts = f"{format_size(block['memory_bytes'])} for {format_duration(block['seconds'])}"
-    return (
-        f"{block['name']}\n{facts}, {block['outcome']}\n{block['job']}, {_clock(block['start'], 0)}"
-    )
+def _tip(block: ReportBlock) -> str:
+    if block.merged:
+        return (
+            f"{plural(block.merged, 'short lease')}\n{format_size(block.memory_bytes)} on average"
+        )
+    facts = f"{format_size(block.memory_bytes)} for {format_duration(block.seconds)}"
+    return f"{block.name}\n{facts}, {block.outcome}\n{block.job}, {_clock(block.start, 0)}"
 
 
 def _clock(moment: float, span: float) -> str:

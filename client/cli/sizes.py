@@ -2,15 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 
 from leased.client.cli import output
 from leased.client.cli.remote import connect
-from leased.client.connection import Message
 from leased.errors import BadInput
-from leased.rpc import leased_pb2 as pb
+from leased.protocol import Done, ImportCall, LearnedSize, SizesCall
+from leased.rpc.methods import from_protobuf, pb
+from leased.structs import to_json
 from leased.terms import MAX_MESSAGE_BYTES, MAX_NAME_LENGTH
 from leased.text import wire_name
 from leased.units import MIB, format_duration, format_size
@@ -21,32 +22,32 @@ SENT_AT_ONCE = 400
 _FIELDS = {field.name for field in pb.LearnedSize.DESCRIPTOR.fields}
 
 
-def fetch(project: str, user: str) -> list[Message]:
+def fetch(project: str, user: str) -> list[LearnedSize]:
     with connect(start=True) as remote:
-        pages = remote.replies("sizes", project=wire_name(project.strip()), user=wire_name(user))
-        return [size for page in pages for size in page["sizes"]]
+        pages = remote.replies(SizesCall(project=wire_name(project.strip()), user=wire_name(user)))
+        return [size for page in pages for size in page.sizes]
 
 
-def show(sizes: list[Message]) -> None:
+def show(sizes: list[LearnedSize]) -> None:
     if not sizes:
         return click.echo("No sizes have been learned.")
     projects: dict[str, list[list[str]]] = {}
-    for size in sorted(sizes, key=lambda size: -max(size["peak_bytes"])):
-        count, seconds = max(size["counts"]), size["seconds"]
-        projects.setdefault(size["project"], []).append([
-            format_size(max(size["peak_bytes"])) if count else "no GPU",
+    for size in sorted(sizes, key=lambda size: -max(size.peak_bytes)):
+        count, seconds = max(size.counts), size.seconds
+        projects.setdefault(size.project, []).append([
+            format_size(max(size.peak_bytes)) if count else "no GPU",
             str(count),
             "not passed" if seconds is None else format_duration(seconds),
-            size["name"],
+            size.name,
         ])  # fmt: skip
     for project, rows in sorted(projects.items()):
         lines = [output.line(project), *output.table(">PEAK,>CARDS,>TIME,NAME", rows, width=10**6)]
         click.echo("\n".join(line.plain for line in lines))
 
 
-def as_file(sizes: list[Message]) -> str:
+def as_file(sizes: list[LearnedSize]) -> str:
     """One size on each line, so that the file compares well under version control."""
-    entries = ",\n".join(map(json.dumps, sizes))
+    entries = ",\n".join(map(to_json, sizes))
     return f'{{"format": "{FORMAT}", "version": {VERSION}, "sizes": [\n{entries}\n]}}\n'
 
 
@@ -56,8 +57,8 @@ def store(file: Path, user: str) -> int:
         with connect(start=True) as remote:
             for start in range(0, len(sizes), SENT_AT_ONCE):
                 chunk = sizes[start : start + SENT_AT_ONCE]
-                remote.call("import_sizes", user=wire_name(user), sizes=chunk, more=True)
-            return int(remote.call("import_sizes", user=wire_name(user))["count"])
+                remote.call(ImportCall(user=wire_name(user), sizes=chunk, more=True), Done)
+            return remote.call(ImportCall(user=wire_name(user)), Done).count
     except BadInput as error:
         raise BadInput(f"{file}: {error}. Nothing was imported.") from None
 
@@ -77,28 +78,29 @@ def _read(file: Path) -> list[Any]:
     except BadInput:
         raise
     except (ValueError, RecursionError):
-        raise BadInput("it is not JSON text") from None
+        raise BadInput("it is not JSON text, or has a number or a nesting beyond reason") from None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise BadInput(
             f'it was not written by `leasectl sizes export`: it lacks "format": "{FORMAT}"'
         )
-    if str(content.get("version")) != str(VERSION):
-        raise BadInput(
-            f"its version is {content.get('version')!r}, and this leased reads {VERSION}: upgrade leased"
-        )
+    version = str(content.get("version")).strip().removesuffix(".0")[:20]
+    if version != str(VERSION):
+        newer = version.isdecimal() and int(version) > VERSION
+        remedy = "upgrade leased" if newer else f'write "version": {VERSION}'
+        raise BadInput(f"its version is {version}, and this leased reads {VERSION}: {remedy}")
     if not isinstance(content.get("sizes"), list):
         raise BadInput('"sizes" is not a list')
     return list(content["sizes"])
 
 
-def _entry(number: int, entry: object) -> pb.LearnedSize:
+def _entry(number: int, entry: object) -> LearnedSize:
     if not isinstance(entry, dict):
         raise BadInput(f"entry {number} is not an object")
     size = pb.LearnedSize()
     for name in _FIELDS & entry.keys():
         try:
             size.MergeFrom(pb.LearnedSize(**{name: entry[name]}))
-        except (TypeError, ValueError, OverflowError):
+        except (TypeError, ValueError, OverflowError, SystemError):
             raise BadInput(
                 f"entry {number}: {name} cannot be {str(json.dumps(entry[name]))[:40]}"
             ) from None
@@ -107,4 +109,4 @@ def _entry(number: int, entry: object) -> pb.LearnedSize:
             f"entry {number} is too long: a name has at most {MAX_NAME_LENGTH} characters, "
             "and a size a few runs"
         )
-    return size
+    return cast(LearnedSize, from_protobuf(size))

@@ -3,7 +3,7 @@
 import json
 import textwrap
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import Console
 from rich.live import Live
@@ -11,8 +11,9 @@ from rich.text import Text
 
 from leased.client.cli import output
 from leased.client.cli.output import line, table
-from leased.client.connection import Message
 from leased.errors import Unreachable
+from leased.protocol import Card, Holder, Process, Status, Waiter
+from leased.structs import to_json
 from leased.text import plural
 from leased.units import MIB, format_duration, format_size
 
@@ -29,7 +30,7 @@ PARTS = (
 )
 
 
-def show(fetch: Callable[[], Message], as_json: bool, watch: bool) -> None:
+def show(fetch: Callable[[], Status], as_json: bool, watch: bool) -> None:
     console = output.console()
 
     def frame() -> Text:
@@ -40,7 +41,7 @@ def show(fetch: Callable[[], Message], as_json: bool, watch: bool) -> None:
                 raise
             return line(json.dumps({"problems": [str(error)]}) if as_json else str(error), "red")
         if as_json:
-            return Text(json.dumps(status, indent=None if watch else 2))
+            return Text(to_json(status, indent=None if watch else 2))
         return Text("\n").join(render(status, console))
 
     if watch and console.is_terminal and not as_json:
@@ -55,43 +56,43 @@ def show(fetch: Callable[[], Message], as_json: bool, watch: bool) -> None:
         console.print(frame() if as_json else Text("\n") + frame(), soft_wrap=True)
 
 
-def render(status: Message, console: Console) -> Iterator[Text]:
-    for problem in status["problems"]:
+def render(status: Status, console: Console) -> Iterator[Text]:
+    for problem in status.problems:
         for part in textwrap.wrap(
             f"! {problem}", console.width, subsequent_indent="  ", break_long_words=False
         ):
             yield line(part, "bold red")
-    if status["simulated"]:
+    if status.simulated:
         yield line("These cards are simulated: nothing is measured or learned.", "yellow")
-    for card in status["cards"]:
+    for card in status.cards:
         yield from _card(card, console)
         yield Text()
-    yield from _queue(status["waiting"], console.width)
+    yield from _queue(status.waiting, console.width)
 
 
-def _card(card: Message, console: Console) -> Iterator[Text]:
-    size = f", {format_size(card['capacity_bytes'])}" if card["capacity_bytes"] else ""
-    yield line(f"card {card['index']}", "bold") + line(f"  {card['name']}{size}")
-    if card["note"]:
-        yield line(f"  {card['state'].upper()}: {card['note']}", "yellow")
-    if card["capacity_bytes"] and card["state"] != "lost":
+def _card(card: Card, console: Console) -> Iterator[Text]:
+    size = f", {format_size(card.capacity_bytes)}" if card.capacity_bytes else ""
+    yield line(f"card {card.index}", "bold") + line(f"  {card.name}{size}")
+    if card.note:
+        yield line(f"  {card.state.upper()}: {card.note}", "yellow")
+    if card.capacity_bytes and card.state != "lost":
         yield from _bar(card, min(BAR_WIDTH, console.width - 4), console.options.ascii_only)
-    if not card["names_processes"]:
+    if not card.names_processes:
         yield line(
             "  The driver names no processes, so leases in use also count as outside.", "dim"
         )
-    rows = [_holder(holder) for holder in card["holders"]]
+    rows = [_holder(holder) for holder in card.holders]
     rows += [
-        ["", "", _size(process["used_bytes"]), "", "", "outside", _process(process)]
-        for process in card["outside"]
-        if card["names_processes"]
+        ["", "", _size(process.used_bytes), "", "", "outside", _process(process)]
+        for process in card.outside
+        if card.names_processes
     ]
     if rows:
         yield from table(">ID,>SIZE,>USING,>FOR,USER,JOB,TEST", rows, console.width)
 
 
-def _bar(card: Message, width: int, ascii_only: bool) -> Iterator[Text]:
-    sizes = [card[f"{name}_bytes"] for name, _, _ in PARTS]
+def _bar(card: Card, width: int, ascii_only: bool) -> Iterator[Text]:
+    sizes = [getattr(card, f"{name}_bytes") for name, _, _ in PARTS]
     bar, legend = Text("  "), Text()
     drawn = so_far = 0
     for size, (name, characters, style) in zip(sizes, PARTS, strict=True):
@@ -105,44 +106,44 @@ def _bar(card: Message, width: int, ascii_only: bool) -> Iterator[Text]:
     yield from (bar, legend)
 
 
-def _holder(holder: Message) -> list[str]:
-    processes = ", ".join(map(_process, holder["processes"])) or f"pid {holder['pid']}"
+def _holder(holder: Holder) -> list[str]:
+    processes = ", ".join(map(_process, holder.processes)) or f"pid {holder.pid}"
     what = {
-        "resident": f"between tests: pid {holder['pid']}",
+        "resident": f"between tests: pid {holder.pid}",
         "survivor": f"left behind: {processes}",
-        "ending": f"{holder['name']} (ending)",
-    }.get(holder["state"], holder["name"] + (" (OVER ITS LEASE)" if holder["overrun"] else ""))
-    size = "card" if holder["exclusive"] else format_size(holder["memory_bytes"])
+        "ending": f"{holder.name} (ending)",
+    }.get(holder.state, holder.name + (" (OVER ITS LEASE)" if holder.overrun else ""))
+    size = "card" if holder.exclusive else format_size(holder.memory_bytes)
     return [
-        str(holder["id"] or ""),
-        size if holder["id"] else "",
-        _size(holder["used_bytes"]),
-        format_duration(holder["held_seconds"]),
-        holder["user"],
-        _job(holder["job"]),
+        str(holder.id or ""),
+        size if holder.id else "",
+        _size(holder.used_bytes),
+        format_duration(holder.held_seconds),
+        holder.user,
+        _job(holder.job),
         what,
     ]
 
 
-def _queue(waiting: list[Message], width: int) -> Iterator[Text]:
+def _queue(waiting: Sequence[Waiter], width: int) -> Iterator[Text]:
     yield line(
         f"waiting: {plural(len(waiting), 'request')}" if waiting else "Nobody is waiting.", "bold"
     )
     rows = []
     for waiter in waiting:
-        size = "card" if waiter["exclusive"] else format_size(waiter["memory_bytes"])
-        expected = waiter["expected_seconds"]
+        size = "card" if waiter.exclusive else format_size(waiter.memory_bytes)
+        expected = waiter.expected_seconds
         rows.append([
-            str(waiter["id"]),
-            f"{waiter['count']} x {size}" if waiter["count"] > 1 else size,
-            format_duration(waiter["waited_seconds"]),
+            str(waiter.id),
+            f"{waiter.count} x {size}" if waiter.count > 1 else size,
+            format_duration(waiter.waited_seconds),
             "unknown" if expected is None else f"in {format_duration(expected)}",
-            waiter["user"],
-            _job(waiter["job"]),
-            waiter["name"],
+            waiter.user,
+            _job(waiter.job),
+            waiter.name,
         ])  # fmt: skip
     if rows:
-        notes = [waiter["reason"] + _PRIORITY.get(waiter["priority"], "") for waiter in waiting]
+        notes = [waiter.reason + _PRIORITY.get(waiter.priority, "") for waiter in waiting]
         yield from table(">ID,>SIZE,>WAITED,>STARTS,USER,JOB,TEST", rows, width, notes)
 
 
@@ -152,8 +153,8 @@ def _job(name: str) -> str:
     return name if len(name) <= JOB_WIDTH else f"{name[:kept]}...{name[-kept:]}"
 
 
-def _process(process: Message) -> str:
-    return f"{process['command']} pid {process['pid']}".strip()
+def _process(process: Process) -> str:
+    return f"{process.command} pid {process.pid}".strip()
 
 
 def _size(size_bytes: int | None) -> str:

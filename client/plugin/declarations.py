@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pytest
-from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
 
-from leased.client.connection import Message
-from leased.client.demand import demand_of, has_size
+from leased.client.compat.pytest import is_skipped
+from leased.client.demand import demand_of, has_size, says_anything
 from leased.client.plugin import rules
 from leased.errors import BadInput
+from leased.protocol import Demand
+from leased.structs import changed
 from leased.terms import MAX_CARDS
 
 MARKERS = (
@@ -18,8 +19,8 @@ MARKERS = (
     "no_gpu: the test needs no GPU, and never waits for one",
     "multi_gpu: the test needs several GPUs: two, unless something else gives the count",
 )
-NO_GPU: Message = {"count": 0}
-_SOME_GPU: Message = {"exclusive": False}  # says nothing, but outranks a farther no_gpu
+UNDECLARED, NO_GPU = Demand(), Demand(count=0)
+_SOME_GPU = Demand(exclusive=False)  # gives no figure, but outranks a farther no_gpu
 _ARGUMENTS = ("memory", "count", "exclusive")
 _NUMBERS = {"two": 2, "three": 3, "four": 4, "eight": 8, "multiple": 2}
 _N = rf"(\d\d?|{'|'.join(_NUMBERS)})\+?(?: or more)?"
@@ -30,20 +31,21 @@ _COUNT_IN_REASON = re.compile(
 
 
 class Declaration(NamedTuple):
-    demand: Message
+    demand: Demand
     error: str = ""
     warning: str = ""
     may_skip: bool = False  # it has a mark that could keep it from running
 
 
 class _Marks(NamedTuple):
-    own: Message
-    foreign: Message
+    own: Demand
+    foreign: Demand
     declaration: Declaration
 
 
 class Declarations:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, default: Demand) -> None:
+        self._default = default
         self._hook = config.hook.pytest_leased_request
         self._rules = rules.read(config)
         self.cards = MAX_CARDS  # how many the job can use, once that is known
@@ -65,40 +67,56 @@ class Declarations:
                 self._complete(item, marks, hooked) if hooked or self._rules else marks.declaration
             )
 
+    def demand_for(self, item: pytest.Item, declaration: Declaration) -> Demand | None:
+        """What to ask the daemon for. None if the test will not run."""
+        demand = declaration.demand
+        if _will_not_run(item, declaration):
+            return None
+        # One that says it uses a GPU, or will look at its lease, must get a card whatever the default.
+        uses_gpu = says_anything(demand) and self._default.count == 0
+        if demand.count is None and (uses_gpu or "gpu_lease" in getattr(item, "fixturenames", ())):
+            return changed(demand, count=1)
+        return demand
+
     def _complete(self, item: pytest.Item, marks: _Marks, hooked: bool) -> Declaration:
         try:
-            answer = _from_hook(item.ihook.pytest_leased_request(item=item)) if hooked else {}
+            answer = _from_hook(item.ihook.pytest_leased_request(item=item)) if hooked else None
         except Exception as error:
             cause = error if isinstance(error, BadInput) else f"it raised {error!r}"
             return Declaration(NO_GPU, f"pytest_leased_request: {cause}")
         rule = next((demand for pattern, demand in self._rules if pattern.match(item.nodeid)), None)
         if not (answer or rule) or marks.declaration.error:
             return marks.declaration
-        demand = _merge([marks.own, answer, rule or {}, marks.foreign])
+        demand = _merge([marks.own, answer or UNDECLARED, rule or UNDECLARED, marks.foreign])
         return marks.declaration._replace(demand=demand)
 
 
-def _from_hook(answer: object) -> Message:
+def _from_hook(answer: object) -> Demand | None:
     if answer is None:
-        return {}
+        return None
     if not isinstance(answer, Mapping) or not answer.keys() <= set(_ARGUMENTS):
         raise BadInput(
             f'it returned {answer!r}: return None, or a dict like {{"memory": "8GiB", "count": 2}}'
         )
-    return demand_of(**answer)
+    return _of_arguments(answer)
 
 
-def _merge(sources: Iterable[Message]) -> Message:
-    merged: Message = {}
+def _of_arguments(arguments: Mapping[str, object]) -> Demand:
+    demand = demand_of(**arguments)
+    return demand if says_anything(demand) else _SOME_GPU
+
+
+def _merge(sources: Iterable[Demand]) -> Demand:
+    merged = UNDECLARED
     for source in sources:
-        if source.get("count") == 0:
-            if not merged:
-                return NO_GPU
-            continue
-        sized = has_size(merged)
-        for name, value in source.items():
-            if name in ("count", "all_cards") or not sized:
-                merged.setdefault(name, value)
+        if source.count != 0:
+            sized = has_size(merged)
+            given = {
+                k: v for k, v in vars(source).items() if k in ("count", "all_cards") or not sized
+            }
+            merged = changed(merged, **{**given, **vars(merged)})
+        elif not says_anything(merged):
+            return NO_GPU
     return merged
 
 
@@ -113,9 +131,9 @@ def _closest_first(item: pytest.Item) -> list[pytest.Mark]:
 
 
 def _read_marks(item: pytest.Item, cards: int) -> _Marks:
-    own: list[Message] = []
-    foreign: list[Message] = []
-    last_resort: Message = {}
+    own: list[Demand] = []
+    foreign: list[Demand] = []
+    last_resort = UNDECLARED
     warning, may_skip = "", False
     for mark in _closest_first(item):
         try:
@@ -124,57 +142,51 @@ def _read_marks(item: pytest.Item, cards: int) -> _Marks:
                 if unknown:
                     warning = f"the gpu marker ignores {', '.join(unknown)}: it takes memory=, count= and exclusive="
                 known = {name: mark.kwargs[name] for name in _ARGUMENTS if name in mark.kwargs}
-                own.append(demand_of(**known) or _SOME_GPU)
+                own.append(_of_arguments(known))
             elif mark.name == "no_gpu":
                 own.append(NO_GPU)
             elif mark.name == "multi_gpu":
                 own.append(_SOME_GPU)
-                last_resort = {"count": 2}
+                last_resort = Demand(count=2)
             else:
                 foreign.append(_foreign(mark, cards))
                 may_skip |= mark.name in ("skip", "skipif", "xfail")
         except BadInput as error:
-            return _Marks({}, {}, Declaration(NO_GPU, f"@pytest.mark.{mark.name}: {error}"))
+            return _Marks(
+                UNDECLARED, UNDECLARED, Declaration(NO_GPU, f"@pytest.mark.{mark.name}: {error}")
+            )
     declared, borrowed = _merge(own), _merge([*foreign, last_resort])
     return _Marks(
         declared, borrowed, Declaration(_merge([declared, borrowed]), "", warning, may_skip)
     )
 
 
-def _foreign(mark: pytest.Mark, cards: int) -> Message:
+def _foreign(mark: pytest.Mark, cards: int) -> Demand:
     """Other projects' ways of saying it. What does not have their form means nothing here."""
     first: Any = mark.args[0] if mark.args else None
     if numbered := re.fullmatch(r"gpu_(\d\d?)", mark.name):
-        return {"count": int(numbered[1])}
+        return Demand(count=int(numbered[1]))
     if mark.name == "distributed" and type(mark.kwargs.get("num_gpus")) is int:
         return demand_of(count=mark.kwargs["num_gpus"])
     if mark.name == "profiled_vram_gib" and type(first) in (int, float) and first > 0:
         return demand_of(memory=f"{first:f}GiB")
     if mark.name == "serial" and first is not False:
-        return {"exclusive": True}
+        return Demand(exclusive=True)
     if mark.name == "skipif":
         reason = " ".join(str(mark.kwargs.get("reason", "")).lower().split())
         if found := _COUNT_IN_REASON.search(reason):
             number = found[1] or found[2]
             # If the condition lets the test run here, the cards that are here will do.
             count = min(_NUMBERS.get(number) or int(number), MAX_CARDS if first is True else cards)
-            return {"count": count} if count > 1 else {}
-    return {}
+            return Demand(count=count) if count > 1 else UNDECLARED
+    return UNDECLARED
 
 
-def will_not_run(item: pytest.Item, declaration: Declaration) -> bool:
+def _will_not_run(item: pytest.Item, declaration: Declaration) -> bool:
     """Whether the test will be skipped, or refused for its marks, before its fixtures and body."""
     if type(item).__name__ == "TestCaseFunction":
         case = getattr(item, "cls", None)
         owners = case, getattr(case, item.name, None)
         if any(getattr(owner, "__unittest_skip__", False) for owner in owners):
             return True
-    if not declaration.may_skip:
-        return bool(declaration.error)
-    try:
-        if evaluate_skip_marks(item):
-            return True
-        xfail = evaluate_xfail_marks(item)
-    except (Exception, pytest.fail.Exception):  # pytest reports the faulty mark itself
-        return True
-    return bool(xfail and not xfail.run and not item.config.option.runxfail)
+    return bool(declaration.error) or (declaration.may_skip and is_skipped(item))

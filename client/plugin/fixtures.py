@@ -1,6 +1,5 @@
 """Fixtures that outlive a test: which ones a test uses, what they hold, and ending them early."""
 
-import contextlib
 import functools
 import itertools
 from collections import Counter
@@ -9,9 +8,12 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from leased.client.connection import Message
+from leased.client import compat
+from leased.client.compat import pytest as private
 from leased.client.meter import SMALL_BYTES, Meter
+from leased.client.plugin.shield import shielded
 from leased.client.unmocked import perf_counter
+from leased.protocol import Fixture
 
 COSTLY_SECONDS = 0.02
 _SCOPE_NODES: dict[str, Any] = {
@@ -31,6 +33,7 @@ class Live(NamedTuple):
     request: Any
 
 
+@shielded
 class WideFixtures:
     def __init__(self, meter: Meter, measure_other: Callable[[], Counter[str]]) -> None:
         self._meter, self._measure_other = meter, measure_other
@@ -40,14 +43,12 @@ class WideFixtures:
 
     def used_by(self, item: pytest.Item) -> frozenset[str]:
         """Names that are equal exactly when two tests would share the instance."""
-        info = getattr(item, "_fixtureinfo", None)
+        info = private.fixture_info(item)
         if info is None:
             return frozenset()
         key = item.parent, id(info)
         if key not in self._wide:
-            wide = [
-                defs[-1] for defs in info.name2fixturedefs.values() if defs[-1].scope != "function"
-            ]
+            wide = [found for found in private.definitions_in(info) if found.scope != "function"]
             given = getattr(getattr(item, "callspec", None), "indices", {})
             varies = any(definition.argname in given for definition in wide)
             self._wide[key] = wide, None if varies else frozenset(_name(d, item) for d in wide)
@@ -57,8 +58,8 @@ class WideFixtures:
     def among(self, names: Iterable[str]) -> list[Live]:
         return [live for live in self.live.values() if live.name in names]
 
-    def as_messages(self) -> list[Message]:
-        return [{"name": f.name, "bytes": f.total, "costly": f.costly} for f in self.live.values()]
+    def as_messages(self) -> list[Fixture]:
+        return [Fixture(name=f.name, bytes=f.total, costly=f.costly) for f in self.live.values()]
 
     def allocated_bytes(self) -> int:
         return sum(live.allocated.total() for live in self.live.values())
@@ -67,7 +68,7 @@ class WideFixtures:
     def pytest_fixture_setup(
         self, fixturedef: Any, request: Any
     ) -> Generator[None, object, object]:
-        if fixturedef.scope == "function":
+        if fixturedef.scope == "function" or not compat.works(compat.Feature.FIXTURES):
             return (yield)
         known = set(self.live)
         allocated, other = self._meter.allocated(), self._measure_other()
@@ -86,7 +87,7 @@ class WideFixtures:
         for_session = fixturedef.scope == "session"
         can_end = not for_session or hasattr(request, "param")
         costly = can_end and (slow or total.total() > SMALL_BYTES)
-        name = _name(fixturedef, request._pyfuncitem)
+        name = _name(fixturedef, private.requester(request))
         self.live[fixturedef] = Live(
             name, fixturedef.argname, allocated, total, costly, for_session, request
         )
@@ -114,8 +115,7 @@ class WideFixtures:
 
     def end_failed(self, item: pytest.Item) -> bool:
         """So that they are tried again. Those that were built stay as they are."""
-        stack = item.session._setupstate.stack
-        broken = next((node for node, (_, error) in stack.items() if error), None)
+        broken = next((node for node, failed in private.open_scopes(item).items() if failed), None)
         self._end(item, self.failed)
         if broken:
             self.leave_scopes(item, keep=broken.parent)
@@ -140,20 +140,18 @@ class WideFixtures:
 
     def leave_scopes(self, blamed: pytest.Item, keep: Any) -> None:
         """End the scopes that `keep` is not in."""
-        state = blamed.session._setupstate
         needed = keep.listchain() if keep else []
-        if any(node not in needed for node in state.stack):
-            self._between_tests(blamed, lambda: state.teardown_exact(keep))
+        if any(node not in needed for node in private.open_scopes(blamed)):
+            self._between_tests(blamed, lambda: private.end_scopes(blamed, keep))
 
     def _end(self, blamed: pytest.Item, requests: dict[Any, Any]) -> None:
         for definition, request in reversed(requests.items()):
-            self._between_tests(blamed, functools.partial(definition.finish, request))
+            self._between_tests(blamed, functools.partial(private.end_fixture, definition, request))
 
     def _between_tests(self, blamed: pytest.Item, finish: Callable[[], None]) -> None:
         """An error is reported against `blamed`. The last test's cap is not the fixture's."""
         self._meter.allocator.limit(None)
-        capture = blamed.config.pluginmanager.getplugin("capturemanager")
-        with capture.item_capture("teardown", blamed) if capture else contextlib.nullcontext():
+        with private.capturing_teardown(blamed):
             call = pytest.CallInfo.from_call(finish, "teardown", KeyboardInterrupt)
         if call.excinfo:
             report = pytest.TestReport.from_item_and_call(blamed, call)

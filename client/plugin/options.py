@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 import pytest
 
 from leased.client.api import MODES, PRIORITIES
-from leased.client.connection import Message
 from leased.client.demand import demand_of
 from leased.errors import BadInput
+from leased.protocol import Demand
 from leased.text import wire_name
 from leased.units import Size, parse_duration, parse_size
 
-WORDS: dict[str, Message] = {
-    "card": {"exclusive": True},
-    "host": {"exclusive": True, "all_cards": True},
-    "none": {"count": 0},
+WORDS: dict[str, Demand] = {
+    "card": Demand(exclusive=True),
+    "host": Demand(exclusive=True, all_cards=True),
+    "none": Demand(count=0),
 }
 
 
 class Options(NamedTuple):
     mode: str
-    default: Message
+    default: Demand
     timeout: float
     priority: str
     limit: Size | None
@@ -42,7 +42,7 @@ def _one_of(words: Collection[str]) -> Callable[[str], str]:
     return parse
 
 
-def _default(text: str) -> Message:
+def _default(text: str) -> Demand:
     if text.isalpha():
         return WORDS[_one_of([*WORDS, "a size such as 4GiB"])(text)]
     return demand_of(memory=text)

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import pytest
 
-from leased.client.connection import Connection, Message
-from leased.client.plugin.declarations import Declaration
+from leased.client.connection import Connection
 from leased.client.plugin.fixtures import WideFixtures
 from leased.client.tenant import Tenant
+from leased.protocol import Demand, Done, PlanCall, PlanCallBatch
 from leased.text import wire_name
 
 # Short enough that the daemon reads one between two grants, and that any name fits the limit.
@@ -15,13 +15,7 @@ CHARACTERS_AT_ONCE = 200_000
 TESTS_AT_ONCE = 2000
 
 
-Planned = tuple[int, pytest.Item, Message]  # a test's index, the test, and its demand
-
-
-def demand_for(item: pytest.Item, declaration: Declaration) -> Message:
-    if "count" not in declaration.demand and "gpu_lease" in getattr(item, "fixturenames", ()):
-        return {**declaration.demand, "count": 1}  # it will look at its card, even if it uses none
-    return declaration.demand
+Planned = tuple[int, pytest.Item, Demand]  # a test's index, the test, and its demand
 
 
 def send_plan(
@@ -31,23 +25,30 @@ def send_plan(
     keep_order: bool = False,
 ) -> None:
     """With `fixtures`, the plan is one for the daemon to dispatch."""
-    kind = {"dispatch": fixtures is not None, "keep_order": keep_order}
 
     def send(connection: Connection) -> None:
         """Each part is made while the daemon reads the one before."""
         for number, (batches, last) in enumerate(_chunks(tests(), fixtures)):
-            if number and not connection.await_answer("done")["count"]:
+            if number and not connection.await_answer(Done).count:
                 return
-            connection.send("plan", {**kind, "batches": batches, "first": not number, "last": last})
-        connection.await_answer("done")
+            connection.send(
+                PlanCall(
+                    batches=batches,
+                    first=not number,
+                    last=last,
+                    dispatch=bool(fixtures),
+                    keep_order=keep_order,
+                )
+            )
+        connection.await_answer(Done)
 
     tenant.converse(send)
 
 
 def _chunks(
     tests: Iterable[Planned], fixtures: WideFixtures | None
-) -> Iterator[tuple[list[Message], bool]]:
-    batches: list[Message] = []
+) -> Iterator[tuple[list[PlanCallBatch], bool]]:
+    batches: list[PlanCallBatch] = []
     names: list[str] = []
     indexes: list[int] = []
     kind: object = None
@@ -60,7 +61,7 @@ def _chunks(
         if kind != (demand, used):
             kind, names, indexes = (demand, used), [], []
             batches.append(
-                {"demand": demand, "fixtures": list(used), "names": names, "indexes": indexes}
+                PlanCallBatch(demand=demand, fixtures=list(used), names=names, indexes=indexes)
             )
             characters += sum(map(len, used))
         names.append(wire_name(item.nodeid))

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import pytest
 
-from leased.client.connection import Message
+from leased.client import compat
 from leased.client.meter import Meter
 from leased.client.plugin.fixtures import WideFixtures
 from leased.client.tenant import Tenant, Waiter
 from leased.client.unmocked import monotonic
+from leased.protocol import AcquireCall, Grant, Refusal
+from leased.structs import changed
 from leased.terms import Shed
 
 # When this many waits in a row have run out, the rest of a suite must not take an hour a test.
@@ -22,8 +24,7 @@ class Retire(Exception):
 
 
 class Answer(NamedTuple):
-    kind: str  # "grant" or "refusal"
-    reply: Message
+    reply: Grant | Refusal
     waited_seconds: float
 
 
@@ -45,20 +46,20 @@ class Queueing(Waiter):
         self.send_plan: Callable[[], None] = lambda: None
         self.should_stop: Callable[[], bool] = lambda: False
 
-    def wait(self, call: Message) -> Answer:
+    def wait(self, call: AcquireCall) -> Answer:
         given_up = self._timeouts_in_a_row >= TIMEOUTS_BEFORE_GIVING_UP
         timeout = (
             min(self._timeout_seconds, GIVEN_UP_SECONDS) if given_up else self._timeout_seconds
         )
         if self._has_freed:  # the daemon must look again at what this process holds
-            call, self._has_freed = {**call, "shed": Shed.CACHES}, False
+            call, self._has_freed = changed(call, shed=Shed.CACHES), False
         began_at = monotonic()
-        kind, reply = self._tenant.acquire(call, timeout, self)
-        if kind == "grant" and reply["cards"]:
+        reply = self._tenant.acquire(call, timeout, self)
+        if isinstance(reply, Refusal):
+            self._timeouts_in_a_row += reply.cause == "timeout"
+        elif reply.cards:
             self._timeouts_in_a_row = 0
-        elif reply.get("cause") == "timeout":
-            self._timeouts_in_a_row += 1
-        return Answer(kind, reply, monotonic() - began_at)
+        return Answer(reply, monotonic() - began_at)
 
     def fixtures_have_ended(self) -> None:
         self._meter.hand_back(self._fixtures.allocated_bytes(), thorough=True)
@@ -74,14 +75,16 @@ class Queueing(Waiter):
             self._planned_on_connection = self._tenant.connections
             self.send_plan()
 
-    def fields(self) -> Message:
+    def complete(self, call: AcquireCall) -> AcquireCall:
         self._keep_planned()
-        return {
-            "held": self._meter.held(),
-            "live": self._fixtures.as_messages(),
-            "capped": self._meter.allocator.is_loaded,
-            "sheds": True,
-        }
+        capped = self._meter.allocator.is_loaded and compat.works(compat.Feature.SECOND_RUNS)
+        return changed(
+            call,
+            held=self._meter.held(),
+            live=self._fixtures.as_messages(),
+            capped=capped,
+            sheds=True,
+        )
 
     def shed(self, level: int) -> None:
         if level >= Shed.PROCESS:

@@ -1,14 +1,15 @@
 """A test that failed for lack of GPU memory runs again with more, and is reported once."""
 
 import re
-import sys
 from collections import Counter
-from typing import Any
 
 import pytest
 
-from leased.client.connection import Message
+from leased.client.compat import pluggy
+from leased.client.compat.hypothesis import allow_another_instance
+from leased.client.compat.pytest import forget_run
 from leased.errors import BadInput
+from leased.protocol import Demand, Grant
 from leased.units import parse_size
 
 MAX_RUNS = 3  # under its lease; with a card to itself; and, rarely, with no other job on the card
@@ -57,15 +58,16 @@ def refused_bytes(text: str) -> int:
         return 2**60
 
 
-def larger_demand(grant: Message, run: int, least_bytes: int, strayed: bool) -> Message | None:
+def larger_demand(grant: Grant, run: int, least_bytes: int, strayed: bool) -> Demand | None:
     """The demand for the next run. None if this one had all that it would have alone."""
-    if run >= MAX_RUNS or (grant["alone"] and not strayed):
+    if run >= MAX_RUNS or (grant.alone and not strayed):
         return None
-    demand: Message = {"exclusive": True, "memory_bytes": least_bytes}
-    demand.update({"all_cards": True} if strayed else {"count": len(grant["cards"]) or 1})
-    if grant["exclusive"] and not strayed:
-        demand["alone"] = run == MAX_RUNS - 1 or least_bytes <= grant["memory_bytes"]
-    return demand
+    if strayed:
+        return Demand(exclusive=True, memory_bytes=least_bytes, all_cards=True)
+    alone = grant.exclusive and (run == MAX_RUNS - 1 or least_bytes <= grant.memory_bytes)
+    return Demand(
+        exclusive=True, memory_bytes=least_bytes, count=len(grant.cards) or 1, alone=alone
+    )
 
 
 class AsFound:
@@ -78,29 +80,13 @@ class AsFound:
 
     def restore(self) -> None:
         item = self._item
-        item._report_sections.clear()
-        if key := getattr(sys.modules.get("_pytest.subtests"), "failed_subtests_key", None):
-            failed: dict[object, int] = item.config.stash.get(key, {})
-            for name in (item.nodeid, getattr(item, "id", None)):
-                failed.pop(name, None)
+        forget_run(item)
         del item.user_properties[self._properties :]
-        if owner := getattr(item, "cls", None):  # a new instance, as for any other test
-            vars(item).pop("_instance", None)
-            vars(item)["_obj"] = None
-            _allow_another_instance(getattr(owner, getattr(item, "originalname", ""), None))
+        allow_another_instance(
+            getattr(getattr(item, "cls", None), getattr(item, "originalname", ""), None)
+        )
         if self._doctest:
             self._doctest.globs = dict(self._doctest_names)
-
-
-def _allow_another_instance(method: Any) -> None:
-    """Hypothesis fails a method that it sees on two instances, unless told to expect that."""
-    settings = getattr(method, "_hypothesis_internal_use_settings", None)
-    checks = getattr(sys.modules.get("hypothesis"), "HealthCheck", None)
-    if settings and (check := getattr(checks, "differing_executors", None)):
-        suppressed = {check, *settings.suppress_health_check}
-        vars(method)["_hypothesis_internal_use_settings"] = type(settings)(
-            settings, suppress_health_check=suppressed
-        )
 
 
 def kind_of(report: pytest.TestReport) -> str:
@@ -110,37 +96,31 @@ def kind_of(report: pytest.TestReport) -> str:
 class Mute:
     """Keeps a discarded run's reports from all plugins, and a later run's from repeating any.
 
-    pluggy has no way for a wrapper to stop a hook, and taking over the run protocol would shut out
-    the plugins that do so themselves. So this stands in front of pluggy's dispatcher, and only
-    from the moment when a run is discarded.
+    Taking over the run protocol would shut out the plugins that do so themselves. So this filters
+    the hooks, and only from the moment when a run is discarded.
     """
 
     def __init__(self, config: pytest.Config, reported: Counter[str]) -> None:
         self.discarding = True
         self._reported, self._repeats = reported, Counter[str]()
-        self._manager = vars(config.pluginmanager)
-        self._dispatch = self._manager["_inner_hookexec"]
-        self._manager["_inner_hookexec"] = self._filter
+        self.end = pluggy.intercept(config.pluginmanager, self._filter)
 
     def resume(self) -> None:
         self.discarding = False
         self._repeats = Counter({kind: self._reported[kind] for kind in _BEFORE_TEARDOWN})
 
-    def end(self) -> None:
-        self._manager["_inner_hookexec"] = self._dispatch
-
-    def _filter(self, name: str, methods: Any, arguments: Any, first_result: bool) -> Any:
+    def _filter(self, name: str, arguments: pluggy.Arguments) -> pluggy.Arguments | None:
         if name == "pytest_runtest_logreport":
             report = arguments["report"]
             kind = kind_of(report)
             self._repeats[kind] -= 1
             repeats = self._repeats[kind] >= 0 and (report.passed or kind == "subtest")
             if self.discarding or repeats:
-                return []
+                return None
         elif name == "pytest_runtest_teardown" and self.discarding:  # wide fixtures must go on
             arguments = {**arguments, "nextitem": arguments["item"].parent}
         elif name == "pytest_runtest_logstart" or (
             self.discarding and name in ("pytest_runtest_logfinish", "pytest_exception_interact")
         ):
-            return []
-        return self._dispatch(name, methods, arguments, first_result)
+            return None
+        return arguments

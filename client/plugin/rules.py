@@ -1,14 +1,15 @@
 """`leased_rules`: a node id pattern and a size on each line. The first that matches counts."""
 
-import fnmatch
 import re
 
 import pytest
 
-from leased.client.connection import Message
 from leased.client.demand import demand_of
 from leased.client.plugin import options
 from leased.errors import BadInput
+from leased.protocol import Demand
+from leased.structs import changed
+from leased.text import name_pattern
 
 # The size is the last word, or the last two if a space parts a number from its unit.
 _RULE = re.compile(
@@ -17,7 +18,7 @@ _RULE = re.compile(
 )
 _FORM = "write a pattern and then a size, as in `tests/test_big.py::* 20GiB`"
 
-Rule = tuple[re.Pattern[str], Message]
+Rule = tuple[re.Pattern[str], Demand]
 
 
 def read(config: pytest.Config) -> list[Rule]:
@@ -40,11 +41,7 @@ def _parse(text: str) -> Rule:
     size = rule["size"].lower()
     if size not in options.WORDS and not size[0].isdigit() and size[0] != ".":
         raise BadInput(f"{_FORM}. In place of the size, {', '.join(options.WORDS)} will do")
-    demand = {
-        **(options.WORDS.get(size) or demand_of(memory=size)),
-        **demand_of(count=rule["count"]),
-    }
-    # Brackets are literal, as in node ids. A folder, file, class or test stands for all in it.
-    glob = rule["pattern"].removeprefix("./").rstrip("/:").replace("[", "[[]")
-    forms = (fnmatch.translate(glob + rest) for rest in ("", "/*", "::*", "[[]*"))
-    return re.compile("|".join(forms)), demand
+    demand = changed(
+        options.WORDS.get(size) or demand_of(memory=size), **vars(demand_of(count=rule["count"]))
+    )
+    return name_pattern(rule["pattern"].removeprefix("./").rstrip("/:")), demand

@@ -5,9 +5,10 @@ from collections import Counter
 
 import pytest
 
+from leased.client import compat
 from leased.client.api import Lease, describe
-from leased.client.connection import Message
-from leased.client.demand import has_size
+from leased.client.compat.pytest import requested_names
+from leased.client.demand import has_size, says_anything
 from leased.client.meter import Meter
 from leased.client.plugin import rerun
 from leased.client.plugin.fixtures import WideFixtures, on_each_card
@@ -16,23 +17,18 @@ from leased.client.plugin.summary import exact, marker_for
 from leased.client.ports import free_port
 from leased.client.tenant import Tenant
 from leased.errors import Unreachable
+from leased.protocol import Activity, Demand, Grant, MeasureCall, Usage
 from leased.units import Size, format_size
 
-_UNKNOWN: Message = {
-    "peak_bytes": None,
-    "count": 0,
-    "allocator_only": False,
-    "overrun": "",
-    "other_bytes": {},
-}
+_NO_USE = Usage(peak_bytes=0)
 
 
 class Run:
     def __init__(
         self,
         item: pytest.Item,
-        declared: Message,
-        grant: Message,
+        declared: Demand,
+        grant: Grant,
         waited_seconds: float,
         tenant: Tenant,
         meter: Meter,
@@ -40,26 +36,26 @@ class Run:
     ) -> None:
         self.item, self.grant, self.waited_seconds = item, grant, waited_seconds
         self._is_sized = has_size(declared)
-        self.is_declared = self._is_sized or declared.get("count") == 0
+        self.is_declared = self._is_sized or declared.count == 0
         self.outcome = "skipped"  # until its body has passed
-        self.next_demand: Message | None = None
-        self._is_final = tenant.welcome["simulated"]
+        self.next_demand: Demand | None = None
+        self._is_final = tenant.welcome.simulated or not compat.works(compat.Feature.SECOND_RUNS)
         self._tenant, self._meter, self._fixtures = tenant, meter, fixtures
         self._port = tenant.enter(grant)
         self._found = list(fixtures.live.values())
         self._used = set(getattr(item, "fixturenames", ()))
         self._fixture_bytes = 0
         meter.begin()
-        unguarded = not grant["cards"] and grant["source"] == "default" and not declared
-        self.is_capped = not (grant["exclusive"] or unguarded or tenant.welcome["simulated"])
+        unguarded = not grant.cards and grant.source == "default" and not says_anything(declared)
+        self.is_capped = not (grant.exclusive or unguarded or self._is_final)
         if self.is_capped:
             own = on_each_card(fixtures.among(fixtures.used_by(item)), "allocated")
-            meter.cap(len(grant["cards"]), grant["memory_bytes"], own)
+            meter.cap(len(grant.cards), grant.memory_bytes, own)
         else:
             meter.allocator.limit(None)
 
     def lease(self) -> Lease:
-        port = self._port if len(self.grant["cards"]) > 1 else free_port(self._port)
+        port = self._port if len(self.grant.cards) > 1 else free_port(self._port)
         return describe(self._tenant, self.grant, self.waited_seconds, port)
 
     def make_final(self) -> None:
@@ -75,8 +71,7 @@ class Run:
         elif report.when == "call" and report.passed and self.outcome != "failed":
             self.outcome = "passed"
         if report.when != "teardown" and self._fixtures.live:
-            # By now the request knows the fixtures that were asked for by name, too.
-            self._used.update(getattr(getattr(self.item, "_request", None), "fixturenames", ()))
+            self._used.update(requested_names(self.item))
             used = [live for live in self._fixtures.live.values() if live.argname in self._used]
             self._fixture_bytes = max(on_each_card(used, "total").values(), default=0)
 
@@ -91,29 +86,29 @@ class Run:
         )
         return on_each_card(found, field)
 
-    def _activity(self) -> Message:
+    def _activity(self) -> Activity:
         own = self._own("total") if self._found else Counter()
-        return {**self._meter.activity(own), "fixture_bytes": self._fixture_bytes}
+        return self._meter.activity(own, self._fixture_bytes)
 
-    def measure(self) -> Message:
+    def measure(self) -> Usage:
         if self._meter.is_idle:
-            return {**_UNKNOWN, "peak_bytes": 0}
+            return _NO_USE
         if self._tenant.is_forked:
-            return _UNKNOWN
+            return Usage()
         try:
-            return self._tenant.ask("measure", {"activity": self._activity()}, "usage")
+            return self._tenant.ask(MeasureCall(activity=self._activity()), Usage)
         except Unreachable:  # the release will report it
-            return _UNKNOWN
+            return Usage()
 
-    def figure(self, usage: Message) -> int | None:
+    def figure(self, usage: Usage) -> int | None:
         """The peak as people know it."""
-        if usage["peak_bytes"] and usage["allocator_only"]:
+        if usage.peak_bytes and usage.allocator_only:
             return self._meter.allocated_peak(self._own("allocated"))
-        return usage["peak_bytes"]  # type: ignore[no-any-return]
+        return usage.peak_bytes
 
     def exceeds(self, figure: int | None, size: Size) -> bool:
-        card = self._tenant.card(self.grant["order"][0])
-        return figure is not None and figure > size.on(card["capacity_bytes"])
+        card = self._tenant.card(self.grant.order[0])
+        return figure is not None and figure > size.on(card.capacity_bytes)
 
     def breach(self, options: Options) -> str:
         """Why a test that has passed must fail, if it must."""
@@ -123,8 +118,8 @@ class Run:
             return ""
         usage = self.measure()
         figure, marker = self.figure(usage), marker_for(usage)
-        if strict and usage["overrun"]:
-            return f"leased: the test {usage['overrun']} (--leased-strict). Declare {marker}"
+        if strict and usage.overrun:
+            return f"leased: the test {usage.overrun} (--leased-strict). Declare {marker}"
         if limit and self.exceeds(figure, limit):
             return (
                 f"leased: the test peaked at {exact(figure or 0)}, over --leased-limit {limit}, "
@@ -134,29 +129,29 @@ class Run:
 
     def after_shortage(
         self, report: pytest.TestReport, call: pytest.CallInfo[None], number: int
-    ) -> Message | None:
+    ) -> Demand | None:
         """The demand for another run, if this one lacked memory that it would have had alone."""
         if self._is_final or self._tenant.is_forked:
             return None
-        failed_on, count = self._meter.failed_ordinals(), len(self.grant["cards"])
+        failed_on, count = self._meter.failed_ordinals(), len(self.grant.cards)
         children = self._meter.had_children()
         text = rerun.failure_text(report, call, with_output=children)
         # Under -s, what a child said as it failed is not ours to read.
         unheard = (
             children
-            and not self.grant["exclusive"]
+            and not self.grant.exclusive
             and self.item.config.getoption("capture", "no") == "no"
         )
         if report.skipped and not failed_on:
-            looked = number == 1 and not self.grant["exclusive"] and rerun.found_too_little(text)
-            return {"exclusive": True, "count": count or 1} if looked else None
-        if not (failed_on or rerun.ran_out(text) or (unheard and self.measure()["count"])):
+            looked = number == 1 and not self.grant.exclusive and rerun.found_too_little(text)
+            return Demand(exclusive=True, count=count or 1) if looked else None
+        if not (failed_on or rerun.ran_out(text) or (unheard and self.measure().count)):
             return None
-        capacity = max(self._tenant.card(uuid)["capacity_bytes"] for uuid in self.grant["order"])
+        capacity = max(self._tenant.card(uuid).capacity_bytes for uuid in self.grant.order)
         refused = rerun.refused_bytes(text)
         if refused > capacity > 0:
             return None
-        strayed = max([self.measure()["count"] - 1, *failed_on]) >= max(count, 1)
+        strayed = max([self.measure().count - 1, *failed_on]) >= max(count, 1)
         # The peak may lie before the refusal, so their sum could be too much to ask for.
         least = min(max(self._meter.allocated().values(), default=0) + refused, capacity)
         return rerun.larger_demand(self.grant, number, least, strayed)
@@ -164,10 +159,10 @@ class Run:
     def cap_note(self) -> str:
         if not (self.is_capped and self._meter.failed_ordinals()):
             return ""
-        size = format_size(self.grant["memory_bytes"])
-        return f"PyTorch was capped at this test's lease: {size} ({self.grant['source']})."
+        size = format_size(self.grant.memory_bytes)
+        return f"PyTorch was capped at this test's lease: {size} ({self.grant.source})."
 
-    def finish(self, forget: bool, another_follows: bool) -> Message:
+    def finish(self, forget: bool, another_follows: bool) -> Usage:
         """Hand back what the test has left, and end the lease. Returns its usage."""
         failed = self.outcome != "passed"
         if failed:  # pytest keeps the frames for a debugger, and with them their tensors
@@ -177,7 +172,7 @@ class Run:
         self._meter.hand_back(self._fixtures.allocated_bytes(), thorough=uncounted)
         outcome = "retried" if self.next_demand else self.outcome
         activity = self._activity()
-        self._tenant.release_later(self.grant, outcome, activity=activity, forget=forget)
-        if another_follows and activity.get("idle"):  # the daemon has nothing to add
-            return {**_UNKNOWN, "peak_bytes": 0}
+        self._tenant.release_later(self.grant, outcome, activity, forget or self._meter.is_blind)
+        if another_follows and activity.idle:  # the daemon has nothing to add
+            return _NO_USE
         return self._tenant.send_release()

@@ -6,22 +6,22 @@ from collections.abc import Generator
 
 import pytest
 
-from leased.client.connection import Message
 from leased.client.meter import Meter
-from leased.client.plugin import rerun
-from leased.client.plugin.declarations import NO_GPU, Declarations, will_not_run
+from leased.client.plugin import rerun, shield
+from leased.client.plugin.attempts import Attempts
+from leased.client.plugin.declarations import NO_GPU, Declarations
 from leased.client.plugin.fixtures import WideFixtures
 from leased.client.plugin.options import Options
-from leased.client.plugin.plan import demand_for
 from leased.client.plugin.queueing import Answer, Queueing
 from leased.client.plugin.run import Run
 from leased.client.plugin.summary import Summary
-from leased.client.plugin.trial import Trial
-from leased.client.tenant import Tenant
+from leased.client.tenant import Tenant, Waiter
 from leased.errors import LeasedError, Unreachable
+from leased.protocol import AcquireCall, Activity, Demand, Grant, Refusal, Usage
 from leased.text import wire_name
 
 
+@shield.shielded
 class Runner:
     def __init__(
         self, config: pytest.Config, options: Options, declarations: Declarations, tenant: Tenant
@@ -32,119 +32,164 @@ class Runner:
         self.queueing = Queueing(config, tenant, self.meter, self.fixtures, options.timeout)
         self.summary = Summary(options.report)
         # From a worker that was given its test with an answer: that, and the demand that it met.
-        self.prepared: tuple[Answer, Message | None] | None = None
+        self.prepared: tuple[Answer, Demand | None] | None = None
         self.started: set[pytest.Item] = set()
-        self._trial: Trial | None = None
+        self._attempts: Attempts | None = None
 
     @property
     def run(self) -> Run | None:
-        return self._trial.run if self._trial else None
+        return self._attempts.run if self._attempts else None
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)  # outside pytest-timeout's clock
-    def pytest_runtest_protocol(
+    # Outside pytest-timeout's clock. Each step is shielded by itself, so that the test still runs.
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_protocol")
+    @shield.exempt
+    def pytest_lease(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
-        if self._trial or self.tenant.is_forked:  # our own second run, or a test's child
+        if self._attempts or self.tenant.is_forked:  # our own second run, or a test's child
             return (yield)
         self.started.add(item)
-        declaration = self._declarations.of(item)
-        trial = self._trial = Trial(item, declaration, self._options, self.summary)
+        attempts = self._attempts = Attempts(item, self._options, self.summary)
         try:
-            skipped = will_not_run(item, declaration)
-            self._begin_first(trial, None if skipped else demand_for(item, declaration))
+            self._begin(attempts)
             try:
                 result = yield
             finally:
-                usage = self._end(nextitem)
-            while (discarded := trial.run) and discarded.next_demand:
-                trial.discard_run()
-                if self.fixtures.end_failed(item):
-                    self.queueing.fixtures_have_ended()
-                trial.reset_item()
-                self._begin(trial, discarded.next_demand, None, discarded.waited_seconds)
+                usage = self._end(attempts, nextitem)
+            while attempts.run and attempts.run.next_demand:
+                self._begin(attempts)
                 try:
                     item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
                 finally:
-                    usage = self._end(nextitem)
+                    usage = self._end(attempts, nextitem)
             if usage:
-                trial.conclude(usage)
+                with shield.contained():
+                    attempts.conclude(usage)
             return result
         finally:
-            trial.close()
-            self._trial = None
+            attempts.close()
+            self._attempts = None
 
-    def _begin_first(self, trial: Trial, demand: Message | None) -> None:
-        """Without a demand, the test will not run, and takes no lease."""
+    def _begin(self, attempts: Attempts) -> None:
+        discarded = attempts.discard_run()
+        try:
+            if not shield.bugs:
+                return (
+                    self._begin_again(attempts, discarded)
+                    if discarded
+                    else self._begin_first(attempts)
+                )
+        except LeasedError as error:
+            return self._cannot_begin(attempts, error)
+        except Exception as error:
+            shield.note(error)
+        try:
+            self._begin_plainly(attempts)
+        except Exception as error:
+            self._cannot_begin(attempts, error)
+
+    def _cannot_begin(self, attempts: Attempts, error: Exception) -> None:
+        attempts.refused(str(error) if isinstance(error, LeasedError) else shield.note(error))
+        _stop_if_unguarded(attempts.item, error)
+
+    def _begin_first(self, attempts: Attempts) -> None:
         (answer, planned), self.prepared = self.prepared or (None, None), None
-        if demand is not None and self.tenant.cards and self.tenant.cards.pinned() == []:
+        item, declaration = attempts.item, self._declarations.of(attempts.item)
+        attempts.declare(declaration)
+        demand = self._declarations.demand_for(item, declaration)
+        if demand and self.tenant.cards and self.tenant.cards.pinned() == []:
             demand = NO_GPU  # the suite has hidden every card
-        if demand is not None and self.fixtures.end_outdated(trial.item):
+        if demand and self.fixtures.end_outdated(item):
             self.queueing.fixtures_have_ended()
             planned = None
         waited = 0.0
         if answer and (demand is None or demand != planned):
             self.give_back(answer)
             waited, answer = answer.waited_seconds, None
-            self.summary.note_wait(trial.item.nodeid, waited)
-        if demand is None:
+            self.summary.note_wait(item.nodeid, waited)
+        if demand:
+            self._take_lease(attempts, demand, answer, waited)
+        else:  # it will not run
             self.send_release()
-        else:
-            self._begin(trial, demand, answer, waited)
 
-    def _begin(self, trial: Trial, demand: Message, answer: Answer | None, waited: float) -> None:
-        item = self.queueing.blamed = trial.item
+    def _begin_again(self, attempts: Attempts, discarded: Run) -> None:
+        if self.fixtures.end_failed(attempts.item):
+            self.queueing.fixtures_have_ended()
+        attempts.reset_item()
+        self._take_lease(attempts, discarded.next_demand, None, discarded.waited_seconds)
+
+    def _take_lease(
+        self, attempts: Attempts, demand: Demand | None, answer: Answer | None, waited: float
+    ) -> None:
+        item = self.queueing.blamed = attempts.item
         self.fixtures.failed.clear()
         name, fixtures = wire_name(item.nodeid), list(self.fixtures.used_by(item))
-        try:
-            answer = answer or self.queueing.wait(
-                {"name": name, "demand": demand, "fixtures": fixtures}
-            )
-        except LeasedError as error:
-            trial.refused(str(error))
-            return _stop_if_unguarded(item, error)
-        self.summary.note_wait(name, answer.waited_seconds)
-        if answer.kind == "refusal":
-            return trial.refused(answer.reply["message"], answer.reply["cause"])
-        waited += answer.waited_seconds
-        trial.granted(
-            Run(item, trial.declared, answer.reply, waited, self.tenant, self.meter, self.fixtures)
+        reply, seconds = answer or self.queueing.wait(
+            AcquireCall(name=name, demand=demand, fixtures=fixtures)
         )
+        self.summary.note_wait(name, seconds)
+        if isinstance(reply, Refusal):
+            return attempts.refused(reply.message, reply.cause)
+        parts = self.tenant, self.meter, self.fixtures
+        attempts.granted(Run(item, attempts.declared, reply, waited + seconds, *parts))
 
-    def _end(self, nextitem: pytest.Item | None) -> Message | None:
+    def _begin_plainly(self, attempts: Attempts) -> None:
+        """After a bug: whole cards, with nothing capped, measured or learned."""
+        count = None
+        with shield.contained():
+            self.meter.allocator.limit(None)
+        with shield.contained():
+            demand = self._declarations.demand_for(
+                attempts.item, self._declarations.of(attempts.item)
+            )
+            count = demand.count if demand else 0
+        call = AcquireCall(
+            name=wire_name(attempts.item.nodeid), demand=Demand(exclusive=True, count=count)
+        )
+        reply = self.tenant.acquire(call, self._options.timeout, Waiter())
+        if isinstance(reply, Refusal):
+            return attempts.refused(reply.message, reply.cause)
+        self.tenant.enter(reply)
+        self.tenant.release_later(reply, "unused", None)
+
+    def _end(self, attempts: Attempts, nextitem: pytest.Item | None) -> Usage | None:
         """Returns the run's usage, if there was a run."""
-        trial = self._trial
-        if trial is None or trial.run is None or self.tenant.is_forked:
-            return None
         # A worker may have to wait for its next test, and must not do so under a lease.
         follows = nextitem is not None and not hasattr(self._config, "workerinput")
-        try:
-            return trial.run.finish(trial.misleads(), follows)
-        except LeasedError as error:
-            _stop_if_unguarded(trial.item, error)
-            return None
+        with shield.contained():
+            try:
+                if attempts.run and not self.tenant.is_forked:
+                    return attempts.run.finish(attempts.misleads(), follows)
+            except LeasedError as error:
+                _stop_if_unguarded(attempts.item, error)
+        self.send_release()
+        return None
 
     def send_release(self) -> None:
-        with contextlib.suppress(LeasedError):  # the next request will report it
-            self.tenant.send_release()
+        if not self.tenant.is_forked:
+            with (
+                shield.contained(),
+                contextlib.suppress(LeasedError),
+            ):  # the next request reports it
+                self.tenant.send_release()
 
     def give_back(self, answer: Answer) -> None:
-        if answer.kind == "grant":
-            activity = {"held": self.meter.held(), "idle": True}
-            self.tenant.release(answer.reply, "unused", activity=activity)
+        if isinstance(answer.reply, Grant):
+            self.tenant.release(answer.reply, "unused", Activity(held=self.meter.held(), idle=True))
 
     def pytest_runtest_setup(self) -> None:
-        if self._trial:
-            self._trial.raise_refusal()
+        if self._attempts:
+            self._attempts.raise_refusal()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None]:
-        if not (trial := self._trial):
+        if not (attempts := self._attempts):
             return (yield)
-        trial.in_body = True
+        attempts.in_body = True
         try:
             return (yield)
         finally:
-            trial.in_body = False
+            attempts.in_body = False
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
@@ -156,18 +201,18 @@ class Runner:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if self._trial and item is self._trial.item:
-            self._trial.judge(report, call)
+        if self._attempts and item is self._attempts.item:
+            self._attempts.judge(report, call)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._trial:
-            self._trial.reported[rerun.kind_of(report)] += 1
+        if self._attempts:
+            self._attempts.reported[rerun.kind_of(report)] += 1
 
     def _measure_other(self) -> Counter[str]:
-        return Counter(self.run.measure()["other_bytes"] if self.run else {})
+        return Counter(self.run.measure().other_bytes if self.run else {})
 
 
-def _stop_if_unguarded(item: pytest.Item, error: LeasedError) -> None:
+def _stop_if_unguarded(item: pytest.Item, error: Exception) -> None:
     if isinstance(error, Unreachable):
         item.session.shouldfail = f"leased: {error}"

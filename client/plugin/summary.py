@@ -1,40 +1,71 @@
 """What the run's closing lines say. Workers send theirs to the controller."""
 
+import json
 import math
 import warnings
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import pytest
 
-from leased.client.connection import Message
+from leased import structs
+from leased.client import compat
+from leased.client.plugin import shield
+from leased.protocol import Usage
 from leased.text import plural, printable
 from leased.units import GIB, MIB, Size, format_duration
 
 
+class Large(NamedTuple):
+    peak_bytes: int
+    waited_seconds: float
+    name: str
+    marker: str
+
+
+class _Export(NamedTuple):
+    counts: Mapping[str, int]
+    waited_seconds: float
+    longest_seconds: float
+    longest_name: str
+    large: Sequence[Large]
+    notices: Sequence[str]
+
+
+@shield.shielded
 class Summary:
     def __init__(self, threshold: Size | None) -> None:
         self._threshold = threshold
-        # Plain data, which xdist can carry.
-        self.counts = {"leases": 0, "waited": 0.0, "reruns": 0, "too_big": 0, "unmeasured": 0}
-        self.longest: list[Any] = [0.0, ""]
-        self.large: list[list[Any]] = []
+        self.counts: Counter[str] = Counter()
+        self.large: list[Large] = []
+        self._waited_seconds, self._longest = 0.0, (0.0, "")
+        self._notices: list[str] = []
 
     def note_wait(self, name: str, seconds: float) -> None:
-        self.counts["waited"] += seconds
-        self.longest = max(self.longest, [seconds, name])
+        self._waited_seconds += seconds
+        self._longest = max(self._longest, (seconds, name))
 
-    def export(self) -> list[Any]:
-        return [self.counts, self.longest, self.large]
+    def notices(self) -> list[str]:
+        return list(dict.fromkeys([*compat.missing.values(), *shield.bugs[:1], *self._notices]))
 
-    def merge(self, exported: list[Any]) -> None:
-        counts, longest, large = exported
-        for name, value in counts.items():
-            self.counts[name] += value
-        self.longest = max(self.longest, longest)
-        self.large += large
+    def export(self) -> str:
+        return structs.to_json(
+            _Export(self.counts, self._waited_seconds, *self._longest, self.large, self.notices())
+        )
+
+    def merge(self, exported: str) -> None:
+        other = structs.read(_Export, json.loads(exported))
+        self.counts.update(other.counts)
+        self._waited_seconds += other.waited_seconds
+        self._longest = max(self._longest, (other.longest_seconds, other.longest_name))
+        self.large += other.large
+        self._notices += other.notices
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        counts = self.counts
+        counts, (longest, longest_name) = self.counts, self._longest
+        for notice in self.notices():
+            terminalreporter.write_line(f"leased: {printable(notice)}", yellow=True)
         if self._threshold:
             terminalreporter.section(
                 f"leased: {plural(len(self.large), 'test')} over {self._threshold}"
@@ -44,17 +75,17 @@ class Summary:
                 terminalreporter.write_line(f"{figures} {printable(name)}  {marker}")
             if counts["unmeasured"]:
                 terminalreporter.write_line(
-                    f"{plural(int(counts['unmeasured']), 'test')} could not be measured."
+                    f"{plural(counts['unmeasured'], 'test')} could not be measured."
                 )
-        line = f"leased: {plural(int(counts['leases']), 'lease')}, {format_duration(counts['waited'])} spent waiting"
-        if self.longest[0] >= 1:
-            line += f" (longest: {format_duration(self.longest[0])}, {printable(self.longest[1])})"
+        line = f"leased: {plural(counts['leases'], 'lease')}, {format_duration(self._waited_seconds)} spent waiting"
+        if longest >= 1:
+            line += f" (longest: {format_duration(longest)}, {printable(longest_name)})"
         if counts["reruns"]:
             line += f", {counts['reruns']} run again with more memory"
         terminalreporter.write_line(line)
         if counts["too_big"]:
             terminalreporter.write_line(
-                f"leased: {plural(int(counts['too_big']), 'test')} skipped as too big for this host. "
+                f"leased: {plural(counts['too_big'], 'test')} skipped as too big for this host. "
                 "See -rs, or fail them with --leased-strict.",
                 yellow=True,
             )
@@ -66,8 +97,8 @@ def exact(size_bytes: int) -> str:
     )
 
 
-def marker_for(usage: Message) -> str:
-    peak_bytes, count = usage["peak_bytes"] or 0, usage["count"]
+def marker_for(usage: Usage) -> str:
+    peak_bytes, count = usage.peak_bytes or 0, usage.count
     memory = f"{math.ceil(peak_bytes / GIB * 10) / 10:g}GiB"
     return f'@pytest.mark.gpu(memory="{memory}"' + (f", count={count})" if count > 1 else ")")
 

@@ -3,47 +3,55 @@
 import contextlib
 import threading
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import pytest
 
-from leased.client.plugin.claims import Claims
+from leased.client.compat.pytest import grouped_by_fixture
+from leased.client.compat.xdist import Interactor
 from leased.client.plugin.plan import Planned, send_plan
 from leased.client.plugin.queueing import Retire
 from leased.client.plugin.runner import Runner
+from leased.client.plugin.taken import Taken
 from leased.client.unmocked import perf_counter
 from leased.errors import LeasedError
+from leased.protocol import AcquireCall
 
 
 class Worker:
     def __init__(
-        self, config: pytest.Config, runner: Runner, tests: list[Planned], keep_order: bool
+        self, config: pytest.Config, runner: Runner, tests: Callable[[], Iterable[Planned]]
     ) -> None:
-        self._config, self._runner = config, runner
-        self._tests, self._keep_order = tests, keep_order
-        self._claims_path, self._number = vars(config)["workerinput"]["leased_claims"]
-        plugins = config.pluginmanager.get_plugins()
-        self._xdist: Any = next(p for p in plugins if type(p).__name__ == "WorkerInteractor")
+        self._config, self._runner, self._list_tests = config, runner, tests
+        self._taken_path, self._number = vars(config)["workerinput"]["leased_taken"]
+        self._xdist = Interactor(config)
+        self.keep_order = False
         self._told = threading.Event()  # by xdist's own thread: to start, or to stop
         self._stopping = False
         self._last: pytest.Item | None = None
         self._inside: dict[object, list[int]] = defaultdict(list)  # tests by collector, last first
-        for index, item, _ in reversed(tests):
-            for collector in item.listchain()[:-1]:
-                self._inside[collector].append(index)
+        self._last_index = 0
 
-    def _command(self, command: tuple[str, object] | None) -> None:
-        self._stopping |= command is None or command[0] == "shutdown"
+    def volunteer(self) -> None:
+        """Tell the controller that the workers take their tests from the daemon."""
+        Taken(self._taken_path, 0).close()
+
+    def _command(self, stop: bool) -> None:
+        self._stopping |= stop
         self._told.set()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        self._xdist.channel.setcallback(self._command, endmarker=None)
+        self._tests = list(self._list_tests())
+        for index, item, _ in reversed(self._tests):
+            for collector in item.listchain()[:-1]:
+                self._inside[collector].append(index)
+        self._xdist.listen(self._command)
         self._told.wait()
         self._runner.queueing.should_stop = lambda: self._stopping
-        with contextlib.closing(Claims(self._claims_path, len(self._tests))) as self._claims:
+        with contextlib.closing(Taken(self._taken_path, len(self._tests))) as self._taken:
             try:
-                while self._claims.any_free() and not (
+                while self._taken.any_free() and not (
                     self._stopping or session.shouldfail or session.shouldstop
                 ):
                     self._take_one()
@@ -59,30 +67,30 @@ class Worker:
         runner = self._runner
         if self._last:
             self._leave_scopes(self._last, keep=self._kin(self._last))
-        answer = runner.queueing.wait({"from_plan": True})
-        index = answer.reply["index"]
+        answer = runner.queueing.wait(AcquireCall(from_plan=True))
+        index = answer.reply.index
         if index is None:  # the daemon has no test left, or is new
-            free = [test for test in self._tests if self._claims.is_free(test[0])]
-            return send_plan(runner.tenant, lambda: free, runner.fixtures, self._keep_order)
+            free = [test for test in self._tests if self._taken.is_free(test[0])]
+            return send_plan(runner.tenant, lambda: free, runner.fixtures, self.keep_order)
         _, item, demand = self._tests[index]
         # A lease that was sized around fixtures which have now gone no longer serves.
         outdated = self._last and self._leave_scopes(self._last, keep=item)
-        if self._stopping or not self._claims.take(index, self._number):
+        if self._stopping or not self._taken.take(index, self._number):
             return runner.give_back(answer)
         runner.prepared = answer, None if outdated else demand
-        self._last, self._xdist.item_index = item, index
+        self._last, self._last_index = item, index
+        self._xdist.begin(index)
         runner.queueing.should_stop = lambda: False  # a test that was taken must be reported
         began_at = perf_counter()
         self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._kin(item))
         runner.queueing.should_stop = lambda: self._stopping
-        duration = perf_counter() - began_at
-        self._xdist.sendevent("runtest_protocol_complete", item_index=index, duration=duration)
+        self._xdist.complete(index, perf_counter() - began_at)
 
     def _kin(self, item: pytest.Item) -> pytest.Item | None:
         """The closest test that is still free. pytest keeps the fixtures that the two share."""
         for collector in reversed(item.listchain()[:-1]):
             inside = self._inside[collector]
-            while inside and not self._claims.is_free(inside[-1]):
+            while inside and not self._taken.is_free(inside[-1]):
                 inside.pop()
             if inside:
                 return self._tests[inside[-1]][1]
@@ -92,7 +100,7 @@ class Worker:
         """Returns whether that freed GPU memory."""
         fixtures = self._runner.fixtures
         holders = sum(bool(live.total) for live in fixtures.live.values())
-        with self._claims.reopened(self._xdist.item_index):
+        with self._taken.reopened(self._last_index):
             fixtures.leave_scopes(last, keep)
         if holders == sum(bool(live.total) for live in fixtures.live.values()):
             return False
@@ -102,13 +110,11 @@ class Worker:
 
 def was_reordered(collected: list[pytest.Item], final: list[pytest.Item]) -> bool:
     """Whether anything but pytest's own grouping by fixture has changed the order."""
-    from _pytest.fixtures import reorder_items
-
     kept = set(final)
     selected = [item for item in collected if item in kept]
     if selected == final:
         return False
     return final not in (
-        [item for item in reorder_items(collected) if item in kept],
-        reorder_items(selected),
+        [item for item in grouped_by_fixture(collected) if item in kept],
+        grouped_by_fixture(selected),
     )

@@ -1,203 +1,162 @@
-"""What happens to the scheduler, and what it asks the world to do."""
+"""What happens to the scheduler, and what it asks the world to do. All are frozen."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from leased.core.model import Fixture, Held, Lease, Request, Tenant
-from leased.core.needs import WHOLE_CARD, Demand, Need, Test
-from leased.core.sizes import Project, Record
-from leased.terms import Shed
-
-Cause = Literal["too_big", "timeout", "deadlock", "card_lost", "cancelled", "plan_empty"]
-
-
-@dataclass(slots=True)
-class Joined:
-    """A new tenant, or one that says hello again."""
-
-    tenant: int
-    project: Project
-    user: str = ""
-    pid: int = 0
-    job_id: str = ""
-    job_name: str = ""
-    priority: int = 0
-    cards: tuple[str, ...] = ()
-    default: Demand = WHOLE_CARD
-    supervisor: bool = False
+from leased.core.lease import Lease
+from leased.core.metering.figures import Sample
+from leased.core.needs import Test
+from leased.core.saved import Saved
+from leased.core.sizing import Facts, Record
+from leased.protocol import AcquireCall, HelloCall, MeasureCall, PlanCall, ReleaseCall, Reply
+from leased.units import MIB
 
 
-@dataclass(slots=True)
-class Adopted:
-    """After a restart, what an earlier daemon knew of a tenant that has just joined again."""
-
-    tenant: int
-    memento: Mapping[str, object]
+class Rules(NamedTuple):
+    headroom_bytes: int = 256 * MIB
+    multi_gpu_environment: Mapping[str, str] = {}
+    simulated: bool = False  # the cards are imaginary, so nothing is measured or learned
 
 
-@dataclass(slots=True)
-class Left:
-    tenant: int
+class CardFound(NamedTuple):
+    uuid: str
+    number: int  # as in nvidia-smi
+    name: str
+    capacity_bytes: int
+    unmetered: str = ""  # why NVML gives no memory figures, if it gives none
 
 
-@dataclass(slots=True)
-class Planned:
-    tenant: int
-    tests: list[Test]
-    first: bool = True
-    last: bool = True
-    dispatch: bool = False
-    keep_order: bool = False
-
-
-@dataclass(slots=True)
-class Requested:
-    tenant: int
-    test: Test | None
-    sequence: int = 0
-    timeout_seconds: float = 3600
-    waited_seconds: float = 0
-    pinned_order: tuple[str, ...] = ()
-    held: Mapping[str, Held] = field(default_factory=dict)
-    fixtures: tuple[Fixture, ...] = ()
-    capped: bool = False
-    sheds: bool = False
-    shed: Shed = Shed.NOTHING
-
-
-@dataclass(slots=True)
-class Withdrawn:
-    tenant: int
-
-
-@dataclass(slots=True)
-class Cancelled:
-    request: int
-    by: str
-
-
-@dataclass(slots=True)
-class Activity:
-    """What the client saw while a lease ran. The defaults claim nothing."""
-
-    held: Mapping[str, Held] = field(default_factory=dict)
-    idle: bool = False
-    children: bool = True
-    allocator: bool = False
-    fixture_bytes: int = 0
-
-
-@dataclass(slots=True)
-class Measuring:
-    tenant: int
-    activity: Activity
-
-
-@dataclass(slots=True)
-class Released:
-    tenant: int
-    outcome: str
-    activity: Activity = field(default_factory=Activity)
-    learn: bool = True
-    answer: bool = True
-
-
-@dataclass(frozen=True, slots=True)
-class Use:
-    total_bytes: int
-    own_bytes: int
-
-
-@dataclass(slots=True)
-class Sampled:
-    card: str
-    began_at: float
-    used_bytes: int
-    listed_bytes: int  # by all the processes with a size, tenants or not
-    by_tenant: Mapping[int, Use]
-    spike_bytes: int = 0  # the most in use at any instant of the sampling
-
-
-@dataclass(slots=True)
-class CardLost:
+class CardLost(NamedTuple):
     card: str
 
 
-@dataclass(slots=True)
-class Drained:
+class Drained(NamedTuple):
     card: str
     by: str  # empty to resume
 
 
-@dataclass(slots=True)
-class Tick:
+class Joined(NamedTuple):
+    """A new tenant, or one that says hello again."""
+
+    tenant: int
+    hello: HelloCall
+    facts: Facts = Facts()  # as stored for its project
+    uid: int = 0
+    user: str = ""
+    pid: int = 0
+    start_ticks: int = 0
+
+
+class Adopted(NamedTuple):
+    """After a restart, what an earlier daemon knew of a tenant that has just joined again."""
+
+    tenant: int
+    saved: Saved
+
+
+class Left(NamedTuple):
+    tenant: int
+
+
+class SizesRead(NamedTuple):
+    """None for a name that has no size."""
+
+    uid: int
+    project: str
+    records: Mapping[str, Record | None]
+    facts: Facts | None = None
+
+
+class Planned(NamedTuple):
+    tenant: int
+    tests: Sequence[Test]
+    call: PlanCall = PlanCall(first=True, last=True)  # without its batches
+
+
+class Requested(NamedTuple):
+    tenant: int
+    id: int  # for the request, if it is new, and for its lease
+    call: AcquireCall
+
+
+class Withdrawn(NamedTuple):
+    tenant: int
+
+
+class Cancelled(NamedTuple):
+    tenant: int
+    by: str
+
+
+class Measured(NamedTuple):
+    tenant: int
+    call: MeasureCall
+
+
+class Released(NamedTuple):
+    tenant: int
+    call: ReleaseCall
+
+
+class Tick(NamedTuple):
     pass
 
 
 Event = (
-    Joined | Adopted | Left | Planned | Requested | Withdrawn | Cancelled | Measuring | Released
-    | Sampled | CardLost | Drained | Tick
+    CardFound | Sample | CardLost | Drained | Joined | Adopted | Left | SizesRead | Planned
+    | Requested | Withdrawn | Cancelled | Measured | Released | Tick
 )  # fmt: skip
 
 
-@dataclass(slots=True)
-class Usage:
-    peak_bytes: int | None = None
-    count: int = 0
-    allocator_only: bool = False
-    overrun: str = ""
-    other_bytes: dict[str, int] = field(default_factory=dict)
+class Tell(NamedTuple):
+    tenant: int
+    reply: Reply
 
 
-@dataclass(slots=True)
-class Grant:
+class Granted(NamedTuple):
     lease: Lease
-    repeated: bool = False
 
 
-@dataclass(slots=True)
-class Refuse:
-    request: Request
-    cause: Cause
-    message: str = ""
-    test: Test | None = None
-    need: Need | None = None
+class Save(NamedTuple):
+    tenant: int
+    saved: Saved
 
 
-@dataclass(slots=True)
-class AskToShed:
-    tenant: Tenant
-    level: Shed
-
-
-@dataclass(slots=True)
-class Answer:
-    """To `Measuring` or `Released`."""
-
-    tenant: Tenant
-    usage: Usage
-
-
-@dataclass(slots=True)
-class Finished:
-    lease: Lease
-    outcome: str
-    usage: Usage
-
-
-@dataclass(slots=True)
-class Learned:
+class Learned(NamedTuple):
     """Store the project's facts, and this record if there is one."""
 
-    project: Project
+    uid: int
+    project: str
+    facts: Facts
     name: str = ""
     record: Record | None = None
 
 
-@dataclass(slots=True)
-class SampleSoon:
-    cards: list[str]
+class Ended(NamedTuple):
+    """A line for the history: a lease that has closed, or a request that was refused."""
+
+    uid: int
+    project: str
+    job: str
+    name: str
+    outcome: str
+    ended_at: float
+    waited_seconds: float
+    wanted_cards: int
+    memory_bytes: int
+    cards: Sequence[str] = ()
+    seconds: float = 0.0
+    peak_bytes: int | None = None
+    declared: bool = False
+    overrun: bool = False
 
 
-Action = Grant | Refuse | AskToShed | Answer | Finished | Learned | SampleSoon
+class Log(NamedTuple):
+    text: str
+
+
+class SampleSoon(NamedTuple):
+    cards: Sequence[str]
+
+
+Action = Tell | Granted | Save | Learned | Ended | Log | SampleSoon

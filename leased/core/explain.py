@@ -1,16 +1,17 @@
 """A wait or a refusal in words, with the holders' names."""
 
-from leased.core import accounting, placement
-from leased.core.model import FRESH_SECONDS, Card, Holding, Request, State, Tenant
-from leased.core.needs import STARTUP, Need, Option
+from leased.core import ledger
+from leased.core.needs import Need, Option, title
+from leased.core.queue import placement
+from leased.core.state import FRESH_SECONDS, Card, Holding, Request, State, Tenant
 from leased.text import plural
 from leased.units import format_duration, format_size
 
 HOLDERS_NAMED = 6
 
 
-def title(name: str) -> str:
-    return "(collection)" if name == STARTUP else name
+def who(tenant: Tenant) -> str:
+    return f"{tenant.job.name} ({tenant.joined.user}, pid {tenant.joined.pid})"
 
 
 def wish(need: Need) -> str:
@@ -18,10 +19,10 @@ def wish(need: Need) -> str:
     if need.alone:
         return f"{cards} free of other jobs"
     if need.exclusive:
-        return f"{cards} to itself" + (f" with {need.memory}" if any(need.memory) else "")
-    if not any(need.memory):
+        return f"{cards} to itself" + (f" with {need.size}" if any(need.size) else "")
+    if not any(need.size):
         return f"a context on {cards}"
-    return f"{cards} with {need.memory}" + (" each" if need.count > 1 else "")
+    return f"{cards} with {need.size}" + (" each" if need.count > 1 else "")
 
 
 def waited(state: State, request: Request, now: float, verb: str = "has waited") -> str:
@@ -43,9 +44,14 @@ def deadlocked(state: State, request: Request, now: float) -> str:
     )
 
 
-def too_big(state: State, tenant: Tenant, option: Option) -> str:
+def cancelled(request: Request, by: str) -> str:
+    name = title(request.options[0][0].name) if request.options else "The request"
+    return f"{name} was cancelled by {by} while it waited."
+
+
+def too_big(tenant: Tenant, option: Option) -> str:
     test, need = option
-    sizes = ", ".join(_size_of(state.cards[uuid]) for uuid in tenant.order)
+    sizes = ", ".join(map(_size_of, tenant.order))
     return (
         f"{title(test.name)} needs {wish(need)}, and this job can use "
         f"{plural(len(tenant.order), 'card')} ({sizes}). Ask for less, or use a larger host."
@@ -56,9 +62,9 @@ def _size_of(card: Card) -> str:
     return "size unknown" if card.unmetered else format_size(card.capacity_bytes)
 
 
-def out_of_reach(state: State, tenant: Tenant, option: Option) -> str:
+def out_of_reach(tenant: Tenant, option: Option) -> str:
     test, need = option
-    lost = [str(state.cards[uuid].index) for uuid in tenant.order if state.cards[uuid].lost]
+    lost = [str(card.number) for card in tenant.order if card.lost]
     if lost:
         cause = f"card {', '.join(lost)} is lost. See `leasectl doctor`, and run the job again"
     else:
@@ -70,32 +76,31 @@ def out_of_reach(state: State, tenant: Tenant, option: Option) -> str:
 
 
 def cards(state: State, request: Request, now: float) -> str:
-    possible = placement.candidates(state, request.tenant, request.options[0][1])
-    ordered = sorted(possible, key=lambda card: card.index)
-    return "\n".join(f"  card {card.index}: {_card(state, card, now)}" for card in ordered)
+    possible = placement.candidates(request.tenant, request.options[0][1])
+    ordered = sorted(possible, key=lambda card: card.number)
+    return "\n".join(f"  card {card.number}: {_card(state, card, now)}" for card in ordered)
 
 
 def _card(state: State, card: Card, now: float) -> str:
     if card.drained_by:
         return f"drained by {card.drained_by}"
-    if now - card.sampled_at > FRESH_SECONDS:
+    if now - card.use.sampled_at > FRESH_SECONDS:
         return "the driver does not answer"
-    room = accounting.room_on(state, card)
+    room = ledger.room_on(state, card)
     holdings = [h for h in card.holdings.values() if h.charged_bytes or h.lease]
     holdings.sort(key=lambda holding: -holding.charged_bytes)
     parts = [] if card.unmetered else [f"{format_size(max(room.free_bytes, 0))} free"]
     parts += [_holder(holding, now) for holding in holdings[:HOLDERS_NAMED]]
     if len(holdings) > HOLDERS_NAMED:
         parts.append(f"{len(holdings) - HOLDERS_NAMED} more")
-    if room.outside_bytes > state.headroom_bytes // 2:
+    if room.outside_bytes > state.rules.headroom_bytes // 2:
         parts.append(f"{format_size(room.outside_bytes)} used outside any lease")
     return "; ".join(parts)
 
 
 def _holder(holding: Holding, now: float) -> str:
     tenant, lease = holding.tenant, holding.lease
-    who = f"{tenant.job.name} ({tenant.user}, pid {tenant.pid})"
     size = format_size(holding.charged_bytes)
     if lease:
-        return f"{size} held for {format_duration(now - lease.granted_at)} by {who} {title(lease.name)}"
-    return f"{size} {'left behind' if tenant.gone else 'kept'} by {who}"
+        return f"{size} held for {format_duration(now - lease.granted_at)} by {who(tenant)} {title(lease.name)}"
+    return f"{size} {'left behind' if tenant.gone else 'kept'} by {who(tenant)}"

@@ -1,52 +1,73 @@
-"""What a test declares, and what it is judged to need."""
+"""A test, what it declares, and what it is judged to need."""
 
-from dataclasses import dataclass
-from typing import Literal
+from enum import Enum, auto
+from typing import Literal, NamedTuple
 
+from leased.protocol import AcquireCall, Demand
 from leased.units import Size
 
 Source = Literal["declared", "learned", "sibling", "default"]
-STARTUP = ""  # the name under which a suite's collection is leased and learned
-
-
-@dataclass(frozen=True, slots=True)
-class Demand:
-    """As declared. Whatever is absent is learned."""
-
-    memory: Size | None = None
-    count: int | None = None
-    exclusive: bool = False
-    all_cards: bool = False
-    alone: bool = False
-
-
 UNDECLARED = Demand()
 WHOLE_CARD = Demand(exclusive=True)
 
 
-@dataclass(slots=True)
-class Need:
-    """A demand with its gaps filled. If it is exclusive, `memory` is the least that will do."""
+class Kind(Enum):
+    """What a lease is for."""
 
-    memory: Size
-    count: int
-    source: Source
-    exclusive: bool = False
-    alone: bool = False
+    TEST = auto()  # or a command, or a block of Python
+    COLLECTION = auto()  # room for a context, which a conftest may create
+
+    @property
+    def is_work(self) -> bool:
+        """Only work occupies a card, is held to a size, and appears in reports."""
+        return self is Kind.TEST
+
+
+class Test(NamedTuple):
+    name: str
+    demand: Demand = UNDECLARED
+    fixtures: frozenset[str] = frozenset()
+    index: int | None = None  # type: ignore[assignment]  # its place in the job's plan
+    kind: Kind = Kind.TEST
+
+
+COLLECTION = Test("", kind=Kind.COLLECTION)
+
+
+def asked_for(call: AcquireCall) -> Test | None:
+    """None if any test of the job's plan will do."""
+    if call.from_plan or call.startup:
+        return None if call.from_plan else COLLECTION
+    return Test(call.name or "unnamed", call.demand or UNDECLARED, frozenset(call.fixtures))
+
+
+class Need(NamedTuple):
+    """A demand with its gaps filled. If it is exclusive, its size is the least that will do."""
+
+    bytes: int = 0
+    fraction: float = 0.0
+    count: int = 0  # type: ignore[assignment]
+    source: Source = "declared"
     seconds: float | None = None
     fixture_bytes: int = 0  # expected to stay on the card afterwards
+    exclusive: bool = False
+    alone: bool = False
+    optional: bool = False  # it goes on without a card unless one is free at once
+
+    @property
+    def size(self) -> Size:
+        return Size(self.bytes, self.fraction)
+
+    def on(self, capacity_bytes: int) -> int:
+        return self.bytes or int(self.fraction * capacity_bytes)
+
+    def whatever_is_left(self) -> "Need":
+        return self._replace(bytes=0, fraction=0.0, exclusive=True)
 
 
-NO_CARD = Need(Size(), 0, "default")
-
-
-@dataclass(slots=True, eq=False)
-class Test:
-    name: str
-    demand: Demand
-    fixtures: frozenset[str] = frozenset()
-    index: int | None = None  # its place in the job's plan
-    taken: bool = False
-
-
+NO_CARD = Need(source="default")
 Option = tuple[Test, Need]
+
+
+def title(test_name: str) -> str:
+    return test_name or "(collection)"

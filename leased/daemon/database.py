@@ -3,8 +3,7 @@
 import logging
 import sqlite3
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -32,9 +31,17 @@ MIGRATIONS = [
         peak_bytes INTEGER, declared INTEGER NOT NULL, overrun INTEGER NOT NULL,
         outcome TEXT NOT NULL);
     """,
+    """
+    ALTER TABLE sizes ADD COLUMN used_at INTEGER NOT NULL DEFAULT 0;
+    UPDATE sizes SET used_at = strftime('%s', 'now');
+    UPDATE tenants SET memento = replace(replace(replace(memento,
+        '"claims":', '"needs_ahead":'), '"watches":', '"before":'),
+        '"name": "",', '"name": "", "kind": "COLLECTION",');
+    """,
 ]
 RETRY_SECONDS = 2.0
-MAX_UNWRITTEN = 100_000
+MAX_UNWRITTEN_HISTORY = 100_000
+_LIVE_TABLES = "facts", "tenants"  # a new file must be told these again
 
 Statement = tuple[str, Sequence[Any]]
 
@@ -44,9 +51,10 @@ class Database:
         self.path = path
         self.damage = ""
         self.failure = ""
-        self.replacements = 0
+        self._replacements = 0
         self._connection: sqlite3.Connection | None = None
-        self._unwritten: deque[Statement] = deque(maxlen=MAX_UNWRITTEN)
+        self._unwritten: dict[str, dict[Hashable, Statement]] = {}  # by table and key
+        self._live: dict[tuple[str, Hashable], Statement] = {}
         self._retry_at = 0.0
         try:
             self._connect()
@@ -61,32 +69,50 @@ class Database:
             return []
 
     @contextmanager
-    def decoding(self) -> Iterator[None]:
-        """Around making sense of rows, whose damage SQLite's own check cannot see."""
+    def decoding(self, table: str, **key: object) -> Iterator[None]:
+        """Around making sense of a row, whose damage SQLite's own check cannot see."""
         try:
             yield
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            self._failed(sqlite3.DatabaseError(f"a row makes no sense: {type(error).__name__}"))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            self.damage = f"A row of {table} in the database was damaged, and has been dropped."
+            log.error("%s It was %a: %a", self.damage, key, error)
+            where = " AND ".join(f"{column} = ?" for column in key)
+            self.write(
+                (table, tuple(key.items())), f"DELETE FROM {table} WHERE {where}", *key.values()
+            )
 
-    def write(self, sql: str, *parameters: Any) -> None:
-        """Takes effect at the next `commit`."""
-        self._unwritten.append((sql, parameters))
+    def write(self, row: tuple[str, Hashable] | None, sql: str, *parameters: Any) -> None:
+        """Takes effect at the next `commit`. `row` is a table and a key, or None for history."""
+        statements = self._unwritten.setdefault(row[0] if row else "history", {})
+        if row or len(statements) < MAX_UNWRITTEN_HISTORY:
+            statements[row[1] if row else len(statements)] = sql, parameters
+        if row and row[0] in _LIVE_TABLES:
+            self._live[row] = sql, parameters
+            if sql.startswith("DELETE"):
+                del self._live[row]
+
+    def unwritten(self, table: str, keys: Iterable[Hashable] | None = None) -> list[Sequence[Any]]:
+        """The rows that are still to be inserted."""
+        statements = self._unwritten.get(table, {})
+        found = map(statements.get, statements if keys is None else keys) if statements else ()
+        return [row for sql, row in filter(None, found) if not sql.startswith("DELETE")]
 
     def commit(self) -> None:
         """What cannot be written now is kept, and tried again."""
-        if self._unwritten and time.monotonic() >= self._retry_at and self.apply(self._unwritten):
-            self._unwritten.clear()
+        if self._unwritten and time.monotonic() >= self._retry_at:
+            self.apply([])
 
     def apply(self, statements: Iterable[Statement]) -> bool:
-        """All of them now, or none."""
+        """All of them now, after what is unwritten, or none."""
+        earlier = [statement for table in self._unwritten.values() for statement in table.values()]
         try:
             with self._connect() as connection:
-                for sql, parameters in statements:
+                for sql, parameters in [*earlier, *statements]:
                     connection.execute(sql, parameters)
         except (sqlite3.Error, OSError) as error:
             self._failed(error)
             return False
-        self.failure = ""
+        self.failure, self._unwritten = "", {}
         return True
 
     def close(self) -> None:
@@ -104,6 +130,9 @@ class Database:
             return self._connection
         version = self._inspect() if self.path.exists() else 0
         connection = sqlite3.connect(self.path, timeout=0.05)
+        connection.text_factory = lambda text: text.decode(
+            errors="replace"
+        )  # or one row spoils all
         try:
             # A commit survives kill -9 without an fsync, and a power cut voids the leases anyway.
             connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL")
@@ -148,12 +177,14 @@ class Database:
 
     def _set_aside(self, error: Exception) -> None:
         self._disconnect()
-        kept = f"{self.path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{self.replacements}"
+        kept = f"{self.path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{self._replacements}"
         for suffix in ("-wal", "-shm"):
             with suppress(FileNotFoundError):
                 Path(f"{self.path}{suffix}").rename(kept + suffix)
         self.path.rename(kept)
-        self.replacements += 1
+        self._replacements += 1
+        for row, (sql, parameters) in list(self._live.items()):
+            self.write(row, sql, *parameters)
         self.damage = (
             f"The database was damaged ({error}), and is kept as {kept}. Sizes are being learned "
             "again; `leasectl sizes import` restores an export."

@@ -4,21 +4,15 @@ Any call may hang, so only the sampler's thread makes them. An error never becom
 """
 
 import re
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Collection
+from typing import Any, Protocol
 
 import pynvml
 
+from leased.core.events import CardFound
 from leased.errors import BadInput, NoDriver
 from leased.terms import MAX_CARDS
 from leased.units import parse_size
-
-
-class CardInfo(NamedTuple):
-    uuid: str
-    number: int  # as in nvidia-smi
-    name: str
-    capacity_bytes: int
-    unmetered: str = ""
 
 
 class CardIsLost(Exception):
@@ -32,7 +26,7 @@ class ReadFailed(Exception):
 class Driver(Protocol):
     simulated: bool
 
-    def discover(self) -> list[CardInfo]: ...
+    def discover(self) -> list[CardFound]: ...
 
     def used_bytes(self, uuid: str) -> int: ...
 
@@ -55,7 +49,7 @@ class Nvml:
         self._handles: dict[str, Any] = {}
         self._unmetered: set[str] = set()
 
-    def discover(self) -> list[CardInfo]:
+    def discover(self) -> list[CardFound]:
         try:
             pynvml.nvmlInit()
             cards = [self._describe(index) for index in range(pynvml.nvmlDeviceGetCount())]
@@ -68,7 +62,7 @@ class Nvml:
             raise NoDriver("the NVIDIA driver has no working GPU: see `nvidia-smi`")
         return cards
 
-    def _describe(self, index: int) -> CardInfo:
+    def _describe(self, index: int) -> CardFound:
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
@@ -76,13 +70,13 @@ class Nvml:
             in_mig_mode = bool(mig) and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE
             memory = None if in_mig_mode else _memory(handle)
         except pynvml.NVMLError:
-            return CardInfo(f"unknown-{index}", index, "unknown", 0)  # it will read as lost
+            return CardFound(f"unknown-{index}", index, "unknown", 0)  # it will read as lost
         self._handles[uuid] = handle
         if memory is None:
             self._unmetered.add(uuid)
             why = "MIG is on" if in_mig_mode else "the driver gives no memory figures"
-            return CardInfo(uuid, index, name, 0, why)
-        return CardInfo(uuid, index, name, memory[0])
+            return CardFound(uuid, index, name, 0, why)
+        return CardFound(uuid, index, name, memory[0])
 
     def used_bytes(self, uuid: str) -> int:
         if uuid in self._unmetered:  # there is no figure to ask for, only whether it is alive
@@ -150,9 +144,9 @@ class Simulated:
         if len(self._sizes) > MAX_CARDS:
             raise BadInput(f"{text!r} is more than {MAX_CARDS} cards")
 
-    def discover(self) -> list[CardInfo]:
+    def discover(self) -> list[CardFound]:
         return [
-            CardInfo(f"SIMULATED-{index}", index, "simulated card", size)
+            CardFound(f"SIMULATED-{index}", index, "simulated card", size)
             for index, size in enumerate(self._sizes)
         ]
 
@@ -163,7 +157,7 @@ class Simulated:
         return {}
 
 
-def find_card(cards: list[CardInfo], name: str) -> CardInfo:
+def find_card(cards: Collection[CardFound], name: str) -> CardFound:
     """By index, or by a UUID or its beginning."""
     wanted = name.strip().lower()
     found = [

@@ -1,4 +1,4 @@
-"""The one handler behind both doors."""
+"""The one handler behind both sockets: a call becomes an event, or one of `operations.py`."""
 
 import asyncio
 import logging
@@ -7,18 +7,17 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator
 
-from leased import __version__
+from leased import __version__, protocol
 from leased.core import events
-from leased.core.model import Tenant
+from leased.core.needs import asked_for
 from leased.daemon import wire
-from leased.daemon.callers import Caller
-from leased.daemon.host import HEARTBEAT_SECONDS, Host, Send
-from leased.daemon.operations import Operations
+from leased.daemon.host import Host, Send
+from leased.daemon.operations import Caller, Operations
 from leased.daemon.tenants import Tenants
-from leased.daemon.wire import Reply
-from leased.errors import BadInput, Denied, LeasedError
+from leased.errors import Denied, LeasedError
 from leased.processes import read_process
-from leased.rpc import leased_pb2 as pb
+from leased.protocol import AcquireCall, Call, HelloCall, MeasureCall, PlanCall, ReleaseCall, Reply
+from leased.structs import changed
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +25,8 @@ MAX_CONNECTIONS = 8192
 MAX_CONNECTIONS_PER_USER = 2048
 MAX_WAITING_PER_USER = 1000
 MAX_PLANNED_TESTS = 2_000_000
+
+TenantCall = PlanCall | AcquireCall | MeasureCall | ReleaseCall
 
 
 class Handler:
@@ -39,26 +40,26 @@ class Handler:
 
     @property
     def is_idle(self) -> bool:
-        return not self._connections.total() and not self._tenants
+        return not self._connections.total() and not self._host.lines
 
     def connected(self, uid: int, pid: int) -> Caller:
-        if (
-            self._connections[uid] >= MAX_CONNECTIONS_PER_USER
-            or self._connections.total() >= MAX_CONNECTIONS
-        ):
+        connections = self._connections
+        if connections[uid] >= MAX_CONNECTIONS_PER_USER or connections.total() >= MAX_CONNECTIONS:
             raise Denied(
                 f"too many connections: the limit is {MAX_CONNECTIONS_PER_USER} for each user"
             )
-        self._connections[uid] += 1
+        connections[uid] += 1
         return Caller(uid, pid)
 
     def disconnected(self, caller: Caller) -> None:
         self._connections -= Counter([caller.uid])
         self.last_call_at = time.monotonic()
         self._by_token.pop(caller.token, None)
+        self._hang_up(caller)
+
+    def _hang_up(self, caller: Caller) -> None:
         if self._by_tenant.get(caller.tenant) is caller:
-            del self._by_tenant[caller.tenant]
-            self._tenants.hung_up(caller.tenant)
+            self._tenants.hung_up(self._by_tenant.pop(caller.tenant).tenant)
 
     def caller_with(self, token: str) -> Caller:
         if token not in self._by_token:
@@ -67,19 +68,19 @@ class Handler:
             )
         return self._by_token[token]
 
-    def handle(self, caller: Caller, call: pb.Call, send: Send) -> asyncio.Task[None] | None:
+    def handle(self, caller: Caller, call: Call, send: Send) -> asyncio.Task[None] | None:
         """Replies go to `send`, now or later. Returns the task of a call that takes time."""
-        kind = call.WhichOneof("kind")
         try:
-            if kind is None:
-                raise BadInput(f"this call is unknown to leased {__version__}: upgrade the daemon")
-            if kind == "hello":
-                send({"welcome": self._hello(caller, call.hello)})
-            elif kind in ("plan", "acquire", "measure", "release"):
-                return self._as_tenant(caller, call, send)
+            if isinstance(call, HelloCall):
+                send(self._hello(caller, call))
+            elif isinstance(call, TenantCall):
+                event = self._event(caller, call)
+                line = self._host.lines[caller.tenant]
+                line.send, line.heard_at = send, time.monotonic()
+                self._host.feed(event)
             else:
-                replies = getattr(self._operations, kind)(caller, getattr(call, kind))
-                return asyncio.ensure_future(_relay(replies, send))
+                operation = getattr(self._operations, protocol.FIELD_OF[type(call)])
+                return asyncio.ensure_future(_relay(operation(caller, call), send))
         except Exception as error:
             send(_failure(error))
         return None
@@ -90,25 +91,22 @@ class Handler:
         if line and line.send is send:
             self._host.feed(events.Withdrawn(caller.tenant))
 
-    def _hello(self, caller: Caller, hello: pb.HelloCall) -> Reply:
+    def _hello(self, caller: Caller, hello: HelloCall) -> protocol.Welcome:
         host = self._host
         caller.token = caller.token or secrets.token_hex(16)
         self._by_token[caller.token] = caller
-        welcome: Reply = {
-            "version": __version__,
-            "token": caller.token,
-            "simulated": host.simulated,
-            "sees_caller": read_process(caller.pid) is not None,
-            "cards": [
-                {
-                    "uuid": c.uuid,
-                    "index": c.number,
-                    "name": c.name,
-                    "capacity_bytes": c.capacity_bytes,
-                }
-                for c in host.cards
+        welcome = protocol.Welcome(
+            version=__version__,
+            token=caller.token,
+            simulated=host.rules.simulated,
+            sees_caller=read_process(caller.pid) is not None,
+            cards=[
+                protocol.Card(
+                    uuid=c.uuid, index=c.number, name=c.name, capacity_bytes=c.capacity_bytes
+                )
+                for c in host.cards.values()
             ],
-        }
+        )
         if hello.heir:
             self._tenants.name_heir(caller.uid, caller.pid, hello.key)
         if hello.observer or hello.heir:
@@ -116,76 +114,38 @@ class Handler:
         tenant = self._tenants.resume(caller.uid, hello) or caller.tenant
         if tenant not in host.lines:
             if shared := self._tenants.enclosing_lease(caller.uid, caller.pid, hello.parent):
-                return {**welcome, "shared": wire.grant_reply(shared, {})}
+                return changed(welcome, shared=shared)
             tenant = self._tenants.join(caller.uid, caller.pid, hello)
-        if caller.tenant != tenant and self._by_tenant.get(caller.tenant) is caller:
-            self._tenants.hung_up(self._by_tenant.pop(caller.tenant).tenant)
+        if caller.tenant != tenant:
+            self._hang_up(caller)
         caller.tenant, self._by_tenant[tenant] = tenant, caller
-        return {**welcome, "tenant": tenant, "order": host.state.tenants[tenant].order}
+        return changed(welcome, tenant=tenant, order=host.view.order(tenant))
 
-    def _as_tenant(self, caller: Caller, call: pb.Call, send: Send) -> asyncio.Task[None] | None:
-        host = self._host
-        if caller.tenant not in host.lines:
+    def _event(self, caller: Caller, call: TenantCall) -> events.Event:
+        host, tenant = self._host, caller.tenant
+        if tenant not in host.lines:
             raise Denied("only a tenant can do this: say hello first, and not as an observer")
-        tenant = host.state.tenants[caller.tenant]
-        # Only collection can go on before all of its project's sizes have been read.
-        collects = call.acquire.startup or (tenant.lease and tenant.lease.is_startup)
-        if not collects and (reading := host.recall.reading.get(tenant.project)):
-            return asyncio.ensure_future(self._handle_after(reading, caller, call, send))
-        if call.HasField("plan"):
-            send({"done": {"count": int(self._plan(tenant, call.plan))}})
-        elif happened := self._events(tenant, call):
-            line = host.lines[tenant.id]
-            line.send, line.heard_at = send, time.monotonic()
-            host.feed(*happened)
-        else:
-            send({"usage": wire.usage_reply(events.Usage())})
-        return None
-
-    async def _handle_after(
-        self, reading: asyncio.Task[None], caller: Caller, call: pb.Call, send: Send
-    ) -> None:
-        while not (await asyncio.wait([reading], timeout=HEARTBEAT_SECONDS))[0]:
-            if call.HasField("plan") or call.HasField("acquire"):
-                send({"waiting": {"message": "The daemon is reading the project's sizes."}})
-        if task := self.handle(caller, call, send):
-            await task
-
-    def _plan(self, tenant: Tenant, call: pb.PlanCall) -> bool:
-        """False if another tenant of the job has sent it."""
-        job, planned = tenant.job, wire.planned(tenant.id, call)
-        wire.within("a plan's length", len(job.draft) + len(planned.tests), MAX_PLANNED_TESTS)
-        before = job.backlog
-        self._host.feed(planned)
-        return job.uploader is tenant or job.backlog is not before
-
-    def _events(self, tenant: Tenant, call: pb.Call) -> list[events.Event]:
-        """Empty for the release of a lease that has ended, whose answer went missing."""
-        state, may_learn = self._host.state, not self._host.simulated
-        if call.HasField("measure"):
-            return [events.Measuring(tenant.id, wire.activity(call.measure))]
-        if call.HasField("release"):
-            lease = state.leases.get(call.release.lease)
-            if lease and lease.tenant is not tenant:
-                raise Denied(f"lease {lease.id} belongs to another tenant")
-            released = wire.released(tenant.id, call.release, may_learn)
-            return [released] if lease or not call.release.lease else []
-        self._check_waiting(tenant.project.uid)
-        requested, held = wire.requested(tenant.id, call.acquire, state.cards), tenant.lease
-        if not (held and held.id == call.acquire.previous.lease and not held.ended_at):
-            return [requested]
-        released = wire.released(tenant.id, call.acquire.previous, may_learn)
-        released.answer = False
-        return [released, requested]
-
-    def _check_waiting(self, uid: int) -> None:
-        requests = self._host.state.requests.values()
-        if len(requests) >= MAX_WAITING_PER_USER and (
-            sum(request.tenant.project.uid == uid for request in requests) >= MAX_WAITING_PER_USER
+        if isinstance(call, MeasureCall):
+            return events.Measured(tenant, call)
+        if isinstance(call, ReleaseCall):
+            if host.view.tenant_with(call.lease) not in (None, tenant):
+                raise Denied(f"lease {call.lease} belongs to another tenant")
+            return events.Released(tenant, call)
+        if isinstance(call, PlanCall):
+            planned = wire.planned(tenant, call)
+            length = host.view.planned_so_far(tenant) + len(planned.tests)
+            wire.within("a plan's length", length, MAX_PLANNED_TESTS)
+            host.read_sizes(tenant, (test.name for test in planned.tests))
+            return planned
+        if host.view.waiter_count() >= MAX_WAITING_PER_USER and (
+            sum(waiter.uid == caller.uid for waiter in host.view.waiters()) >= MAX_WAITING_PER_USER
         ):
             raise Denied(
                 f"too many waiting requests: the limit is {MAX_WAITING_PER_USER} for each user"
             )
+        if test := asked_for(call):
+            host.read_sizes(tenant, [test.name])
+        return events.Requested(tenant, host.new_id(), wire.on_managed_cards(call, host.cards))
 
 
 async def _relay(replies: AsyncIterator[Reply], send: Send) -> None:

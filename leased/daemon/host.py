@@ -1,23 +1,25 @@
-"""Drives the scheduler: feeds it events, stores what must survive, and then tells the clients."""
+"""Drives the machine: feeds it events, stores what must survive, and then tells the clients."""
 
 import asyncio
+import contextlib
 import logging
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from leased.core import events, explain
-from leased.core.memento import changed_by, memento_of
-from leased.core.model import Blocked, Card, State, Tenant
-from leased.core.scheduler import Scheduler
-from leased.daemon import wire
-from leased.daemon.driver import CardInfo
-from leased.daemon.owners import GpuProcess
-from leased.daemon.recall import Recall
-from leased.daemon.sampler import Sample, Sampler
+from leased import __version__
+from leased.core import events
+from leased.core.events import CardFound
+from leased.core.machine import Machine
+from leased.core.metering.figures import Sample
+from leased.core.sizing import family_of
+from leased.daemon.recorder import Recorder
+from leased.daemon.sampler import Failure, Sampler
 from leased.daemon.store import Store
-from leased.daemon.wire import Reply
-from leased.settings import Settings
+from leased.protocol import Card, Reply, Status, Waiting
+from leased.structs import changed
+from leased.units import format_duration
 
 log = logging.getLogger(__name__)
 
@@ -29,166 +31,150 @@ IDS_RESERVED = 1000  # at a time, so that a new daemon never repeats an id
 Send = Callable[[Reply], None]
 
 
-def _nobody(reply: Reply) -> None:
-    pass
-
-
 @dataclass
 class Line:
     """How to reach a tenant."""
 
     identity: str  # as stored
-    send: Send = _nobody
+    uid: int
+    project: str
+    send: Send = lambda reply: None
     heard_at: float = 0.0
     logged_request: int = 0
 
 
 class Host:
     def __init__(
-        self,
-        cards: list[CardInfo],
-        settings: Settings,
-        store: Store,
-        sampler: Sampler,
-        simulated: bool,
+        self, cards: list[CardFound], rules: events.Rules, store: Store, sampler: Sampler
     ) -> None:
-        self.cards, self.settings, self.store, self.sampler = cards, settings, store, sampler
-        self.simulated = simulated
-        self.state = State({card.uuid: Card(*card) for card in cards}, settings.headroom_bytes)
-        self.scheduler = Scheduler(self.state)
-        self.recall = Recall(store)
+        self.cards = {card.uuid: card for card in cards}
+        self.rules, self.store, self.sampler = rules, store, sampler
+        self._machine = Machine(rules)
+        self.view = self._machine.view
+        self._recorder = Recorder(rules, self.view)
         self.lines: dict[int, Line] = {}
-        self.samples: dict[str, Sample] = {}
         self.observers: list[Callable[[events.Action], None]] = []
-        self.started_at = time.monotonic()
-        self._reserved_id = self.state.next_id = store.fact("next_id", 1)
-        self._replacements = store.database.replacements
-        self._failing_since: dict[str, float] = {}
+        self.answered_at = dict.fromkeys(self.cards, time.monotonic())
+        self.failures: dict[str, Failure] = {}  # the first of those in a row
         self._tick: asyncio.TimerHandle | None = None
-        for uuid, by in store.fact("drained", {}).items():
-            if uuid in self.state.cards:
-                self.state.cards[uuid].drained_by = by
+        self._last_id = self._reserved_id = store.fact("next_id", int) or 0
+        self._drained = dict(store.fact("drained", Mapping[str, str]) or {})
+        self.feed(*cards)
+        for uuid in self._drained.keys() & self.cards.keys():
+            self.drain(uuid, self._drained[uuid])
+
+    def new_id(self, above: int = 0) -> int:
+        self._last_id = max(self._last_id, above) + 1
+        if self._last_id > self._reserved_id:
+            self._reserved_id = self._last_id + IDS_RESERVED
+            self.store.put_fact("next_id", self._reserved_id)
+        return self._last_id
 
     def feed(self, *happened: events.Event) -> None:
         now = time.monotonic()
-        actions = [action for event in happened for action in self.scheduler.handle(event, now)]
-        replies = [self._perform(action, now) for action in actions]
-        for tenant in changed_by(actions):
-            self.remember(tenant)
-        if self.state.next_id > self._reserved_id:
-            self._reserved_id = self.state.next_id + IDS_RESERVED
-            self.store.put_fact("next_id", self._reserved_id)
+        actions = [action for event in happened for action in self._handle(event, now)]
+        for action in actions:
+            self._perform(action, now)
         self.store.database.commit()  # before anyone hears of a grant
-        for tenant, reply in filter(None, replies):
-            if tenant.id in self.lines:
-                self.lines[tenant.id].send(reply)
-        for observer in self.observers:
-            for action in actions:
+        for action in actions:
+            if isinstance(action, events.Tell) and action.tenant in self.lines:
+                self.lines[action.tenant].send(action.reply)
+            for observer in self.observers:
                 observer(action)
-        if self.state.leases or self.state.requests:
+        if self.view.is_busy():
             self.sampler.stay_busy(now)
-        if not self._tick and (self.state.requests or self.scheduler.readings):
+        if not self._tick and self.view.awaits_time():
             self._tick = asyncio.get_running_loop().call_later(TICK_SECONDS, self._ticked)
 
-    def _perform(self, action: events.Action, now: float) -> tuple[Tenant, Reply] | None:
+    def _handle(self, event: events.Event, now: float) -> list[events.Action]:
+        try:
+            self._recorder.note(event, now)
+            return self._machine.handle(event, now)
+        except Exception:
+            path = self.store.database.path.with_name("last-events.jsonl")
+            log.exception("the scheduler failed, so the daemon exits. Report this with %s", path)
+            with contextlib.suppress(Exception):
+                if isinstance(event, events.Adopted):  # or each new daemon would fail on it too
+                    self.store.drop_tenant(event.tenant)
+                    self.store.database.commit()
+                self._recorder.write(path)
+            os._exit(1)  # its state may be half written. The database has the last whole one
+
+    def _perform(self, action: events.Action, now: float) -> None:
         match action:
-            case events.Grant(lease):
-                environment = self.settings.multi_gpu_environment
-                return lease.tenant, {"grant": wire.grant_reply(lease, environment)}
-            case events.Answer(tenant, usage):
-                return tenant, {"usage": wire.usage_reply(usage)}
-            case events.Finished(lease, outcome, usage):
-                if usage.overrun:
-                    log.warning("overrun: %s %s %s", _who(lease.tenant), lease.name, usage.overrun)
-                if (lease.cards or usage.overrun) and not lease.is_startup and outcome != "unused":
-                    self.store.put_finished(action, now, measured=not self.simulated)
-            case events.Learned(project, name, record):
-                self.store.put_learned(project, name, record)
-            case events.Refuse(request, cause, message):
-                if cause != "plan_empty":
-                    log.warning(
-                        "refused (%s): %s %s", cause, _who(request.tenant), _one_line(message)
-                    )
-                    self.store.put_refused(action, now)
-                return request.tenant, {"refusal": wire.refusal_reply(action)}
-            case events.AskToShed(tenant, level):
-                log.info("asking %s to free its %s", _who(tenant), level.name.lower())
-                return tenant, {"shed": {"level": int(level)}}
+            case events.Save(tenant, saved) if tenant in self.lines:
+                self.store.put_tenant(tenant, self.lines[tenant].identity, saved)
+            case events.Learned():
+                self.store.put_learned(action)
+            case events.Ended():
+                self.store.put_history(action, time.time() - (now - action.ended_at))
+            case events.Log(text):
+                log.info("%s", " ".join(text.split()))
             case events.SampleSoon(cards):
                 self.sampler.request(cards)
-        return None
 
-    def remember(self, tenant: Tenant) -> None:
-        if tenant.id in self.lines:
-            self.store.put_tenant(tenant.id, self.lines[tenant.id].identity, memento_of(tenant))
+    def read_sizes(self, tenant: int, names: Iterable[str]) -> None:
+        """Only for tests that are to run, and for the siblings of those that have none."""
+        key = self.lines[tenant].uid, self.lines[tenant].project
+        if unread := self.view.unread_names(tenant, names):
+            records = self.store.sizes_named(*key, unread)
+            families = {family_of(name) for name, record in records.items() if not record} - {""}
+            for family in self.view.unread_names(tenant, families):
+                records |= {family: None, **self.store.some_sizes_in(*key, family)}
+            self.feed(events.SizesRead(*key, records))
 
-    def remember_drained(self) -> None:
-        drained = {
-            uuid: card.drained_by for uuid, card in self.state.cards.items() if card.drained_by
-        }
-        self.store.put_fact("drained", drained)
-        self.store.database.commit()
+    def drain(self, card: str, by: str) -> None:
+        self._drained[card] = by
+        self.store.put_fact("drained", {uuid: user for uuid, user in self._drained.items() if user})
+        self.feed(events.Drained(card, by))
 
-    def sampled(self, sample: Sample) -> None:
-        self.samples[sample.card] = sample
-        card = self.state.cards[sample.card]
-        if not (sample.error or sample.lost):
-            self._failing_since.pop(card.uuid, None)
-            return self.feed(_as_event(sample))
-        if sample.error and card.uuid not in self._failing_since:
-            log.error("cannot read card %d: %s", card.index, sample.error)
-        failing = sample.began_at - self._failing_since.setdefault(card.uuid, sample.began_at)
-        if not card.lost and (sample.lost or failing > FAILING_SECONDS):
-            log.error("card %d is lost", card.index)
+    def sampled(self, sample: Sample | Failure) -> None:
+        if isinstance(sample, Sample):
+            self.failures.pop(sample.card, None)
+            self.answered_at[sample.card] = sample.began_at
+            return self.feed(sample)
+        first = self.failures.setdefault(sample.card, sample)
+        if first is sample:
+            log.error("cannot read card %d: %s", self.cards[sample.card].number, sample.cause)
+        if sample.lost or sample.began_at - first.began_at > FAILING_SECONDS:
             self.feed(events.CardLost(sample.card))
 
-    def processes(self, card: Card) -> tuple[GpuProcess, ...]:
-        return self.samples[card.uuid].processes if card.uuid in self.samples else ()
+    def status(self, fresh_after: float) -> Status:
+        """A card with no sample since `fresh_after` is called silent."""
+        now, database = time.monotonic(), self.store.database
+        cards = [self._explained(card, now) for card in self.view.cards(now, fresh_after)]
+        problems = [f"Card {c.index}: {c.note}." for c in cards if c.state in ("lost", "silent")]
+        return Status(
+            version=__version__,
+            simulated=self.rules.simulated,
+            cards=cards,
+            waiting=self.view.queue(now),
+            problems=problems + [text for text in (database.failure, database.damage) if text],
+        )
+
+    def _explained(self, card: Card, now: float) -> Card:
+        if card.state != "silent":
+            return card
+        age, failure = (
+            format_duration(now - self.answered_at[card.uuid]),
+            self.failures.get(card.uuid),
+        )
+        cause = f" ({failure.cause})" if failure else ""
+        return changed(
+            card, note=f"the driver has not answered for {age}{cause}, so nothing is granted"
+        )
 
     def _ticked(self) -> None:
         self._tick = None
         self.feed(events.Tick())
         now = time.monotonic()
-        for request in list(self.state.requests.values()):
-            line = self.lines[request.tenant.id]
-            if line.logged_request != request.id and request.blocked is not Blocked.SAMPLE:
-                line.logged_request = request.id
-                words = explain.waited(self.state, request, now)
-                log.info("waiting: %s %s", _who(request.tenant), _one_line(words))
-            if now - line.heard_at >= HEARTBEAT_SECONDS and not request.asked_to_shed:
+        for waiter in self.view.waiters():
+            line = self.lines[waiter.tenant]
+            if line.logged_request != waiter.id and waiter.is_held_up:
+                line.logged_request = waiter.id
+                self._perform(
+                    events.Log("waiting: {} {}".format(*self.view.why_waiting(waiter.id, now))), now
+                )
+            if now - line.heard_at >= HEARTBEAT_SECONDS and waiter.listens:
                 line.heard_at = now
-                line.send({"waiting": {"message": explain.waited(self.state, request, now)}})
-
-    def tidy(self) -> None:
-        """Work for every few seconds."""
-        database = self.store.database
-        if database.replacements != self._replacements:  # the new file knows nothing yet
-            self._replacements, self._reserved_id = database.replacements, 0
-            for tenant in self.state.tenants.values():
-                self.remember(tenant)
-            self.remember_drained()
-        database.commit()
-        self.store.prune_history(self.settings.history_seconds)
-
-
-def _as_event(sample: Sample) -> events.Sampled:
-    by_tenant: dict[int, events.Use] = {}
-    listed = 0
-    for process in sample.processes:
-        size = process.used_bytes or 0
-        listed += size
-        if process.tenant and size:
-            use = by_tenant.get(process.tenant, events.Use(0, 0))
-            own = use.own_bytes + size * process.is_tenant
-            by_tenant[process.tenant] = events.Use(use.total_bytes + size, own)
-    return events.Sampled(
-        sample.card, sample.began_at, sample.used_bytes, listed, by_tenant, sample.spike_bytes
-    )
-
-
-def _who(tenant: Tenant) -> str:
-    return f"[{tenant.job.name}, {tenant.user}, pid {tenant.pid}]"
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())
+                line.send(Waiting(message=self.view.why_waiting(waiter.id, now)[1]))

@@ -17,7 +17,6 @@ from prometheus_client.registry import Collector
 from leased.core import events
 from leased.daemon.host import Host
 from leased.daemon.sampler import IDLE_SECONDS
-from leased.daemon.status import snapshot
 from leased.daemon.wire import OUTCOMES
 from leased.errors import CannotStart
 
@@ -32,12 +31,9 @@ def serve_metrics(host: Host, address: str, port: int) -> None:
     disable_created_metrics()  # type: ignore[no-untyped-call]
     registry = CollectorRegistry()
     registry.register(_Gauges(host))
+    text = "Time from request to grant."
     waits = Histogram(
-        "leased_wait_seconds",
-        "Time from request to grant.",
-        ["gpus"],
-        buckets=WAIT_BUCKETS,
-        registry=registry,
+        "leased_wait_seconds", text, ["gpus"], buckets=WAIT_BUCKETS, registry=registry
     )
     ended = Counter("leased_leases", "Leases that have ended.", ["outcome"], registry=registry)
     refusals = Counter("leased_refusals", "Requests refused.", ["cause"], registry=registry)
@@ -54,15 +50,13 @@ def serve_metrics(host: Host, address: str, port: int) -> None:
 
     def observe(action: events.Action) -> None:
         match action:
-            case events.Grant(lease, False) if lease.cards and not lease.is_startup:
-                waits.labels("multi" if len(lease.cards) > 1 else "single").observe(
-                    lease.waited_seconds
-                )
-            case events.Finished(lease, outcome, usage) if not lease.is_startup:
-                ended.labels(outcome).inc(bool(lease.cards))
-                overruns.inc(bool(usage.overrun))
-            case events.Refuse(_, cause) if cause in REFUSALS:
+            case events.Granted(lease) if lease.cards and lease.kind.is_work:
+                waits.labels("multi" if lease.cards[1:] else "single").observe(lease.waited_seconds)
+            case events.Ended(outcome=cause) if cause in REFUSALS:
                 refusals.labels(cause).inc()
+            case events.Ended():
+                ended.labels(action.outcome).inc(bool(action.cards))
+                overruns.inc(action.overrun)
 
     host.observers.append(observe)
     try:
@@ -87,7 +81,7 @@ class _Gauges(Collector):
 
     def _read(self) -> Iterator[Metric]:
         host, now = self._host, time.monotonic()
-        status = snapshot(host, fresh_after=now - 2 * IDLE_SECONDS)
+        status = host.status(fresh_after=now - 2 * IDLE_SECONDS)
 
         def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
             return GaugeMetricFamily(f"leased_{name}", text, labels=labels)
@@ -101,27 +95,26 @@ class _Gauges(Collector):
             "card_overdue_ratio", "The largest age of a lease over its usual length.", "card"
         )
         age = gauge("card_sample_age_seconds", "Time since the driver last answered.", "card")
-        for card in status["cards"]:
-            index = str(card["index"])
-            leases = [holder for holder in card["holders"] if holder["state"] == "running"]
+        for card in status.cards:
+            index = str(card.index)
+            leases = [holder for holder in card.holders if holder.state == "running"]
             ratios = [
-                lease["held_seconds"] / max(lease["usual_seconds"], SHORTEST_USUAL_SECONDS)
+                lease.held_seconds / max(lease.usual_seconds, SHORTEST_USUAL_SECONDS)
                 for lease in leases
-                if lease["usual_seconds"] is not None
+                if lease.usual_seconds is not None
             ]
-            sampled_at = max(host.state.cards[card["uuid"]].sampled_at, host.started_at)
-            if card["capacity_bytes"]:
-                capacity.add_metric([index], card["capacity_bytes"])
-                used.add_metric([index], card["used_bytes"])
+            if card.capacity_bytes:
+                capacity.add_metric([index], card.capacity_bytes)
+                used.add_metric([index], card.used_bytes)
                 for kind in ("leased", "resident", "outside", "free"):
-                    memory.add_metric([index, kind], card[f"{kind}_bytes"])
+                    memory.add_metric([index, kind], getattr(card, f"{kind}_bytes"))
             for state in CARD_STATES:
-                states.add_metric([index, state], card["state"] == state)
+                states.add_metric([index, state], card.state == state)
             running.add_metric([index], len(leases))
             overdue.add_metric([index], max(ratios, default=0))
-            age.add_metric([index], now - sampled_at)
+            age.add_metric([index], now - host.answered_at[card.uuid])
         yield from (capacity, used, memory, states, running, overdue, age)
-        waits = [waiter["waited_seconds"] for waiter in status["waiting"]]
+        waits = [waiter.waited_seconds for waiter in status.waiting]
         yield GaugeMetricFamily("leased_waiting", "Requests that wait.", len(waits))
         yield GaugeMetricFamily(
             "leased_longest_wait_seconds", "The oldest of them.", max(waits, default=0)

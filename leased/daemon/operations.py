@@ -3,93 +3,96 @@
 import asyncio
 import json
 import logging
+import os
 import pwd
 import sys
 import time
 from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 
+from leased import protocol, structs
 from leased.core import events
-from leased.core.needs import STARTUP
-from leased.core.sizes import Project, Record
 from leased.daemon import wire
-from leased.daemon.callers import Caller
 from leased.daemon.driver import find_card
 from leased.daemon.host import Host
-from leased.daemon.status import snapshot
-from leased.daemon.store import SIZES_AT_ONCE
+from leased.daemon.store import SIZES_AT_ONCE, NamedSize
 from leased.daemon.tenants import Tenants, user_name
-from leased.daemon.wire import Reply
 from leased.errors import BadInput, Denied, LeasedError
-from leased.rpc import leased_pb2 as pb
+from leased.protocol import Done, LearnedSize, Sizes
+from leased.text import name_pattern
 from leased.units import MAX_SECONDS
 
 log = logging.getLogger(__name__)
 
 STATUS_PATIENCE_SECONDS = 0.5  # for a fresh sample; then the driver is called silent
 MAX_IMPORTED = 2_000_000
-Replies = AsyncIterator[Reply]
+Replies = AsyncIterator[protocol.Reply]
+
+
+@dataclass(eq=False)
+class Caller:
+    """One connection to the plain socket, and the gRPC calls that carry its token."""
+
+    uid: int
+    pid: int
+    token: str = ""
+    tenant: int = 0
+    importing: list[NamedSize] = field(default_factory=list)
+
+    @property
+    def is_operator(self) -> bool:
+        return self.uid in (0, os.getuid())
 
 
 class Operations:
     def __init__(self, host: Host, tenants: Tenants) -> None:
-        self._host, self._tenants = host, tenants
+        self._host, self._tenants, self._store = host, tenants, host.store
         self._reporting = asyncio.Lock()
 
-    async def status(self, caller: Caller, call: pb.StatusCall) -> Replies:
+    async def status(self, caller: Caller, call: protocol.StatusCall) -> Replies:
         host, asked_at = self._host, time.monotonic()
-        host.sampler.request(list(host.state.cards))
+        host.sampler.request(host.cards)
         while time.monotonic() < asked_at + STATUS_PATIENCE_SECONDS and any(
-            uuid not in host.samples or host.samples[uuid].began_at < asked_at
-            for uuid in host.state.cards
+            at < asked_at and uuid not in host.failures for uuid, at in host.answered_at.items()
         ):
             await asyncio.sleep(0.005)
-        yield {"status": snapshot(host, fresh_after=asked_at)}
+        yield host.status(fresh_after=asked_at)
 
-    async def drain(self, caller: Caller, call: pb.DrainCall) -> Replies:
+    async def drain(self, caller: Caller, call: protocol.DrainCall) -> Replies:
         if not caller.is_operator:
             raise Denied("only root or the daemon's user can drain or resume a card: use sudo")
-        card = find_card(self._host.cards, wire.name(call.card))
-        user = user_name(caller.uid)
-        self._host.feed(events.Drained(card.uuid, "" if call.resume else user))
-        self._host.remember_drained()
+        card, user = find_card(self._host.cards.values(), call.card), user_name(caller.uid)
+        self._host.drain(card.uuid, "" if call.resume else user)
         log.info("card %d %s by %s", card.number, "resumed" if call.resume else "drained", user)
-        holdings = self._host.state.cards[card.uuid].holdings.values()
-        yield {"done": {"count": sum(bool(holding.lease) for holding in holdings)}}
+        holders = (h for c in self._host.status(0).cards if c.uuid == card.uuid for h in c.holders)
+        yield Done(count=sum(bool(holder.id) for holder in holders))
 
-    async def cancel(self, caller: Caller, call: pb.CancelCall) -> Replies:
-        state = self._host.state
-        target = state.requests.get(call.id) or state.leases.get(call.id)
-        if target is None or target.tenant.gone:
+    async def cancel(self, caller: Caller, call: protocol.CancelCall) -> Replies:
+        tenant = self._host.view.tenant_with(call.id)
+        if tenant is None or tenant not in self._host.lines:
             raise BadInput(f"no lease or request has the id {call.id}: see `leasectl status`")
-        tenant = target.tenant
-        if tenant.project.uid != caller.uid and not caller.is_operator:
-            raise Denied(f"{call.id} belongs to {tenant.user}: only they or root can cancel it")
-        if target is tenant.request:
-            self._host.feed(events.Cancelled(call.id, user_name(caller.uid)))
-            yield {"done": {"count": 1}}
+        owner = self._tenants.identity(tenant)
+        user = user_name(owner.uid)
+        if owner.uid != caller.uid and not caller.is_operator:
+            raise Denied(f"{call.id} belongs to {user}: only they or root can cancel it")
+        if any(waiter.id == call.id for waiter in self._host.view.waiters()):
+            self._host.feed(events.Cancelled(tenant, user_name(caller.uid)))
+            yield Done(count=1)
         else:
-            ticks = self._tenants.start_ticks(tenant.id)
-            yield {
-                "holder": {
-                    "id": call.id,
-                    "pid": tenant.pid,
-                    "user": tenant.user,
-                    "start_ticks": ticks,
-                }
-            }
+            yield protocol.Holder(
+                id=call.id, pid=owner.pid, user=user, start_ticks=owner.start_ticks
+            )
 
-    async def sizes(self, caller: Caller, call: pb.SizesCall) -> Replies:
-        for page in self._host.store.sizes(_owner(caller, call.user), wire.name(call.project)):
-            yield {
-                "sizes": {
-                    "sizes": [wire.size_reply(*size) for size in page if size[1] != STARTUP],
-                    "more": True,
-                }
-            }
+    async def sizes(self, caller: Caller, call: protocol.SizesCall) -> Replies:
+        for page in self._store.sizes(_owner(caller, call.user), call.project):
+            sizes = [
+                LearnedSize(project=p, name=name, **run._asdict()) for p, name, run in page if name
+            ]
+            yield Sizes(sizes=sizes, more=True)
             await asyncio.sleep(0)
-        yield {"sizes": {"sizes": [], "more": False}}
+        yield Sizes()
 
-    async def import_sizes(self, caller: Caller, call: pb.ImportCall) -> Replies:
+    async def import_sizes(self, caller: Caller, call: protocol.ImportCall) -> Replies:
         sizes, caller.importing = caller.importing, []  # an error drops what was sent before
         uid = _owner(caller, call.user)
         wire.within("the number of sizes", len(sizes) + len(call.sizes), MAX_IMPORTED)
@@ -101,69 +104,63 @@ class Operations:
         if call.more:
             caller.importing = sizes
         else:  # shielded, so that Ctrl-C does not leave half of them
-            await asyncio.shield(self._store_sizes(uid, sizes))
-        yield {"done": {"count": len(sizes)}}
+            await asyncio.shield(self._import(uid, sizes))
+        yield Done(count=len(sizes))
 
-    async def _store_sizes(self, uid: int, sizes: list[tuple[str, str, Record]]) -> None:
-        """A page between other calls, so that no grant waits for a large file."""
-        store = self._host.store
+    async def _import(self, uid: int, sizes: list[NamedSize]) -> None:
         for start in range(0, len(sizes), SIZES_AT_ONCE):
             page = sizes[start : start + SIZES_AT_ONCE]
-            if not store.import_sizes(uid, page):
-                raise LeasedError(f"only {start} sizes were stored. {store.database.failure}")
-            for project in self._in_use(uid):
-                if own := [
-                    (name, record) for within, name, record in page if within == project.name
-                ]:
-                    project.recall(own)
-                    project.largest_bytes = store.project_facts(project)[1]
-            await asyncio.sleep(0)
+            if not self._store.import_sizes(uid, page):
+                raise LeasedError(f"only {start} sizes were stored. {self._store.database.failure}")
+            await self._changed(uid, page)
 
-    async def forget(self, caller: Caller, call: pb.ForgetCall) -> Replies:
-        uid = _owner(caller, call.user)
-        store, within = self._host.store, wire.name(call.project)
-        count = store.forget_sizes(uid, within, wire.name(call.pattern))
-        if count is None:
-            raise LeasedError(f"nothing has changed. {store.database.failure}")
-        for project in self._in_use(uid):
-            if within in ("", project.name):
-                self._host.recall.begin(project)
-        yield {"done": {"count": count}}
+    async def forget(self, caller: Caller, call: protocol.ForgetCall) -> Replies:
+        uid, pattern, count = _owner(caller, call.user), name_pattern(call.pattern), 0
+        stored = call.pattern != "*" or self._store.forget_projects(uid, call.project)
+        for page in self._store.sizes(uid, call.project):
+            page = [size for size in page if pattern.match(size[1])]
+            if not (stored and self._store.forget_sizes(uid, page)):
+                raise LeasedError(
+                    f"only {count} sizes were forgotten. {self._store.database.failure}"
+                )
+            count += sum(bool(name) for _, name, _ in page)
+            await self._changed(uid, page)
+        yield Done(count=count)
 
-    def _in_use(self, uid: int) -> list[Project]:
-        return [project for project in self._host.state.projects.values() if project.uid == uid]
+    async def _changed(self, uid: int, page: list[NamedSize]) -> None:
+        """Tell running jobs. Then let other calls in, so that no grant waits for a large project."""
+        in_use = {line.project for line in self._host.lines.values() if line.uid == uid}
+        for project in in_use & {project for project, _, _ in page}:
+            records = self._store.sizes_named(uid, project, [n for p, n, _ in page if p == project])
+            self._host.feed(
+                events.SizesRead(uid, project, records, self._store.facts(uid, project))
+            )
+        await asyncio.sleep(0)
 
-    async def report(self, caller: Caller, call: pb.ReportCall) -> Replies:
+    async def report(self, caller: Caller, call: protocol.ReportCall) -> Replies:
         """Another process reads the history, so that no grant waits for it."""
-        question = {
-            "path": str(self._host.store.database.path),
-            "since_seconds": wire.within("since_seconds", call.since_seconds, MAX_SECONDS)
-            or MAX_SECONDS,
-            "timeline": call.timeline,
-            "cards": self._host.cards,
-        }
+        path, cards = str(self._store.database.path), list(self._host.cards.values())
+        question = json.dumps([path, call.since_seconds or MAX_SECONDS, call.timeline, cards])
         async with self._reporting:
             pipe = asyncio.subprocess.PIPE
             process = await asyncio.create_subprocess_exec(
                 sys.executable, "-m", "leased.daemon.history", stdin=pipe, stdout=pipe, stderr=pipe
             )
             try:
-                answer, complaint = await process.communicate(json.dumps(question).encode())
+                answer, complaint = await process.communicate(question.encode())
             finally:
                 if process.returncode is None:
                     process.kill()
         if process.returncode:
             cause = complaint.decode(errors="replace").strip().rpartition("\n")[2]
             raise LeasedError(f"the history cannot be read ({cause}): see `leasectl status`")
-        yield {"report": json.loads(answer)}
+        yield structs.read(protocol.Report, json.loads(answer))
 
 
 def _owner(caller: Caller, user: str) -> int:
-    user = wire.name(user).strip()
+    user = user.strip() or str(caller.uid)
     try:
-        uid = (
-            caller.uid if not user else int(user) if user.isdecimal() else pwd.getpwnam(user).pw_uid
-        )
+        uid = int(user) if user.isdecimal() else pwd.getpwnam(user).pw_uid
     except KeyError:
         raise BadInput(f"this host has no user {user!r}: give a name or a number") from None
     if uid != caller.uid and not caller.is_operator:

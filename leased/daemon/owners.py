@@ -2,18 +2,10 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
 
+from leased.core.metering.figures import GpuProcess
 from leased.processes import lineage
 from leased.text import printable
-
-
-class GpuProcess(NamedTuple):
-    pid: int
-    command: str
-    used_bytes: int | None
-    tenant: int  # 0 if it belongs to none
-    is_tenant: bool
 
 
 class Owners:
@@ -30,7 +22,7 @@ class Owners:
         for listed_id, used_bytes in listed.items():
             family = list(lineage(_process_of(listed_id)))
             if not family:  # it has just died, or is in a namespace that we cannot see
-                now[listed_id, 0] = GpuProcess(listed_id, "", used_bytes, 0, False)
+                now[listed_id, 0] = GpuProcess(listed_id, "", used_bytes)
                 continue
             pid, command = family[0].pid, printable(family[0].command)
             key = listed_id, family[0].start_ticks
@@ -43,7 +35,7 @@ class Owners:
                 tenant = next(filter(None, (self.tenant_of_pid.get(p.pid) for p in family)), 0)
             if not tenant and not earlier:
                 tenant = self._named_in_environment(pid)
-            now[key] = GpuProcess(pid, command, used_bytes, tenant, is_tenant)
+            now[key] = GpuProcess(pid, command, used_bytes, tenant, is_tenant, key[1])
         self._known[card] = now
         return list(now.values())
 

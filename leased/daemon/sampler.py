@@ -7,12 +7,14 @@ polled fast, and the list is read when the total changes, on request, and now an
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from leased.daemon.driver import CardInfo, CardIsLost, Driver, ReadFailed
-from leased.daemon.owners import GpuProcess, Owners
+from leased.core.events import CardFound
+from leased.core.metering.figures import Sample
+from leased.daemon.driver import CardIsLost, Driver, ReadFailed
+from leased.daemon.owners import Owners
 
 POLL_SECONDS = 0.01
 LIST_SECONDS = 0.25
@@ -20,33 +22,33 @@ IDLE_SECONDS = 2.0
 STEADY_TRIES = 3
 
 
-class Sample(NamedTuple):
+class Failure(NamedTuple):
     card: str
     began_at: float
-    used_bytes: int = 0
-    spike_bytes: int = 0
-    processes: tuple[GpuProcess, ...] = ()
+    cause: str
     lost: bool = False
-    error: str = ""
 
 
 class Sampler:
     def __init__(self, driver: Driver, owners: Owners) -> None:
-        self.inventory: Future[list[CardInfo]] = Future()
+        self.inventory: Future[list[CardFound]] = Future()
         self.busy_until = 0.0
         self._driver, self._owners = driver, owners
         self._cards: list[str] = []
-        self._deliver: Callable[[Sample], object] = lambda sample: None
+        self._deliver: Callable[[Sample | Failure], object] = lambda sample: None
         self._wanted: set[str] = set()
         self._wake = threading.Event()
-        self._latest: dict[str, Sample] = {}
+        self._latest: dict[str, Sample | Failure] = {}
+        self._looks: dict[
+            str, tuple[float, tuple[float, float]]
+        ] = {}  # the last, and the longest gap
         threading.Thread(target=self._run, name="sampler", daemon=True).start()
 
-    def watch(self, cards: list[str], deliver: Callable[[Sample], object]) -> None:
+    def watch(self, cards: list[str], deliver: Callable[[Sample | Failure], object]) -> None:
         self._deliver, self._cards = deliver, cards
         self.request(cards)
 
-    def request(self, cards: list[str]) -> None:
+    def request(self, cards: Iterable[str]) -> None:
         self._wanted.update(cards)
         self._wake.set()
 
@@ -75,18 +77,18 @@ class Sampler:
         began_at = time.monotonic()
         latest = self._latest.get(card, Sample(card, -math.inf))
         due = force or began_at - latest.began_at > LIST_SECONDS
-        if not due and (latest.lost or latest.error):
+        if not due and isinstance(latest, Failure):
             return
         try:
-            used = self._driver.used_bytes(card)
-            if not due and used == latest.used_bytes:
+            used = self._used_bytes(card)
+            if not due and isinstance(latest, Sample) and used == latest.used_bytes:
                 return
-            sample = self._read(card, began_at, used)
+            sample: Sample | Failure = self._read(card, began_at, used)
         except CardIsLost:
-            sample = Sample(card, began_at, lost=True)
+            sample = Failure(card, began_at, "it is lost", lost=True)
         except Exception as error:  # without this thread, nothing would be granted again
             cause = str(error) if isinstance(error, ReadFailed) else repr(error)
-            sample = Sample(card, began_at, error=cause)
+            sample = Failure(card, began_at, cause)
         self._latest[card] = sample
         self._deliver(sample)
 
@@ -95,8 +97,16 @@ class Sampler:
         totals = [used]
         for _ in range(STEADY_TRIES):
             listed = self._driver.processes(card)
-            totals.append(self._driver.used_bytes(card))
+            totals.append(self._used_bytes(card))
             if totals[-1] == totals[-2]:
                 break
         processes = tuple(self._owners.identify(card, listed))
-        return Sample(card, began_at, max(totals[-2:]), max(totals), processes)
+        looked_at, gap = self._looks[card]
+        self._looks[card] = looked_at, (0, 0)
+        return Sample(card, began_at, max(totals[-2:]), processes, max(totals), *gap)
+
+    def _used_bytes(self, card: str) -> int:
+        used, now = self._driver.used_bytes(card), time.monotonic()
+        looked_at, gap = self._looks.get(card, (0, (0, 0)))
+        self._looks[card] = now, max(gap, (looked_at, now), key=lambda span: span[1] - span[0])
+        return used

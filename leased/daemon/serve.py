@@ -8,19 +8,21 @@ import os
 import resource
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from leased import __version__
+from leased.core.events import CardFound, Rules
 from leased.daemon.database import Database
-from leased.daemon.driver import CardInfo, Driver, find_card
-from leased.daemon.grpc_door import serve_grpc
+from leased.daemon.driver import Driver, find_card
+from leased.daemon.grpc_socket import serve_grpc
 from leased.daemon.handler import Handler
 from leased.daemon.host import Host
+from leased.daemon.json_socket import JsonConnection
 from leased.daemon.owners import Owners
-from leased.daemon.plain_door import PlainConnection
-from leased.daemon.sampler import Sample, Sampler
+from leased.daemon.sampler import Sampler
 from leased.daemon.store import Store
 from leased.daemon.tenants import Tenants, boot_id
 from leased.errors import BadInput, NoDriver
@@ -36,6 +38,11 @@ REDISCOVERY_SECONDS = 2.0  # when this boot's cards are known already
 TIDY_SECONDS = 1.0
 
 
+class _Inventory(NamedTuple):
+    boot: str
+    cards: Sequence[CardFound]
+
+
 @dataclass
 class Options:
     socket: Path
@@ -48,13 +55,14 @@ class Options:
 
 
 async def serve(options: Options) -> None:
-    loop = asyncio.get_running_loop()
+    loop, settings = asyncio.get_running_loop(), options.settings
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
     store, owners = Store(Database(options.state_dir / "leased.db")), Owners()
     sampler = Sampler(options.driver, owners)
-    cards = _managed(_discover(sampler, store), options.settings)
-    host = Host(cards, options.settings, store, sampler, options.driver.simulated)
+    cards = _managed(_discover(sampler, store), settings)
+    rules = Rules(settings.headroom_bytes, settings.multi_gpu_environment, options.driver.simulated)
+    host = Host(cards, rules, store, sampler)
     tenants = Tenants(host, owners)
     tenants.adopt_survivors()
     handler = Handler(host, tenants)
@@ -63,23 +71,19 @@ async def serve(options: Options) -> None:
 
         serve_metrics(host, *options.metrics)
 
-    def deliver(sample: Sample) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(host.sampled, sample)
-
-    sampler.watch([card.uuid for card in cards], deliver)
+    sampler.watch(list(host.cards), lambda sample: loop.call_soon_threadsafe(host.sampled, sample))
     # Open to all from the first moment: a waiter that came back before a chmod would be refused.
     umask = os.umask(0o111)
     grpc_server = await serve_grpc(handler, grpc_socket(options.socket))
     server = await loop.create_unix_server(
-        lambda: PlainConnection(handler), options.socket, backlog=1024
+        lambda: JsonConnection(handler), options.socket, backlog=1024
     )
     os.umask(umask)
 
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
-    kind = "simulated card" if host.simulated else "card"
+    kind = "simulated card" if rules.simulated else "card"
     log.info("leased %s serves %s at %s", __version__, plural(len(cards), kind), options.socket)
     gc.freeze()
     gc.set_threshold(50_000)  # a large suite's sizes would otherwise be scanned over and over
@@ -90,7 +94,9 @@ async def serve(options: Options) -> None:
         if sampler.inventory.done():
             sampler.inventory.result()  # a discovery that failed after we had stopped waiting
         tenants.check()
-        host.tidy()
+        store.database.commit()
+        store.prune_history(settings.history_seconds)
+        store.expire_sizes(settings.keep_sizes_seconds)
     # Tenants stay in the database, for the next daemon.
     server.close()
     await grpc_server.stop(0)
@@ -105,9 +111,9 @@ def _may_leave(options: Options, handler: Handler) -> bool:
     return idle or not options.socket.exists()
 
 
-def _discover(sampler: Sampler, store: Store) -> list[CardInfo]:
-    boot, stored = store.fact("cards", ["", []])
-    known = [CardInfo(*card) for card in stored] if boot == boot_id() else []
+def _discover(sampler: Sampler, store: Store) -> list[CardFound]:
+    boot, stored = store.fact("cards", _Inventory) or ("", ())
+    known = list(stored) if boot == boot_id() else []
     deadline = time.monotonic() + (REDISCOVERY_SECONDS if known else DISCOVERY_SECONDS)
     while not sampler.inventory.done():
         if time.monotonic() > deadline:
@@ -125,7 +131,7 @@ def _discover(sampler: Sampler, store: Store) -> list[CardInfo]:
     return cards
 
 
-def _managed(cards: list[CardInfo], settings: Settings) -> list[CardInfo]:
+def _managed(cards: list[CardFound], settings: Settings) -> list[CardFound]:
     try:
         named = {find_card(cards, name) for name in settings.cards}
     except BadInput as error:

@@ -2,138 +2,167 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from leased.core.events import Finished, Refuse
-from leased.core.model import Tenant
-from leased.core.sizes import Project, Record
+from leased import structs
+from leased.core.events import Ended, Learned
+from leased.core.saved import Saved
+from leased.core.sizing import Facts, Record
 from leased.daemon.database import Database, Statement
+from leased.daemon.wire import checked_record
 
 MAX_HISTORY_ROWS = 2_000_000
 PRUNED_AT_ONCE = 5000
 SIZES_AT_ONCE = 500
+SIBLINGS_READ = 200
 
-_RECORD = "peak_bytes, counts, seconds, fixture_bytes, allocator_only"
+_SIZE = "uid, project, name, peak_bytes, counts, seconds, fixture_bytes, allocator_only"
+_PUT_SIZE = "INSERT OR REPLACE INTO sizes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_DROP_SIZE = "DELETE FROM sizes WHERE uid = ? AND project = ? AND name = ?"
 # Updated in place, so that SQLite writes no page when nothing has changed.
 _PUT_PROJECT = """
     INSERT INTO projects VALUES (?, ?, ?, ?) ON CONFLICT (uid, project) DO UPDATE
     SET context_bytes = excluded.context_bytes, largest_bytes = excluded.largest_bytes"""
-_PUT_SIZE = "INSERT OR REPLACE INTO sizes VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+_PUT_HISTORY = f"INSERT INTO history VALUES (NULL{', ?' * 14})"
+
+NamedSize = tuple[str, str, Record]  # with its project and its name
 
 
 class Store:
+    """What a full disk has kept from being written is read as if it had been."""
+
     def __init__(self, database: Database) -> None:
         self.database = database
+        self._expiry: Iterator[None] = iter(())
+        self._expiry_began_at = 0.0
 
-    def fact(self, name: str, default: Any) -> Any:
-        rows = self.database.read("SELECT value FROM facts WHERE name = ?", [name])
-        with self.database.decoding():
-            return json.loads(rows[0][0]) if rows else default
-        return default
+    def fact(self, name: str, kind: Any) -> Any:
+        for (value,) in self.database.read("SELECT value FROM facts WHERE name = ?", [name]):
+            with self.database.decoding("facts", name=name):
+                return structs.read(kind, json.loads(value))
 
     def put_fact(self, name: str, value: object) -> None:
-        self.database.write("INSERT OR REPLACE INTO facts VALUES (?, ?)", name, json.dumps(value))
+        sql = "INSERT OR REPLACE INTO facts VALUES (?, ?)"
+        self.database.write(("facts", name), sql, name, structs.to_json(value))
 
     def tenants(self) -> list[tuple[int, str, str]]:
         return self.database.read("SELECT id, identity, memento FROM tenants")
 
-    def put_tenant(self, tenant: int, identity: str, memento: object) -> None:
+    def put_tenant(self, tenant: int, identity: str, saved: Saved) -> None:
         sql = "INSERT OR REPLACE INTO tenants VALUES (?, ?, ?)"
-        self.database.write(sql, tenant, identity, json.dumps(memento))
+        self.database.write(("tenants", tenant), sql, tenant, identity, structs.to_json(saved))
 
     def drop_tenant(self, tenant: int) -> None:
-        self.database.write("DELETE FROM tenants WHERE id = ?", tenant)
+        self.database.write(("tenants", tenant), "DELETE FROM tenants WHERE id = ?", tenant)
 
-    def project_facts(self, project: Project) -> tuple[int, int | None]:
-        sql = "SELECT context_bytes, largest_bytes FROM projects WHERE uid = ? AND project = ?"
-        rows = self.database.read(sql, [project.uid, project.name])
-        return tuple(rows[0]) if rows else (0, None)
+    def facts(self, uid: int, project: str) -> Facts:
+        sql = "SELECT * FROM projects WHERE uid = ? AND project = ?"
+        unwritten = self.database.unwritten("projects", [(uid, project)])
+        for row in unwritten or self.database.read(sql, [uid, project]):
+            with self.database.decoding("projects", uid=uid, project=project):
+                return structs.read(Facts, list(row[2:]))
+        return Facts()
 
-    def put_learned(self, project: Project, name: str, record: Record | None) -> None:
-        key = project.uid, project.name
-        facts = project.shown_context_bytes, project.largest_bytes
-        self.database.write(_PUT_PROJECT, *key, *facts)
+    def put_learned(self, learned: Learned) -> None:
+        uid, project, facts, name, record = learned
+        self.database.write(("projects", (uid, project)), _PUT_PROJECT, uid, project, *facts)
         if record:
-            self.database.write(_PUT_SIZE, *key, name, *_columns(record))
+            self.database.write(
+                ("sizes", (uid, project, name)), _PUT_SIZE, *_row(uid, project, name, record)
+            )
 
-    def sizes(self, uid: int, project: str) -> Iterator[list[tuple[str, str, Record]]]:
-        """Of one project, or of all. In pages, between which the loop can serve others."""
-        following = "project = ? AND name >= ?" if project else "(project, name) >= (?, ?)"
-        sql = f"""
-            SELECT project, name, {_RECORD} FROM sizes WHERE uid = ? AND {following}
-            ORDER BY project, name LIMIT {SIZES_AT_ONCE + 1}"""
-        start: tuple[str, ...] = project, ""
+    def _sizes(self, rows: Sequence[Any]) -> list[NamedSize]:
+        sizes = []
+        for uid, project, name, peaks, counts, seconds, fixture_bytes, only, *_ in rows:
+            with self.database.decoding("sizes", uid=uid, project=project, name=name):
+                runs = tuple(map(int, peaks.split(","))), tuple(map(int, counts.split(",")))
+                sizes.append(
+                    (
+                        project,
+                        name,
+                        checked_record(Record(*runs, seconds, fixture_bytes, bool(only))),
+                    )
+                )
+        return sizes
+
+    def sizes_named(self, uid: int, project: str, names: list[str]) -> dict[str, Record | None]:
+        rows = []
+        for start in range(0, len(names), SIZES_AT_ONCE):
+            some = names[start : start + SIZES_AT_ONCE]
+            where = f"uid = ? AND project = ? AND name IN (?{', ?' * (len(some) - 1)})"
+            rows += self.database.read(
+                f"SELECT {_SIZE} FROM sizes WHERE {where}", [uid, project, *some]
+            )
+        rows += self.database.unwritten("sizes", ((uid, project, name) for name in names))
+        return dict.fromkeys(names) | {name: record for _, name, record in self._sizes(rows)}
+
+    def some_sizes_in(self, uid: int, project: str, family: str) -> dict[str, Record | None]:
+        sql = f"SELECT name FROM sizes WHERE uid = ? AND project = ? AND name > ? AND name < ? LIMIT {SIBLINGS_READ}"
+        rows = self.database.read(
+            sql, [uid, project, family, family[:-1] + chr(ord(family[-1]) + 1)]
+        )
+        return self.sizes_named(uid, project, [name for (name,) in rows])
+
+    def _pages(self, columns: str, start: tuple[object, ...]) -> Iterator[list[Any]]:
+        """The rows of `sizes` from this key on. Between pages, the loop can serve others."""
+        sql = f"""SELECT {columns} FROM sizes WHERE (uid, project, name) >= (?, ?, ?)
+            ORDER BY uid, project, name LIMIT {SIZES_AT_ONCE + 1}"""
         while start:
-            rows = self.database.read(sql, [uid, *start])
-            start = rows.pop()[:2] if len(rows) > SIZES_AT_ONCE else ()
-            page = []
-            with self.database.decoding():
-                page = [(row[0], row[1], _record(*row[2:])) for row in rows]
-            yield page
+            rows = self.database.read(sql, start)
+            start = rows.pop()[:3] if len(rows) > SIZES_AT_ONCE else ()
+            yield rows
 
-    def import_sizes(self, uid: int, sizes: list[tuple[str, str, Record]]) -> bool:
-        largest: dict[str, int] = {}
-        for project, _, record in sizes:
-            largest[project] = max(largest.get(project, 0), *record.peak_bytes)
-        raise_largest = "UPDATE projects SET largest_bytes = max(largest_bytes, ?) WHERE uid = ? AND project = ?"
-        statements: list[Statement] = [
-            *((_PUT_SIZE, (uid, project, name, *_columns(run))) for project, name, run in sizes),
-            *((raise_largest, (size, uid, project)) for project, size in largest.items()),
-        ]
+    def sizes(self, uid: int, project: str) -> Iterator[list[NamedSize]]:
+        """Of one project, or of all."""
+
+        def wanted(row: Sequence[Any]) -> bool:
+            return row[0] == uid and project in ("", row[1])
+
+        unwritten = {tuple(row[:3]): row for row in self.database.unwritten("sizes") if wanted(row)}
+        for rows in self._pages(_SIZE, (uid, project, "")):
+            yield self._sizes([unwritten.pop(row[:3], row) for row in rows if wanted(row)])
+            if rows and not wanted(rows[-1]):
+                break
+        yield self._sizes(list(unwritten.values()))
+
+    def import_sizes(self, uid: int, sizes: list[NamedSize]) -> bool:
+        sql = "UPDATE projects SET largest_bytes = max(largest_bytes, ?) WHERE uid = ? AND project = ?"
+        statements: list[Statement] = [(_PUT_SIZE, _row(uid, *size)) for size in sizes]
+        statements += [(sql, (max(run.peak_bytes), uid, project)) for project, _, run in sizes]
         return self.database.apply(statements)
 
-    def forget_sizes(self, uid: int, project: str, pattern: str) -> int | None:
-        """How many were forgotten, or None if the database could not be written."""
-        scope, within = "uid = ? AND (? OR project = ?)", [uid, not project, project]
-        # Brackets are literal, as they are in node ids. A test stands for its parameters too.
-        glob = pattern.replace("[", "[[]")
-        where = f"{scope} AND (name GLOB ? OR name GLOB ? OR name GLOB ?)"
-        matching = [*within, glob, f"{glob}[[]*", f"{glob}::*"]
-        rows = self.database.read(
-            f"SELECT count(*) FROM sizes WHERE {where} AND name != ''", matching
-        )
-        statements: list[Statement] = [(f"DELETE FROM sizes WHERE {where}", matching)]
-        if pattern == "*":
-            statements.append((f"DELETE FROM projects WHERE {scope}", within))
-        return int(rows[0][0]) if rows and self.database.apply(statements) else None
-
-    def put_finished(self, finished: Finished, now: float, measured: bool) -> None:
-        lease, usage = finished.lease, finished.usage
-        self._put_history(
-            lease.tenant,
-            name=lease.name,
-            ended=time.time() - (now - (lease.ended_at or now)),
-            seconds=(lease.ended_at or now) - lease.granted_at,
-            waited=lease.waited_seconds,
-            cards=",".join(lease.cards),
-            count=len(lease.cards),
-            memory_bytes=lease.memory_bytes,
-            peak_bytes=usage.peak_bytes if measured else None,
-            declared=lease.need.source == "declared" and not lease.exclusive,
-            overrun=bool(usage.overrun),
-            outcome=finished.outcome,
+    def forget_sizes(self, uid: int, sizes: list[NamedSize]) -> bool:
+        return self.database.apply(
+            [(_DROP_SIZE, (uid, project, name)) for project, name, _ in sizes]
         )
 
-    def put_refused(self, refuse: Refuse, now: float) -> None:
-        self._put_history(
-            refuse.request.tenant,
-            name=refuse.test.name if refuse.test else "",
-            ended=time.time(),
-            seconds=0,
-            waited=now - refuse.request.arrived_at,
-            cards="",
-            count=refuse.need.count if refuse.need else 1,
-            memory_bytes=refuse.need.memory.bytes if refuse.need else 0,
-            declared=False,
-            overrun=False,
-            outcome=refuse.cause,
-        )
+    def forget_projects(self, uid: int, project: str) -> bool:
+        sql = "DELETE FROM projects WHERE uid = ? AND ? IN ('', project)"
+        return self.database.apply([(sql, (uid, project))])
 
-    def _put_history(self, tenant: Tenant, **row: object) -> None:
-        row.update(uid=tenant.project.uid, project=tenant.project.name, job=tenant.job.name)
-        sql = f"INSERT INTO history ({', '.join(row)}) VALUES (?{', ?' * (len(row) - 1)})"
-        self.database.write(sql, *row.values())
+    def expire_sizes(self, keep_seconds: float) -> None:
+        """A page at each call. A pass over them all begins every hour or so."""
+        if next(self._expiry, True) and time.time() - self._expiry_began_at > min(
+            keep_seconds / 10, 3600
+        ):
+            self._expiry_began_at = time.time()
+            self._expiry = self._expire(time.time() - keep_seconds)
+
+    def _expire(self, before: float) -> Iterator[None]:
+        for rows in self._pages(f"uid, project, name, used_at < {before}", (0, "", "")):
+            if stale := [
+                (f"{_DROP_SIZE} AND used_at < ?", (*row[:3], before)) for row in rows if row[3]
+            ]:
+                self.database.apply(stale)
+            yield
+
+    def put_history(self, ended: Ended, at: float) -> None:
+        self.database.write(
+            None, _PUT_HISTORY, at, ended.seconds, ended.waited_seconds, ended.uid, ended.project,
+            ended.job, ended.name, ",".join(ended.cards), ended.wanted_cards, ended.memory_bytes,
+            ended.peak_bytes, ended.declared, ended.overrun, ended.outcome,
+        )  # fmt: skip
 
     def prune_history(self, keep_seconds: float) -> None:
         """A little at a time, so that no grant waits for it."""
@@ -145,11 +174,6 @@ class Store:
             self.database.apply([(sql, limits)])
 
 
-def _columns(record: Record) -> tuple[object, ...]:
-    peaks, counts = (",".join(map(str, runs)) for runs in (record.peak_bytes, record.counts))
-    return peaks, counts, record.seconds, record.fixture_bytes, record.allocator_only
-
-
-def _record(peaks: str, counts: str, seconds: float | None, fixture: int, only: int) -> Record:
-    runs = tuple(map(int, peaks.split(","))), tuple(map(int, counts.split(",")))
-    return Record(*runs, seconds, fixture, bool(only))
+def _row(uid: int, project: str, name: str, record: Record) -> tuple[object, ...]:
+    peaks, counts = (",".join(map(str, runs)) for runs in record[:2])
+    return uid, project, name, peaks, counts, *record[2:], int(time.time())

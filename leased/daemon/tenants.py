@@ -2,27 +2,24 @@
 
 import asyncio
 import contextlib
-import hashlib
 import json
 import os
 import pwd
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from google.protobuf import json_format
-
+from leased import structs
 from leased.core import events
-from leased.core.model import Lease
-from leased.core.needs import WHOLE_CARD
-from leased.core.sizes import Project
+from leased.core.saved import Saved
 from leased.daemon import wire
 from leased.daemon.host import Host, Line
 from leased.daemon.owners import Owners
 from leased.errors import BadInput, Denied
-from leased.processes import lineage, read_process
-from leased.rpc import leased_pb2 as pb
+from leased.processes import digest, has_left_farewell, lineage, read_process
+from leased.protocol import Grant, HelloCall
+from leased.structs import changed
 from leased.text import printable
 
 MAX_TENANTS = 4096
@@ -37,16 +34,17 @@ class Identity:
     uid: int
     pid: int  # 0 if it is in a namespace that we cannot see
     start_ticks: int  # 0 if /proc does not show it
-    key: str
-    hello: dict[str, Any]
-    heir: list[int] | None = None  # a pid and its start, which keeps the lease if this one dies
+    key: str  # its digest
+    hello: HelloCall
+    heir: Sequence[int] | None = None  # a pid and its start, which keeps the lease if this one dies
 
 
 @dataclass
 class _Member:
     identity: Identity
     pidfd: int | None = None
-    expires_at: float | None = None
+    connected: bool = False
+    expires_at: float = float("inf")
 
 
 def boot_id() -> str:
@@ -66,134 +64,116 @@ class Tenants:
         self._members: dict[int, _Member] = {}
         self._boot = boot_id()
 
-    def __len__(self) -> int:
-        return len(self._members)
-
-    def start_ticks(self, tenant: int) -> int:
-        return self._members[tenant].identity.start_ticks
+    def identity(self, tenant: int) -> Identity:
+        return self._members[tenant].identity
 
     def adopt_survivors(self) -> None:
-        for tenant, identity, memento in self._host.store.tenants():
-            with self._host.store.database.decoding():
-                self._adopt(tenant, Identity(**json.loads(identity)), json.loads(memento))
+        store = self._host.store
+        for tenant, who, what in store.tenants():
+            with store.database.decoding("tenants", id=tenant):
+                stored, saved = json.loads(who), structs.read(Saved, json.loads(what))
+                hello = wire.parse_line(json.dumps({"hello": stored["hello"]}).encode())
+                stored["hello"] = json.loads(structs.to_json(hello))  # in whatever spelling
+                self._adopt(tenant, structs.read(Identity, stored), saved)
+        self.check()
 
-    def _adopt(self, tenant: int, identity: Identity, memento: Any) -> None:
-        hello = json_format.ParseDict(identity.hello, pb.HelloCall(), ignore_unknown_fields=True)
+    def _adopt(self, tenant: int, identity: Identity, saved: Saved) -> None:
         lives = identity.boot == self._boot and (_may_live(identity) or _pass_on(identity))
-        if not (lives and self._has_cards(hello)):
+        if not (lives and self._has_cards(identity.hello)):
             return self._host.store.drop_tenant(tenant)
-        self._admit(tenant, identity, hello)
-        self._host.feed(events.Adopted(tenant, memento))
-        if not identity.start_ticks and self._members[tenant].pidfd is None:
-            self._members[tenant].expires_at = time.monotonic() + UNSEEN_SECONDS
+        self._host.new_id(above=max(tenant, saved.lease.id if saved.lease else 0))
+        member = self._admit(tenant, identity, events.Adopted(tenant, saved))
+        if not identity.start_ticks and member.pidfd is None:
+            member.expires_at = time.monotonic() + UNSEEN_SECONDS
 
     def name_heir(self, uid: int, pid: int, key: str) -> None:
         tenant, process = self._with_key(uid, key), read_process(pid)
         if tenant and process:
-            self._members[tenant].identity.heir = [pid, process.start_ticks]
-            self._store(tenant)
+            self.identity(tenant).heir = [pid, process.start_ticks]
+            self._announce(tenant)
 
     def _with_key(self, uid: int, key: str) -> int | None:
-        wanted = uid, _digest(key)
+        wanted = uid, digest(key)
         members = self._members.items() if key else ()
         return next((id_ for id_, m in members if (m.identity.uid, m.identity.key) == wanted), None)
 
-    def _store(self, tenant: int) -> None:
-        self._host.lines[tenant].identity = json.dumps(asdict(self._members[tenant].identity))
-        self._host.remember(self._host.state.tenants[tenant])
-        self._host.store.database.commit()
-
-    def resume(self, uid: int, hello: pb.HelloCall) -> int | None:
-        tenant = self._with_key(uid, hello.key)
-        if tenant:
+    def resume(self, uid: int, hello: HelloCall) -> int | None:
+        if tenant := self._with_key(uid, hello.key):
             member = self._members[tenant]
-            member.expires_at, member.identity.hello["supervisor"] = None, hello.supervisor
-            self._host.feed(self._joined(tenant, member.identity, hello))
-            self._store(tenant)
+            member.connected, member.expires_at = True, float("inf")
+            member.identity.hello = changed(member.identity.hello, supervisor=hello.supervisor)
+            self._announce(tenant)
         return tenant
 
-    def enclosing_lease(self, uid: int, pid: int, parent: int) -> Lease | None:
+    def enclosing_lease(self, uid: int, pid: int, parent: int) -> Grant | None:
         """The lease inside which this process was started."""
         ancestors = [self._owners.tenant_of_pid.get(process.pid) for process in lineage(pid)]
         if self._owners.uid_of_tenant.get(parent) == uid:
             ancestors.append(parent)
-        for tenant in filter(None, ancestors):
-            lease = self._host.state.tenants[tenant].lease
-            if lease and lease.cards and not lease.is_startup:
-                return lease
-        return None
+        staying = (t for t in ancestors if t and not self._has_left(self._members[t]))
+        return next(filter(None, map(self._host.view.shareable_lease, staying)), None)
 
-    def join(self, uid: int, pid: int, hello: pb.HelloCall) -> int:
+    def join(self, uid: int, pid: int, hello: HelloCall) -> int:
         own = sum(member.identity.uid == uid for member in self._members.values())
         if own >= MAX_TENANTS_PER_USER or len(self._members) >= MAX_TENANTS:
             raise Denied(f"too many tenants: the limit is {MAX_TENANTS_PER_USER} for each user")
         if not self._has_cards(hello):
-            managed = ", ".join(str(card.number) for card in self._host.cards)
+            managed = ", ".join(str(card.number) for card in self._host.cards.values())
             raise BadInput(
                 f"the daemon manages card {managed}, and this job can see none of them: "
                 "change CUDA_VISIBLE_DEVICES, or `cards` in the daemon's config"
             )
-        process = read_process(pid)
-        stored = json_format.MessageToDict(hello)
-        stored.pop("key", None)
+        process, tenant = read_process(pid), self._host.new_id()
         ticks = process.start_ticks if process else 0
-        identity = Identity(self._boot, uid, pid, ticks, _digest(hello.key), stored)
-        tenant = self._host.state.new_id()
-        self._admit(tenant, identity, hello)
-        self._store(tenant)
+        identity = Identity(self._boot, uid, pid, ticks, digest(hello.key), changed(hello, key=""))
+        self._admit(tenant, identity).connected = True
         return tenant
 
-    def _has_cards(self, hello: pb.HelloCall) -> bool:
-        return not hello.cards or any(uuid in self._host.state.cards for uuid in hello.cards)
+    def _has_cards(self, hello: HelloCall) -> bool:
+        return not hello.cards or any(uuid in self._host.cards for uuid in hello.cards)
 
-    def _admit(self, tenant: int, identity: Identity, hello: pb.HelloCall) -> None:
-        joined = self._joined(tenant, identity, hello)
-        self._members[tenant] = _Member(identity)
-        self._host.lines[tenant] = Line(json.dumps(asdict(identity)))
+    def _admit(self, tenant: int, identity: Identity, *then: events.Event) -> _Member:
+        member = self._members[tenant] = _Member(identity)
+        self._host.lines.setdefault(
+            tenant, Line("", identity.uid, identity.hello.project or "default")
+        )
         self._owners.uid_of_tenant[tenant] = identity.uid
-        self._watch(tenant)
-        self._host.feed(joined)
-
-    def _watch(self, tenant: int) -> None:
-        member = self._members[tenant]
-        if member.identity.pid:
-            self._owners.tenant_of_pid[member.identity.pid] = tenant
+        if identity.pid:
+            self._owners.tenant_of_pid[identity.pid] = tenant
             # Old kernels and some builds of Python have no pidfd. `check` finds those deaths.
             with contextlib.suppress(OSError, AttributeError):
-                member.pidfd = os.pidfd_open(member.identity.pid)
+                member.pidfd = os.pidfd_open(identity.pid)
                 asyncio.get_running_loop().add_reader(member.pidfd, self.remove, tenant)
+        self._announce(tenant, *then)
+        return member
 
-    def _joined(self, tenant: int, identity: Identity, hello: pb.HelloCall) -> events.Joined:
-        name = wire.name(hello.project) or "default"
-        project = self._host.state.projects.get((identity.uid, name))
-        return events.Joined(
-            tenant=tenant,
-            user=user_name(identity.uid),
-            pid=identity.pid,
-            job_id=wire.name(hello.job_id),
-            job_name=wire.name(hello.job_name) or name,
-            priority=max(-1, min(hello.priority, 1)),
-            cards=tuple(hello.cards),
-            default=wire.demand(hello.default) if hello.HasField("default") else WHOLE_CARD,
-            supervisor=hello.supervisor,
-            project=project or self._host.recall.begin(Project(identity.uid, name)),
+    def _announce(self, tenant: int, *then: events.Event) -> None:
+        host, who = self._host, self.identity(tenant)
+        line = host.lines[tenant]
+        line.identity = structs.to_json(who)
+        hello, facts = (
+            changed(who.hello, project=line.project),
+            host.store.facts(who.uid, line.project),
         )
+        process = who.uid, user_name(who.uid), who.pid, who.start_ticks
+        host.feed(events.Joined(tenant, hello, facts, *process), *then)
 
     def hung_up(self, tenant: int) -> None:
         """A lease outlasts its connection for as long as we can see its process live."""
-        member = self._members.get(tenant)
-        if member is None:
-            return
-        lease = self._host.state.tenants[tenant].lease
-        watched = member.pidfd is not None or member.identity.start_ticks
-        if not (lease and lease.ended_at is None and watched and _may_live(member.identity)):
-            self.remove(tenant)
+        if member := self._members.get(tenant):
+            member.connected = False
+            watched = member.pidfd is not None or member.identity.start_ticks
+            if not (self._host.view.has_lease(tenant) and watched and _may_live(member.identity)):
+                self.remove(tenant)
 
     def check(self) -> None:
         for tenant, member in list(self._members.items()):
-            expired = member.expires_at is not None and time.monotonic() > member.expires_at
-            if expired or (member.pidfd is None and not _may_live(member.identity)):
+            died = member.pidfd is None and not _may_live(member.identity)
+            if died or time.monotonic() > member.expires_at or self._has_left(member):
                 self.remove(tenant)
+
+    def _has_left(self, member: _Member) -> bool:
+        return not member.connected and has_left_farewell(member.identity.pid, member.identity.key)
 
     def remove(self, tenant: int) -> None:
         member = self._members.pop(tenant)
@@ -205,14 +185,12 @@ class Tenants:
         for other, sharing in self._members.items():  # pytest.main() inside a test, say
             if pid and sharing.identity.pid == pid:
                 self._owners.tenant_of_pid[pid] = other
-        if self._host.state.tenants[tenant].lease and _pass_on(member.identity):
-            self._members[tenant] = _Member(member.identity)
-            self._host.state.tenants[tenant].pid = member.identity.pid
-            self._watch(tenant)
-            return self._store(tenant)
-        del self._host.lines[tenant], self._owners.uid_of_tenant[tenant]
-        self._host.store.drop_tenant(tenant)
-        self._host.feed(events.Left(tenant))
+        if self._host.view.has_lease(tenant) and _pass_on(member.identity):
+            self._admit(tenant, member.identity)
+        else:
+            del self._host.lines[tenant], self._owners.uid_of_tenant[tenant]
+            self._host.store.drop_tenant(tenant)
+            self._host.feed(events.Left(tenant))
 
 
 def _pass_on(identity: Identity) -> bool:
@@ -224,11 +202,5 @@ def _pass_on(identity: Identity) -> bool:
 
 
 def _may_live(identity: Identity) -> bool:
-    if not identity.start_ticks:
-        return True
-    process = read_process(identity.pid)
-    return process is not None and process.start_ticks == identity.start_ticks
-
-
-def _digest(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()
+    process = read_process(identity.pid) if identity.start_ticks else None
+    return (process.start_ticks if process else 0) == identity.start_ticks

@@ -77,3 +77,28 @@ def test_an_overrun_is_told(host):
         with leased.client.lease("1GiB", name=5):
             use(3)
     """).ends().prints("leased: 5 used 3 GiB under a lease of 1 GiB")
+
+
+def test_a_block_that_ends_while_the_daemon_is_down_stays_ended(host):
+    program = host.python(
+        """
+        from leased.client import lease
+        with lease("20GiB", name="first"):
+            say("in")
+            hear("down")
+        say("out")
+        hear("again")
+        with lease("2GiB") as second:
+            assert second.memory_bytes == 2 << 30
+        """,
+        env={"LEASED_RESTART_WAIT": "100ms"},
+    )
+    host.hears("in")
+    host.kill_daemon()
+    host.say("down")
+    host.hears("out")
+    host.start_daemon()
+    assert host.holders() == []
+    host.holding("other", "20GiB")
+    host.say("again")
+    program.ends()

@@ -1,4 +1,4 @@
-"""Finding and starting the daemon, its two doors, and its limits."""
+"""Finding and starting the daemon, its two sockets, and its limits."""
 
 import json
 import os
@@ -20,6 +20,8 @@ needs_no_gpu = pytest.mark.skipif(bool(real_card_bytes()), reason="this machine 
 needs_no_host_daemon = pytest.mark.skipif(
     HOST_SOCKET.parent.exists(), reason="a daemon is set up here"
 )
+UNSPEAKABLE = (rb'{"\ud800": {}}', rb'{"acquire": {"\ud800": 1}}', rb'{"hello": {"key": "\ud800"}}',
+               b'{"cancel": {"id": %s}}' % (b"9" * 5000))  # fmt: skip
 UNSET = {"LEASED_SOCKET": None}
 
 
@@ -163,13 +165,21 @@ def test_a_lease_through_grpc(host):
         assert host.holders() == []
 
 
-def test_garbage_on_either_door_gets_an_error_and_disturbs_nobody(host):
+def test_garbage_on_either_socket_gets_an_error_and_disturbs_nobody(host):
     holder = host.holding("steady", "1GiB")
     [lease] = host.holders()
     with host.connect() as line:
         assert line.ask(acquire={})["error"]["kind"] == "Denied"
         token = [("leased-token", line.ask(hello={})["welcome"]["token"])]
-        for garbage in (b"\xff\x00", b"[]", b"{}", b"[" * 10**5, b'{"acquire": 7}', b'{"new": {}}'):
+        for garbage in (
+            b"\xff\x00",
+            b"[]",
+            b"{}",
+            b"[" * 10**5,
+            b'{"acquire": 7}',
+            b'{"new": {}}',
+            *UNSPEAKABLE,
+        ):
             line.socket.sendall(garbage + b"\n")
             assert line.read()["error"]["kind"] == "BadInput"
         assert "over 1024 characters" in line.ask(acquire={"name": "x" * 1025})["error"]["message"]

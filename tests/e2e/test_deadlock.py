@@ -140,3 +140,12 @@ def test_a_large_test_is_not_starved_by_a_stream_of_small_ones(make_host):
     for stream in streams:
         stream.ends()
     assert host.refused() == 0
+
+
+@pytest.mark.parametrize("too_big", ['memory="90GiB"', 'memory="1GiB", count=3'])
+def test_a_test_too_big_for_the_host_does_not_hide_the_largest_that_fits(host, too_big):
+    suite = SMALL_THEN_LARGE.replace("range(4)", "[0]")
+    host.write(test_it=f"{suite}\n    @pytest.mark.gpu({too_big})\n    def test_huge(): pass")
+    for job in [host.pytest() for _ in range(4)]:
+        job.has(passed=2, skipped=1)
+    assert host.refused() == 0

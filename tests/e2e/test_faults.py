@@ -171,6 +171,9 @@ def test_a_full_disk_does_not_stop_leasing(make_host):
     host.write(test_it="def test_it(): use(2)")
     host.pytest().has(passed=1)
     assert "disk is full" in host.status()["problems"][0]
+    host.write(test_it="def test_it(gpu_lease): assert gpu_lease.memory_bytes >> 30 == 2; use(2)")
+    host.pytest().has(passed=1)  # a later job still has the size
+    assert list(host.sizes()) == ["test_it.py::test_it"]
     os.unlink(filler)
     until(lambda: not host.status()["problems"])
     assert list(host.sizes()) == ["test_it.py::test_it"]
@@ -334,19 +337,31 @@ def test_a_command_keeps_its_lease_if_only_leasectl_is_killed(host):
 
 
 @pytest.mark.parametrize(
-    "damage", ["tenants SET memento", "facts SET value", "sizes SET peak_bytes"]
+    "damage",
+    [
+        "tenants SET memento = 'x' WHERE memento LIKE '%first%'",
+        "tenants SET identity = CAST(x'ff' AS TEXT) WHERE memento LIKE '%first%'",
+        """tenants SET memento = replace(memento, '"port": ', '"port": [], "x": ') WHERE memento LIKE '%first%'""",
+        "facts SET value = '[]'",
+        "projects SET context_bytes = 'x'",
+        "sizes SET peak_bytes = 'x' WHERE name LIKE '%one'",
+        "sizes SET seconds = 'x' WHERE name LIKE '%one'",
+    ],
 )
-def test_a_damaged_row_does_not_stop_leasing(host, damage):
-    host.write(test_it="def test_it(): use(1)")
-    host.pytest().has(passed=1)
-    host.holding("old", "1GiB")
+def test_a_damaged_row_is_all_that_is_lost(host, damage):
+    host.write(test_it="def test_one(): use(1)\ndef test_two(): use(2)")
+    host.pytest().has(passed=2)
+    host.holding("first", "1GiB"), host.holding("second", "1GiB")
     host.kill_daemon()
     with closing(sqlite3.connect(host.state / "leased.db")) as database, database:
-        database.execute(f"UPDATE {damage} = 'x'")
+        assert database.execute(f"UPDATE {damage}").rowcount
     host.start_daemon()
-    host.release("old")
-    host.pytest().has(passed=1)
+    assert len(host.holders()) == 2 - damage.startswith("tenants")
+    assert len(host.sizes()) == 2 - damage.startswith("sizes")
+    host.release("first"), host.release("second")
+    host.pytest().has(passed=2)
     assert "damaged" in host.status()["problems"][0]
+    assert not list(host.state.glob("*.damaged-*"))
 
 
 def test_a_killed_tests_context_is_no_overrun(host):

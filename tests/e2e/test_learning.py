@@ -407,12 +407,17 @@ def test_a_damaged_or_foreign_file_changes_nothing(host):
         (export(good, {**good, "peak_bytes": [-1]}), "entry 2: peak_bytes cannot be [-1]"),
         (export(*[good] * 500, {**good, "counts": []}), "entry 501: peak_bytes and counts"),
         (export(good, {**good, "name": "x" * 5_000_000}), "entry 2 is too long: a name has"),
+        (export(good, version=0.5), 'write "version": 1'),
+        (export({**good, "name": "\ud800"}), "entry 1: name cannot be"),
+        (export(good).replace("[5]", f"[{'5' * 5000}]"), "a number or a nesting beyond reason"),
         (export(good, 7), "entry 2 is not an object"),
     ):
         (host.suite / "sizes.json").write_text(content)
         assert complaint in host.ctl("sizes", "import", "sizes.json", status=2)
     assert host.sizes() == {}
-    (host.suite / "sizes.json").write_text(export(good).replace(", ", ",\r\n"), encoding="utf-16")
+    (host.suite / "sizes.json").write_text(
+        export({**good, "\ud800": 1}, version=1.0).replace(", ", ",\r\n"), encoding="utf-16"
+    )
     assert "Imported 1 size." in host.ctl("sizes", "import", "sizes.json")
 
 

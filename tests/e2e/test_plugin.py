@@ -411,3 +411,23 @@ def test_the_manuals_hook_works_with_and_without_the_plugin(host):
 def test_naming_the_package_for_the_plugin_is_an_error(host):
     host.write(test_it="def test_it(): pass")
     assert "-p leased.client" in host.pytest("-p", "leased", plugin=False).ends(4).output
+
+
+def test_a_test_that_says_it_uses_a_gpu_gets_a_card_whatever_the_default(host):
+    host.write(
+        conftest="def pytest_leased_request(item): return {} if 'hooked' in item.name else None",
+        test_it="""
+        def cards(): return [holder["exclusive"] for holder in status()["cards"][0]["holders"]]
+
+        @pytest.mark.gpu
+        def test_bare(): assert cards() == [True]
+
+        @pytest.mark.gpu(exclusive=False)
+        def test_no_figure(): assert cards() == [True]
+
+        def test_hooked(): assert cards() == [True]
+        def test_unmarked(): assert cards() == []
+    """,
+    )
+    for workers in ("-n0", "-n1"):
+        host.pytest(workers, "--leased-default=none", f"--leased-project={workers}").has(passed=4)

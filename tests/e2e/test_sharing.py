@@ -16,7 +16,6 @@ def card(request, make_host):
         host = make_host(None)
         host.env["CUDA_VISIBLE_DEVICES"] = "0"
         host.gib = size / GIB
-        host.refused = lambda: None  # only the rig counts them
     else:
         pytest.skip("this machine has no GPU")
     return host
@@ -44,7 +43,7 @@ def test_three_jobs_run_out_of_memory_without_the_plugin(card):
     card.say("finish")
     assert sorted(job.ends(None).status for job in jobs) == [0, 0, 1]
     assert any("OutOfMemoryError" in job.output for job in jobs)
-    assert card.refused() != 0
+    assert card.refused() and card.said("refused")
 
 
 def test_three_jobs_share_a_card_and_all_pass(card):

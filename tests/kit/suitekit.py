@@ -50,7 +50,12 @@ def status(path=None):
 def tensor(gib, device=0):
     import torch
 
-    return torch.ones(int(gib * 2**30), dtype=torch.uint8, device=f"cuda:{device}")
+    try:
+        return torch.ones(int(gib * 2**30), dtype=torch.uint8, device=f"cuda:{device}")
+    except torch.OutOfMemoryError:
+        if torch.cuda.mem_get_info(device)[0] < gib * 2**30:  # the card lacks it, whatever the cap
+            say("refused")
+        raise
 
 
 @contextlib.contextmanager
@@ -58,7 +63,12 @@ def raw(gib, device=0):
     """Memory without PyTorch, held until the daemon has seen it."""
     import rawcuda
 
-    with rawcuda.hold(gib, device):
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(rawcuda.hold(gib, device))
+        except MemoryError:
+            say("refused")
+            raise
         if SOCKET:
             with contextlib.suppress(OSError, ValueError):
                 until(lambda: all(card["state"] != "silent" for card in status()["cards"]))

@@ -1,37 +1,41 @@
 import argparse
+import functools
 import itertools
 import multiprocessing
 import sys
 import time
 
 from leased.core import events
+from simulation import checks
+from simulation.replay import replay
 from simulation.scenario import simulate
 
 
 def brief(thing):
     match thing:
-        case events.Grant(lease):
+        case events.Granted(lease):
             size = "all" if lease.exclusive else f"{lease.memory_bytes >> 20} MiB"
-            return f"grant {lease.tenant.id} {lease.name} {size} of {lease.cards}"
-        case events.Refuse(request, cause, message):
-            return f"refuse {request.tenant.id} {cause} {message}"
-        case events.AskToShed(tenant, level):
-            return f"shed {tenant.id} {level.name}"
-        case events.Requested(tenant, test):
-            return f"request {tenant} {test.name if test else 'any'}"
-        case events.Sampled(card, began_at, used):
+            return f"grant {lease.tenant} {lease.name} {size} of {lease.cards}"
+        case events.Log(text):
+            return text
+        case events.Requested(tenant, _, call):
+            return f"request {tenant} {call.name or ('collection' if call.startup else 'any')}"
+        case events.Sample(card, began_at, used):
             return f"sample {card} of {began_at:.3f}: {used >> 20} MiB"
-    tenant = getattr(thing, "tenant", "")
-    return f"{type(thing).__name__.lower()} {getattr(tenant, 'id', tenant)}"
+    return f"{type(thing).__name__.lower()} {getattr(thing, 'tenant', '')}"
 
 
 def trace(now, event, actions):
-    print(f"{now:9.3f} {brief(event)}", *(brief(action) for action in actions), sep=" -> ")
+    print(
+        f"{now:9.3f} {brief(event)}",
+        *(brief(a) for a in actions if not isinstance(a, events.Save | events.Tell)),
+        sep=" -> ",
+    )
 
 
-def attempt(seed):
+def attempt(off, seed):
     try:
-        return seed, simulate(seed), ""
+        return seed, simulate(seed, off=off), ""
     except Exception as error:
         return seed, 0, repr(error)
 
@@ -41,14 +45,22 @@ def main():
     parser.add_argument("--leases", type=int, default=1_000_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--seed", type=int, help="replay this one, with a trace")
+    parser.add_argument("--also", choices=sorted(checks.PENDING), help="turn on this check too")
+    parser.add_argument("--replay", metavar="FILE", help="a daemon's last-events.jsonl")
     options = parser.parse_args()
+    off = checks.PENDING - {options.also}
+    if options.replay:
+        replay(options.replay, trace)
+        return 0
     if options.seed is not None:
-        print(simulate(options.seed, trace), "leases")
+        print(simulate(options.seed, trace, off), "leases")
         return 0
     began_at, total, failures = time.monotonic(), 0, 0
     with multiprocessing.Pool() as pool:
         for first in itertools.count(options.first, 20):
-            for seed, leases, error in pool.map(attempt, range(first, first + 20), chunksize=1):
+            for seed, leases, error in pool.map(
+                functools.partial(attempt, off), range(first, first + 20), chunksize=1
+            ):
                 total, failures = total + leases, failures + bool(error)
                 if error:
                     print(f"seed {seed}: {error[:200]}", flush=True)

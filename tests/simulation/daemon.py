@@ -1,12 +1,16 @@
-"""What the daemon does around the core, with delays, silences and crashes."""
+"""What the daemon does around the machine, with delays, silences and crashes."""
 
+import itertools
 import json
+from collections import defaultdict
 
-from leased.core import events, invariants
-from leased.core.memento import changed_by, memento_of
-from leased.core.model import Card, State
-from leased.core.scheduler import Scheduler
-from leased.core.sizes import Project
+from leased import structs
+from leased.core import events
+from leased.core.machine import Machine
+from leased.core.metering.figures import GpuProcess, Sample
+from leased.core.saved import Saved
+from leased.core.sizing import Facts
+from simulation import invariants
 
 
 class Daemon:
@@ -14,88 +18,81 @@ class Daemon:
         self.clock, self.random, self.cards, self.trace = clock, random, cards, trace
         self.names_processes = names_processes
         self.clients = {}  # by tenant id
-        self.mementos, self.learned = {}, {}  # the database
+        self.saved, self.facts, self.records = (
+            {},
+            defaultdict(Facts),
+            defaultdict(dict),
+        )  # the database
+        self.on_learned = lambda action: None
         self.silent_until = 0.0
-        self.scheduler, self.next_id, self.leases = None, 1, 0
-        self._sampling = set()
+        self.machine, self.ids, self.leases = None, itertools.count(1), 0
+        self._sampling, self._unseen_since = set(), {}
+        self._delivered_at = defaultdict(float)
         self.start()
         clock.spawn(self._poll())
 
+    @property
+    def state(self):
+        return self.machine._state
+
     def start(self):
-        cards = {
-            c.uuid: Card(c.uuid, n, "card", c.capacity) for n, c in enumerate(self.cards.values())
-        }
-        self.scheduler = Scheduler(State(cards, next_id=self.next_id))
+        self.machine = Machine(events.Rules())
+        for number, card in enumerate(self.cards.values()):
+            self.feed(events.CardFound(card.uuid, number, "card", card.capacity))
         for tenant, client in self.clients.items():
-            self.feed(client.hello(self.project(client.job.project)))
-            self.feed(events.Adopted(tenant, json.loads(self.mementos[tenant])))
+            saved = structs.read(Saved, json.loads(self.saved[tenant]))
+            self._announce(client)
+            self.feed(events.Adopted(tenant, saved))
         for client in list(self.clients.values()):
-            client.mailbox.put("restarted")
+            client.mailbox.restart()
 
     def crash(self):
-        self.next_id, self.scheduler = self.scheduler.state.next_id, None
+        self.machine = None
 
-    def project(self, name):
-        facts, records = self.learned.get(name, ((0, None), {}))
-        project = Project(0, name, *facts)
-        project.recall(records.items())
-        return self.scheduler.state.projects.get((0, name), project)
+    def _announce(self, client):
+        project = client.job.project
+        self.feed(events.Joined(client.id, client.hello(), self.facts[project]))
+        self.feed(events.SizesRead(0, project, self.records[project]))
 
     def join(self, client):
-        client.id = self.scheduler.state.new_id()
+        client.id = next(self.ids)
         self.clients[client.id] = client
-        self.feed(client.hello(self.project(client.job.project)))
-        tenant = self.scheduler.state.tenants[client.id]
-        self._remember(tenant)
-        return list(tenant.order)
+        self._announce(client)
+        return self.machine.view.order(client.id)
 
     def leave(self, client):
         if self.clients.pop(client.id, None):
-            del self.mementos[client.id]
+            del self.saved[client.id]
             self.feed(events.Left(client.id))
 
     def feed(self, event):
-        scheduler = self.scheduler
-        if not scheduler:
+        if not self.machine:
             return
-        actions = scheduler.handle(event, self.clock.now)
-        if self.trace and (actions or not isinstance(event, events.Tick | events.Sampled)):
+        actions = self.machine.handle(event, self.clock.now)
+        if self.trace and (actions or not isinstance(event, events.Tick | Sample)):
             self.trace(self.clock.now, event, actions)
-        invariants.check(scheduler.state)
-        for tenant in changed_by(actions):
-            self._remember(tenant)
+        invariants.check(self.state)
         for action in actions:
             self._perform(action)
 
     def _perform(self, action):
         match action:
-            case events.Grant(lease, repeated):
-                self.leases += not (repeated or lease.is_startup)
-                self.clients[lease.tenant.id].entitle(lease)
-                self._reply(lease.tenant, action)
-            case events.Learned(project, name, record):
-                records = self.learned.get(project.name, (None, {}))[1]
-                records.update({name: record} if record else {})
-                self.learned[project.name] = (
-                    (project.shown_context_bytes, project.largest_bytes),
-                    records,
-                )
+            case events.Granted(lease):
+                self.leases += lease.kind.is_work
+                self.clients[lease.tenant].entitle(lease)
+            case events.Learned(_, project, facts, name, record):
+                self.facts[project] = facts
+                self.records[project].update({name: record} if record else {})
+                self.on_learned(action)
+            case events.Save(tenant, saved):
+                self.saved[tenant] = structs.to_json(saved)
             case events.SampleSoon(cards):
                 for uuid in cards:
                     self.sample(uuid)
-            case events.Refuse(request):
-                self._reply(request.tenant, action)
-            case events.Answer(tenant) | events.AskToShed(tenant):
-                self._reply(tenant, action)
-
-    def _remember(self, tenant):
-        if tenant.id in self.clients:
-            self.mementos[tenant.id] = json.dumps(memento_of(tenant))
-
-    def _reply(self, tenant, action):
-        client, sender = self.clients.get(tenant.id), self.scheduler
-        if client:  # a reply dies with the daemon that was sending it
-            self.clock.later(0.001, lambda: self.scheduler is sender and client.mailbox.put(action))
+            case events.Tell(tenant, reply) if tenant in self.clients:
+                mailbox, sender = self.clients[tenant].mailbox, self.machine
+                # A reply dies with the daemon that was sending it.
+                self.clock.later(0.001, lambda: self.machine is sender and mailbox.put(reply))
 
     def sample(self, uuid):
         if uuid not in self._sampling:
@@ -103,17 +100,23 @@ class Daemon:
             self.clock.later(0.002, lambda: self._read(self.cards[uuid]))
 
     def _read(self, card):
+        now, sender = self.clock.now, self.machine
         self._sampling.remove(card.uuid)
-        held = {tenant: size for tenant, size in card.held.items() if size and self.names_processes}
-        listed = sum(held.values()) + sum(card.outside.values()) * self.names_processes
-        by_tenant = {tenant: events.Use(size, size) for tenant, size in held.items()}
-        event = events.Sampled(card.uuid, self.clock.now, card.used, listed, by_tenant, card.used)
-        if self.clock.now >= self.silent_until:
-            late = self.random.random() < 0.02
-            event = events.CardLost(card.uuid) if card.lost else event
-            sender = self.scheduler
-            delay = self.random.uniform(0.05, 2) if late else 0.003
-            self.clock.later(delay, lambda: self.scheduler is sender and self.feed(event))
+        if now < self.silent_until or not sender:
+            self._unseen_since.setdefault(card.uuid, now)
+            return
+        gap = self._unseen_since.pop(card.uuid, now), now
+        processes = [
+            GpuProcess(id_, "", size, id_, True) for id_, size in card.held.items() if size
+        ]
+        processes += [GpuProcess(id_, "", size, id_) for id_, size in card.children.items() if size]
+        processes += [GpuProcess(0, "", size) for size in card.outside.values()]
+        event = Sample(card.uuid, now, card.used, processes * self.names_processes, card.used, *gap)
+        event = events.CardLost(card.uuid) if card.lost else event
+        delay = self.random.uniform(0.05, 2) if self.random.random() < 0.005 else 0.003
+        # One thread reads a card, so a late sample holds up those behind it.
+        due = self._delivered_at[card.uuid] = max(self._delivered_at[card.uuid] + 1e-6, now + delay)
+        self.clock.later(due - now, lambda: self.machine is sender and self.feed(event))
 
     def _poll(self):
         while True:

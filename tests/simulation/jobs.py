@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass, field
 
+from leased import protocol
 from leased.core import events
-from leased.core.model import Fixture, Held
-from leased.core.needs import STARTUP, Demand, Test
+from leased.core.needs import Test
+from leased.protocol import AcquireCall, Activity, Demand, Fixture, Grant, Held, Refusal, Usage
+from leased.structs import changed
 from leased.terms import Shed
-from leased.units import MIB, Size
+from leased.units import MIB
 from simulation.world import Mailbox
 
-NEVER = 1e9
+NEVER = 1e8
 HEADROOM = 256 * MIB
 
 
@@ -22,13 +24,20 @@ class Case:
     declared: bool
     fixture: str = ""
     fixture_memory: int = 0
+    in_child: bool = False  # so nothing caps or counts it
+    leak: int = 0
+    too_big: bool = False
 
-    def as_test(self, index=None):
-        demand = Demand(Size(self.memory) if self.declared else None, self.count)
+    def as_test(self, index):
+        demand = Demand(memory_bytes=self.memory if self.declared else None, count=self.count)
         return Test(self.name, demand, frozenset([self.fixture] if self.fixture else []), index)
 
+    def as_call(self):
+        _, demand, fixtures, *_ = self.as_test(None)
+        return AcquireCall(name=self.name, demand=demand, fixtures=list(fixtures))
 
-COLLECTION = Case(STARTUP, 0, None, 0, declared=False)
+
+COLLECTION = Case("", 0, 0, 0, declared=False)
 
 
 @dataclass
@@ -39,6 +48,7 @@ class Job:
     dispatched: bool
     priority: int
     conftest_starts_cuda: bool
+    timeout: float
     taken: set = field(default_factory=set)
     collecting: set = field(default_factory=set)  # xdist runs nothing until these are done
 
@@ -49,15 +59,16 @@ class Worker:
     def __init__(self, job, daemon, context, refusals):
         self.job, self.daemon, self.context, self.refusals = job, daemon, context, refusals
         self.mailbox, self.id = Mailbox(), 0
-        self.order, self.contexts, self.fixture = [], [], None
+        self.order, self.contexts, self.fixture, self.leaked = [], [], None, 0
         self.sequence, self.planned_with = 0, None
+        self.hangs = False  # in its test, until it is killed
         self.steps = self._live()
         job.collecting.add(self)
 
-    def hello(self, project):
+    def hello(self):
         job = self.job
-        return events.Joined(
-            self.id, project, job_id=job.name, priority=job.priority, supervisor=self.supervises
+        return protocol.HelloCall(
+            project=job.project, job_id=job.name, priority=job.priority, supervisor=self.supervises
         )
 
     def entitle(self, lease):
@@ -73,23 +84,29 @@ class Worker:
                 card.entitled[self.id] = card.capacity
 
     def _resident(self, ordinal, without=None):
-        fixture = (
-            self.fixture
-            if ordinal == 0 and self.fixture and self.fixture.fixture != without
-            else None
-        )
-        return self.context + (fixture.fixture_memory if fixture else 0)
+        if ordinal:
+            return self.context
+        kept = self.fixture and self.fixture.fixture != without
+        return self.context + self.leaked + (self.fixture.fixture_memory if kept else 0)
 
-    def _hold(self, extra=0, count=0):
+    def _hold(self, extra=0, count=0, in_child=False):
         for at, uuid in enumerate(self.contexts):
-            self.daemon.cards[uuid].set_held(self.id, self._resident(at) + extra * (at < count))
+            own, child = (0, extra) if in_child else (extra, 0)
+            self.daemon.cards[uuid].set_held(
+                self.id, self._resident(at) + own * (at < count), child * (at < count)
+            )
             self.daemon.sample(uuid)
 
     def _held(self, peak=0, count=0):
-        return {
-            uuid: Held(True, self._resident(at) - self.context, 0, peak * (at < count))
+        return [
+            Held(
+                card=uuid,
+                context=True,
+                allocator_bytes=self._resident(at) - self.context,
+                peak_bytes=peak * (at < count),
+            )
             for at, uuid in enumerate(self.contexts)
-        }
+        ]
 
     def die(self, linger_seconds=0.0):
         self.steps.close()
@@ -99,70 +116,91 @@ class Worker:
         self.job.collecting.discard(self)
         for card in self.daemon.cards.values():
             card.entitled.pop(self.id, None)
-            size = card.held.pop(self.id, 0)
+            size = card.held.pop(self.id, 0) + card.children.pop(self.id, 0)
             card.lingering += size
             self.daemon.clock.later(
                 linger_seconds, lambda c=card, s=size: setattr(c, "lingering", c.lingering - s)
             )
         self.daemon.leave(self)
 
-    def _call(self, make_event):
+    def _call(self, make_event, answers):
         while True:
             self.daemon.feed(make_event())
-            reply = yield self.mailbox
+            while isinstance(reply := (yield self.mailbox), protocol.Done):
+                pass
             if reply != "restarted":
+                assert isinstance(reply, answers), "an answer was left behind"
                 return reply
             yield self.daemon.random.uniform(0, 0.05)
 
     def _send_plan(self):
-        self.planned_with = self.daemon.scheduler
+        self.planned_with = self.daemon.machine
         left = [case.as_test(n) for n, case in enumerate(self.job.cases) if n not in self.job.taken]
-        self.daemon.feed(events.Planned(self.id, left, dispatch=self.job.dispatched))
+        call = protocol.PlanCall(first=True, last=True, dispatch=self.job.dispatched)
+        self.daemon.feed(events.Planned(self.id, left, call))
 
-    def _acquire(self, test):
+    def _acquire(self, call):
         self.sequence += 1
-        began_at, shed = self.daemon.clock.now, Shed.NOTHING
+        clock, shed = self.daemon.clock, Shed.NOTHING
+        began_at = clock.now
 
         def request():
-            if self.planned_with is not self.daemon.scheduler and self not in self.job.collecting:
+            if self.planned_with is not self.daemon.machine and self not in self.job.collecting:
                 self._send_plan()
             case = self.fixture
-            return events.Requested(
-                self.id, test, self.sequence, NEVER, self.daemon.clock.now - began_at,
-                pinned_order=tuple(self.order) if self.contexts else (),
-                held=self._held(),
-                fixtures=(Fixture(case.fixture, {self.order[0]: case.fixture_memory}, True),) if case else (),
-                capped=True, sheds=True, shed=shed,
-            )  # fmt: skip
+            live = (
+                [
+                    Fixture(
+                        name=case.fixture, bytes={self.order[0]: case.fixture_memory}, costly=True
+                    )
+                ]
+                if case
+                else []
+            )
+            return events.Requested(self.id, next(self.daemon.ids), changed(
+                call, sequence=self.sequence, waited_seconds=clock.now - began_at,
+                timeout_seconds=NEVER if call.startup else self.job.timeout,
+                pinned_order=self.order if self.contexts else (),
+                held=self._held(), live=live, capped=True, sheds=True, shed=shed,
+            ))  # fmt: skip
 
-        while isinstance(reply := (yield from self._call(request)), events.AskToShed):
+        answers = Grant | Refusal | protocol.Shed
+        while isinstance(reply := (yield from self._call(request, answers)), protocol.Shed):
             shed = reply.level
-            if shed is Shed.PROCESS:
+            if shed == Shed.PROCESS:
                 return None
-            if shed is Shed.FIXTURES:
+            if shed == Shed.FIXTURES:
+                yield self.daemon.random.choice(
+                    [0.01, 0.01, 8]
+                )  # a teardown can outlast a time limit
                 self.fixture = None
                 self._hold()
+        if isinstance(reply, Refusal) and reply.cause == "timeout":
+            assert clock.now - began_at >= self.job.timeout, "an answer was left behind"
         return reply
 
-    def _release(self, outcome, peak=0, count=0):
+    def _release(self, outcome, peak=0, count=0, children=False):
         for card in self.daemon.cards.values():
             card.entitled.pop(self.id, None)
         fixture = self.fixture.fixture_memory if self.fixture and peak else 0
-        activity = events.Activity(self._held(peak, count), False, False, True, fixture)
-        yield from self._call(lambda: events.Released(self.id, outcome, activity))
+        activity = Activity(
+            held=self._held(peak, count), children=children, allocator=True, fixture_bytes=fixture
+        )
+        call = protocol.ReleaseCall(outcome=outcome, activity=activity)
+        yield from self._call(lambda: events.Released(self.id, call), Usage)
 
     def _collect(self, outcome):
         """A conftest's context is made only under a lease."""
-        while not self.daemon.scheduler:
+        while not self.daemon.machine:
             yield 0.05
         self.order = self.daemon.join(self)
-        reply = yield from self._acquire(COLLECTION.as_test())
-        if isinstance(reply, events.Refuse):
-            self.refusals.append((reply.cause, COLLECTION, reply.message))
+        reply = yield from self._acquire(AcquireCall(startup=True))
+        if isinstance(reply, Refusal):
+            self.refusals.append((reply, COLLECTION, self.job))
         else:
-            self.order = list(reply.lease.tenant.order)
+            self.order = list(reply.order)
             yield self.daemon.random.uniform(0, 0.5)
-            self.contexts = reply.lease.cards[: self.job.conftest_starts_cuda]
+            self.contexts = list(reply.cards[: self.job.conftest_starts_cuda])
             self._hold()
             yield from self._release(outcome)
         self.job.collecting.remove(self)
@@ -174,52 +212,58 @@ class Worker:
             yield 0.25
         while len(job.taken) < len(job.cases):
             index = len(job.taken)
-            reply = yield from self._acquire(None if job.dispatched else job.cases[index].as_test())
+            call = AcquireCall(from_plan=True) if job.dispatched else job.cases[index].as_call()
+            reply = yield from self._acquire(call)
             if reply is None:
                 break
-            granted = isinstance(reply, events.Grant)
-            if job.dispatched:
-                index = reply.lease.index if granted else reply.test and reply.test.index
+            index = reply.index if job.dispatched else index
             if index is None:
                 self._send_plan()
             elif index not in job.taken:
                 job.taken.add(index)
                 yield from self._run(job.cases[index], reply)
-            elif granted:
+            elif isinstance(reply, Grant):
                 yield from self._release("unused")
         self._exit(0)
 
-    def _run(self, case, reply, again=False):
-        if isinstance(reply, events.Refuse):
-            return self.refusals.append((reply.cause, case, reply.message))
-        lease = reply.lease
-        self.order = list(lease.tenant.order) if not self.contexts else self.order
-        assert lease.cards == self.order[: max(len(lease.cards), case.count)], (
-            "the cards are not cuda:0, cuda:1, ..."
-        )
+    def _run(self, case, grant, again=False):
+        if isinstance(grant, Refusal):
+            return self.refusals.append((grant, case, self.job))
+        assert not case.too_big, "a test that is too big was granted"
+        self.order = list(grant.order) if not self.contexts else self.order
+        leased = self.order[: max(len(grant.cards), case.count)]
+        assert list(grant.cards) == leased, "the cards are not cuda:0, cuda:1, ..."
         if self.fixture and self.fixture.fixture != case.fixture:
-            if not lease.exclusive:
-                self.daemon.cards[lease.cards[0]].entitled[self.id] = (
-                    self.context + lease.memory_bytes
-                )
             self.fixture = None
+            if not grant.exclusive:
+                self.daemon.cards[leased[0]].entitled[self.id] = (
+                    self._resident(0) + grant.memory_bytes
+                )
             self._hold()
+            yield 0.01
         yield self.daemon.random.uniform(0, case.seconds / 2)  # a grant may lie unused
-        cards = [self.daemon.cards[uuid] for uuid in lease.cards]
-        room = min(card.capacity - card.used + card.held[self.id] - self.context for card in cards)
-        if case.memory > (room if lease.exclusive else lease.memory_bytes):
-            yield from self._release("retried")
+        cards = [self.daemon.cards[uuid] for uuid in leased]
+        room = (
+            min(c.capacity - c.used + c.held[self.id] - self.context for c in cards) - self.leaked
+        )
+        if case.memory > (room if grant.exclusive else grant.memory_bytes):
+            assert not case.in_child or grant.exclusive, "a size was learned too low"
+            yield from self._release("retried", children=case.in_child)
             if not again:
-                test = case.as_test()
-                test.demand = Demand(Size(case.memory), case.count, exclusive=True)
-                yield from self._run(case, (yield from self._acquire(test)), again=True)
+                demand = Demand(memory_bytes=case.memory, count=case.count, exclusive=True)
+                grant = yield from self._acquire(changed(case.as_call(), demand=demand))
+                yield from self._run(case, grant, again=True)
             return None
         self.contexts = self.order[: max(case.count, len(self.contexts))]
         self.fixture = case if case.fixture else None
-        self._hold(case.memory - case.fixture_memory, case.count)
+        self._hold(case.memory - case.fixture_memory, case.count, case.in_child)
         yield case.seconds / 2
+        while self.hangs:
+            yield 1
+        self.leaked += case.leak
         self._hold()
-        yield from self._release("passed", case.memory, case.count)
+        counted = case.fixture_memory if case.in_child else case.memory
+        yield from self._release("passed", counted, case.count, case.in_child)
 
 
 class Controller(Worker):

@@ -4,23 +4,33 @@ import functools
 from random import Random
 
 from leased.units import GIB, MIB
+from simulation import checks
 from simulation.daemon import Daemon
-from simulation.jobs import Case, Controller, Job, Worker
+from simulation.jobs import NEVER, Case, Controller, Job, Worker
 from simulation.world import Card, Clock
 
 FAULTS_END = 40.0
+HANG_SECONDS = 100.0
 STALL_SECONDS = 400.0  # with no lease granted, once the faults have stopped
 
 
-def simulate(seed, trace=None):
+def simulate(seed, trace=None, off=checks.PENDING):
     """Returns the number of leases. Raises AssertionError if a promise is broken."""
     random, clock = Random(seed), Clock()
     sizes = [random.choice([24, 48])] * random.choice([1, 1, 2, 4])
     sizes[-1] = random.choice([sizes[0], sizes[0], 80])
+    crowded = seed % 3 == 0  # more separate jobs than fit beside the largest test
+    sizes = [24] if crowded else sizes
     cards = {f"GPU-{n}": Card(f"GPU-{n}", size * GIB - 400 * MIB) for n, size in enumerate(sizes)}
     daemon = Daemon(clock, random, cards, random.random() < 0.8, trace)
     all_declared, context = random.random() < 0.5, random.randrange(250, 600) * MIB
-    suites = {f"p{n}": _suite(random, min(sizes), len(sizes), all_declared) for n in range(3)}
+    leaky = random.random() < 0.25
+    suites = {
+        f"p{n}": _suite(random, min(sizes), len(sizes), all_declared, leaky) for n in range(3)
+    }
+    daemon.on_learned = lambda action: checks.learned_size(action, suites)
+    if "idle-card" not in off:
+        clock.spawn(checks.no_idle_card(daemon))
     starts_cuda = {project for project in suites if random.random() < 0.1}
     jobs, refusals, faults = [], [], set()
 
@@ -36,9 +46,17 @@ def simulate(seed, trace=None):
             return start_worker(job)
         clock.spawn(Controller(start_workers, job, daemon, context, refusals).steps)
 
-    for number in range(random.randint(2, 8)):
-        project, count = random.choice(list(suites)), random.choice([1, 1, 2, 4, 6])
-        habits = count > 1, random.randint(-1, 1), project in starts_cuda
+    for number in range(8 if crowded else random.randint(2, 8)):
+        project, count = (
+            random.choice(list(suites)),
+            1 if crowded else random.choice([1, 1, 2, 4, 6]),
+        )
+        habits = (
+            count > 1,
+            random.randint(-1, 1),
+            project in starts_cuda,
+            random.choice([NEVER] * 4 + [6]),
+        )
         jobs.append(Job(f"job{number}", project, suites[project], *habits))
         at = random.uniform(0, FAULTS_END / 2) * random.randint(0, 1) + random.random()
         clock.later(at, functools.partial(start_job, jobs[-1], count))
@@ -55,55 +73,62 @@ def simulate(seed, trace=None):
     while clock.now < end:
         clock.step()
 
-    state = daemon.scheduler.state
+    state = daemon.state
     assert not (state.tenants or state.leases or state.jobs or state.projects), "something leaks"
     assert all(len(job.taken) == len(job.cases) for job in jobs), "a test never ran"
-    # With a size unknown, a context made before any plan, or a card gone, there may be no way
-    # out. Otherwise there always is.
-    unplanned = not all_declared or any(job.conftest_starts_cuda for job in jobs)
-    excused = {"deadlock"} if unplanned or "lose" in faults else set()
-    excused |= {"card_lost"} if "lose" in faults else set()
-    for cause, case, message in refusals:
-        assert cause in excused, f"{case} was refused: {message}"
+    checks.refusals(refusals, jobs, "lose" in faults, off)
     return leases
 
 
-def _suite(random, smallest_gib, cards, all_declared):
+def _suite(random, smallest_gib, cards, all_declared, leaky):
     cases = []
     for module in range(random.randint(1, 4)):
         fixture = int(random.uniform(0.05, 0.45) * smallest_gib * GIB) * (random.random() < 0.4)
         declared = all_declared or random.random() < 0.5
         for number in range(random.randint(1, 25)):
             share = random.choice([0.02] * 5 + [0.2] * 4 + [0.5, 0.92]) * random.uniform(0.9, 1)
-            cases.append(
-                Case(
-                    name=f"m{module}::t{number // 4}[{number}]",
-                    memory=min(
-                        int(share * smallest_gib * GIB) + fixture, int(0.92 * smallest_gib * GIB)
-                    ),
-                    count=2 if cards > 1 and not fixture and random.random() < 0.15 else 1,
-                    seconds=random.choices([0.02, 0.1, 0.5, 5], [12, 8, 4, 1])[0]
-                    * random.uniform(0.5, 1.5),
-                    declared=declared,
-                    fixture=f"model@m{module}" if fixture else "",
-                    fixture_memory=fixture,
-                )
+            memory = min(int(share * smallest_gib * GIB) + fixture, int(0.92 * smallest_gib * GIB))
+            count = 2 if cards > 1 and not fixture and random.random() < 0.15 else 1
+            seconds = random.choices([0.02, 0.1, 0.5, 5], [12, 8, 4, 1])[0] * random.uniform(
+                0.5, 1.5
             )
+            case = Case(f"m{module}::t{number // 4}[{number}]", memory, count, seconds, declared)
+            case.fixture, case.fixture_memory = f"model@m{module}" * bool(fixture), fixture
+            habit = random.choices(["", "too big", "child", "leak"], [30, 1, 5, 3 * leaky])[0]
+            if habit == "too big":
+                case.memory, case.count = random.choice([(90 * GIB, 1), (GIB, 5)])
+                case.too_big = case.declared = True
+            elif habit == "child":  # in a function of its own, since its siblings say nothing of it
+                case.name, case.seconds, case.in_child = (
+                    f"m{module}::child{number}",
+                    seconds + 0.4,
+                    True,
+                )
+            elif habit == "leak":
+                case.leak = min(random.randrange(20, 800) * MIB, memory - fixture)
+            cases.append(case)
     return cases
 
 
 def _faults(random, daemon, start_worker, happened):
     clock, cards = daemon.clock, list(daemon.cards.values())
+
+    def kill(victim):
+        if victim.id in daemon.clients:
+            victim.die(linger_seconds=random.uniform(0, 1))
+            start_worker(victim.job)
+
     while (yield random.expovariate(0.5)) or clock.now < FAULTS_END:
-        fault = random.choices(
-            ["kill", "restart", "silence", "outside", "lose"], [8, 6, 3, 6, 0.3]
-        )[0]
+        weights = {"kill": 8, "restart": 6, "silence": 5, "outside": 6, "hang": 1.5, "lose": 0.3}
+        [fault] = random.choices(list(weights), list(weights.values()))
         card = random.choice(cards)
         workers = [client for client in daemon.clients.values() if not client.supervises]
         if fault == "kill" and workers:
-            victim = random.choice(workers)
-            victim.die(linger_seconds=random.uniform(0, 1))
-            start_worker(victim.job)
+            kill(random.choice(workers))
+        elif fault == "hang" and card.entitled:  # until its job's time is up
+            victim = daemon.clients[min(card.entitled, key=card.entitled.get)]
+            victim.hangs = True
+            clock.later(HANG_SECONDS, functools.partial(kill, victim))
         elif fault == "restart":
             daemon.crash()
             yield random.uniform(0.1, 2)

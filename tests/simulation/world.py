@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections import Counter
+from collections import Counter, deque
 
 from leased.units import MIB
 
@@ -36,22 +36,35 @@ class Clock:
 
 
 class Mailbox:
+    """A socket: what nobody has read yet stays there."""
+
     def __init__(self):
-        self._reader = None
+        self._reader, self._unread = None, deque()
 
     def receive(self, reader):
         self._reader = reader
+        self._deliver()
 
     def put(self, message):
-        reader, self._reader = self._reader, None
-        if reader:
-            reader(message)
+        self._unread.append(message)
+        self._deliver()
+
+    def restart(self):
+        """Only a call that is under way notices."""
+        self._unread.clear()
+        if self._reader:
+            self.put("restarted")
+
+    def _deliver(self):
+        if self._reader and self._unread:
+            reader, self._reader = self._reader, None
+            reader(self._unread.popleft())
 
 
 class Card:
     def __init__(self, uuid, capacity):
         self.uuid, self.capacity = uuid, capacity
-        self.held = Counter()  # by tenant id
+        self.held, self.children = Counter(), Counter()  # by tenant id
         self.entitled = {}  # by tenant id: the most that its lease lets it hold
         self.lingering = 0
         self.outside = {}  # size by the time that it came
@@ -59,11 +72,15 @@ class Card:
 
     @property
     def used(self):
-        return self.held.total() + self.lingering + sum(self.outside.values())
+        return (
+            self.held.total() + self.children.total() + self.lingering + sum(self.outside.values())
+        )
 
     def committed(self, outside_before):
         tenants = self.held.keys() | self.entitled.keys()
-        claimed = sum(max(self.held[tenant], self.entitled.get(tenant, 0)) for tenant in tenants)
+        claimed = sum(
+            max(self.held[t] + self.children[t], self.entitled.get(t, 0)) for t in tenants
+        )
         outside = sum(size for came, size in self.outside.items() if came < outside_before)
         return claimed + self.lingering + outside
 
@@ -73,6 +90,8 @@ class Card:
         over = self.committed(granted_at - NOTICE_SECONDS) - self.capacity
         assert self.lost or over <= 0, f"{self.uuid} is oversubscribed by {over // MIB} MiB"
 
-    def set_held(self, tenant, size):
-        assert size <= max(self.held[tenant], self.entitled.get(tenant, 0)), "the model overran"
-        self.held[tenant] = size
+    def set_held(self, tenant, size, in_children):
+        assert size + in_children <= max(self.held[tenant], self.entitled.get(tenant, 0)), (
+            "the model overran"
+        )
+        self.held[tenant], self.children[tenant] = size, in_children

@@ -1,21 +1,27 @@
+import asyncio
 import sqlite3
 import time
 from contextlib import closing
+from unittest import mock
 
 import pytest
+from harness import TESTS
 
-from leased.core.sizes import Project, Record
+from leased.core.events import CardFound, Joined, Learned, Rules
+from leased.core.sizing import Facts, Record
 from leased.daemon import database, store
 from leased.daemon.database import Database
+from leased.daemon.host import Host, Line
 from leased.daemon.store import Store
 from leased.errors import CannotStart
+from leased.protocol import HelloCall
 
 RECORD = Record((5, 7), (1, 2), 1.5, 3, True)
 
 
 def with_one_size(path):
     with closing(Database(path)) as opened:
-        Store(opened).put_learned(Project(0, "p"), "t", RECORD)
+        Store(opened).put_learned(Learned(0, "p", Facts(), "t", RECORD))
 
 
 def records(opened):
@@ -60,7 +66,7 @@ def test_a_damaged_database_is_kept_and_replaced(tmp_path, offset):
 def test_what_a_full_disk_refused_is_written_later(tmp_path):
     with closing(Database(tmp_path / "db")) as opened:
         opened.read("PRAGMA max_page_count=1")
-        Store(opened).put_learned(Project(0, "p"), "t" * 50_000, RECORD)
+        Store(opened).put_learned(Learned(0, "p", Facts(), "t" * 50_000, RECORD))
         opened.commit()
         assert "disk is full" in opened.failure
         opened.read("PRAGMA max_page_count=1000")
@@ -76,3 +82,39 @@ def test_history_is_bounded_by_age_and_by_length(tmp_path, monkeypatch):
         for keep_seconds, left in ((10_000, 5), (250, 3)):
             Store(opened).prune_history(keep_seconds)
             assert opened.read("SELECT count(*) FROM history") == [(left,)]
+
+
+def test_sizes_expire_by_their_last_run_and_those_of_format_1_from_the_upgrade(
+    tmp_path, monkeypatch
+):
+    with closing(sqlite3.connect(tmp_path / "db")) as connection:
+        connection.executescript((TESTS / "formats" / "state-1.sql").read_text())
+    with closing(Database(tmp_path / "db")) as opened:
+        kept, today = Store(opened), time.time()
+
+        def names_after(days):
+            monkeypatch.setattr(time, "time", lambda: today + days * 86400)
+            for _ in range(4):
+                kept.expire_sizes(90 * 86400)
+            return [name for page in kept.sizes(0, "") for _, name, _ in page]
+
+        assert len(names_after(89)) == 3
+        kept.put_learned(Learned(0, "lib", Facts(), "test_it.py::test_one", RECORD))
+        assert names_after(91) == ["test_it.py::test_one"]
+        assert names_after(180) == []
+
+
+def test_a_job_reads_only_the_sizes_of_its_tests_and_a_few_siblings(tmp_path):
+    async def read():
+        host = Host([CardFound("c", 0, "card", 2**34)], Rules(), Store(opened), mock.Mock())
+        host.lines[1] = Line("", 0, "p")
+        host.feed(Joined(1, HelloCall(project="p")))
+        host.read_sizes(1, ["a::t[7]", "a::t[new]", "b::t"])
+        return host._machine._state.tenants[1].project.records
+
+    with closing(Database(tmp_path / "db")) as opened:
+        stale = [("p", f"{file}::t[{n}]", RECORD) for file in "ac" for n in range(5000)]
+        Store(opened).import_sizes(0, stale)
+        found = asyncio.run(read())
+    assert (found["a::t[7]"], found["b::t"]) == (RECORD, None)
+    assert 10 < len(found) < store.SIBLINGS_READ + 10

@@ -1,41 +1,77 @@
 """The queue's rules, on the core alone and in simulated time."""
 
-from leased.core import events, forecast, invariants
-from leased.core.memento import memento_of
-from leased.core.model import Card, Held, State
-from leased.core.needs import Demand
+import functools
+import json
+
+from simulation import invariants
+
+from leased import structs
+from leased.core import events, outputs
+from leased.core.machine import Machine
+from leased.core.metering.figures import GpuProcess, Sample
 from leased.core.needs import Test as Named
-from leased.core.scheduler import Scheduler
-from leased.core.sizes import Project, Record
-from leased.units import GIB, Size
+from leased.core.queue import forecast
+from leased.core.saved import Saved
+from leased.core.sizing import Record
+from leased.protocol import AcquireCall, Activity, Demand, Held, HelloCall, ReleaseCall, Usage
+from leased.units import GIB
 
 
 class Bench:
     """Each request is a tenant of its own, which leaves when its time is up."""
 
-    def __init__(self, cards=1, timed=True):
-        self.state = State({f"c{n}": Card(f"c{n}", n, "card", 24 * GIB) for n in range(cards)})
-        self.scheduler, self.project, self.timed = Scheduler(self.state), Project(0, "p"), timed
+    def __init__(self, cards=1, timed=True, gib=(24, 24)):
+        self.machine, self.timed, self.last_id = Machine(events.Rules()), timed, 0
+        self.state, self.records = self.machine._state, {}
         self.now, self.started, self.seconds, self._ends = 0.0, {}, {}, {}
+        for n in range(cards):
+            self.feed(events.CardFound(f"c{n}", n, "card", gib[n] * GIB))
 
     def feed(self, event):
-        for action in self.scheduler.handle(event, self.now):
-            if isinstance(action, events.Grant):
+        actions = self.machine.handle(event, self.now)
+        for action in actions:
+            if isinstance(action, events.Granted):
                 self.started[action.lease.name] = self.now
-                self._ends[action.lease.tenant.id] = self.now + self.seconds[action.lease.name]
+                self._ends[action.lease.tenant] = self.now + self.seconds[action.lease.name]
         invariants.check(self.state)
+        return actions
+
+    def join(self, tenant, **hello):
+        self.feed(events.Joined(tenant, HelloCall(project="p", **hello)))
+        self.feed(events.SizesRead(0, "p", self.records))
+
+    def request(self, tenant, name="", gib=None, count=None, **call):
+        self.last_id += 1
+        demand = Demand(memory_bytes=gib and int(gib * GIB), count=count)
+        return self.feed(
+            events.Requested(tenant, self.last_id, AcquireCall(name=name, demand=demand, **call))
+        )
 
     def ask(self, name, gib, seconds, count=1, priority=0):
-        tenant, self.seconds[name] = self.state.new_id(), seconds
+        tenant, self.seconds[name] = self.last_id + 1, seconds
         if self.timed:
-            self.project.learn(name, Record((gib * GIB,), (count,), seconds))
-        self.feed(events.Joined(tenant, self.project, priority=priority))
-        self.feed(events.Requested(tenant, Named(name, Demand(Size(gib * GIB), count))))
+            self.records[name] = Record((gib * GIB,), (count,), seconds)
+        self.join(tenant, priority=priority)
+        self.request(tenant, name, gib, count)
         self.sample()
+
+    def show(self, card, began_at, sizes, used=None):
+        """A sample in which each of these tenants holds so much."""
+        processes = [GpuProcess(tenant, "", size, tenant, True) for tenant, size in sizes.items()]
+        used = sum(sizes.values()) if used is None else used
+        return self.feed(Sample(card, began_at, used, processes, used))
 
     def sample(self):
         for uuid in self.state.cards:
-            self.feed(events.Sampled(uuid, self.now, 0, 0, {}))
+            self.show(uuid, self.now, {})
+
+    def restarted(self):
+        new = Bench()
+        for id_, tenant in self.state.tenants.items():
+            new.join(id_)
+            saved = json.loads(structs.to_json(outputs.saved(tenant)))
+            new.feed(events.Adopted(id_, structs.read(Saved, saved)))
+        return new
 
     def run(self, seconds, each_step=lambda: None):
         for _ in range(int(seconds * 4)):
@@ -49,9 +85,13 @@ class Bench:
     def stream(self, gib, seconds, priority=0):
         def top_up():
             while len(self.state.requests) < 3:
-                self.ask(f"small{self.state.next_id}", gib, seconds, priority=priority)
+                self.ask(f"small{self.last_id}", gib, seconds, priority=priority)
 
         return top_up
+
+
+def planned(name, gib):
+    return Named(name, Demand(memory_bytes=int(gib * GIB)), index=0)
 
 
 def test_a_large_test_behind_an_endless_stream_starts_when_those_running_end():
@@ -90,10 +130,10 @@ def test_a_released_lease_is_charged_until_a_later_sample():
     bench.ask("first", 20, seconds=99)
     bench.ask("second", 20, seconds=1)
     bench.now = 0.5
-    bench.feed(events.Released(1, "passed"))
-    bench.feed(events.Sampled("c0", 0.4, 0, 0, {}))
+    bench.feed(events.Released(1, ReleaseCall()))
+    bench.show("c0", 0.4, {})
     assert "second" not in bench.started
-    bench.feed(events.Sampled("c0", 0.5, 20 * GIB, 20 * GIB, {1: events.Use(20 * GIB, 0)}))
+    bench.show("c0", 0.5, {1: 20 * GIB})
     assert "second" not in bench.started
     bench.sample()
     assert "second" in bench.started
@@ -101,10 +141,8 @@ def test_a_released_lease_is_charged_until_a_later_sample():
 
 def test_the_margin_follows_the_spread_of_the_last_runs():
     def size_after(*peaks):
-        project = Project(0, "p")
-        for peak in peaks:
-            record = project.learn("t", Record((peak,), (1,), 1.0))
-        return record.need.memory.bytes
+        runs = (Record((peak,), (1,), 1.0) for peak in peaks)
+        return functools.reduce(Record.followed_by, runs).need().bytes
 
     assert size_after(1000, 1000) == 1010
     assert size_after(1000, 950) == 1050
@@ -117,7 +155,7 @@ def test_a_short_test_does_not_pass_if_its_fixture_would_stay_in_the_way():
     bench.ask("running", 12, seconds=10)
     bench.ask("large", 20, seconds=1)
     bench.timed = False
-    bench.project.learn("builder", Record((6 * GIB,), (1,), 1.0, fixture_bytes=5 * GIB))
+    bench.records["builder"] = Record((6 * GIB,), (1,), 1.0, fixture_bytes=5 * GIB)
     bench.ask("builder", 6, seconds=1)
     bench.run(15)
     assert bench.started == {"running": 0, "large": 10, "builder": 11}
@@ -126,71 +164,74 @@ def test_a_short_test_does_not_pass_if_its_fixture_would_stay_in_the_way():
 def test_caution_on_one_card_does_not_wait_for_work_on_another():
     bench = Bench(cards=2)
     bench.ask("elsewhere", 1, seconds=99)  # takes c0
-    bench.project.learn("builder", Record((3 * GIB,), (1,), 1.0, fixture_bytes=2 * GIB))
+    bench.records["builder"] = Record((3 * GIB,), (1,), 1.0, fixture_bytes=2 * GIB)
     bench.seconds["builder"] = 1
-    context = events.Use(GIB // 2, GIB // 2)
     for tenant in (101, 102):
-        bench.feed(events.Joined(tenant, bench.project, cards=("c1",)))
-        bench.feed(events.Planned(tenant, [Named("later", Demand(Size(int(22.5 * GIB))), index=0)]))
-    bench.feed(events.Sampled("c1", 0, GIB, GIB, {101: context, 102: context}))
-    bench.feed(events.Requested(101, Named("builder", Demand()), pinned_order=("c1",)))
-    bench.feed(events.Requested(102, Named("builder", Demand()), pinned_order=("c1",)))
+        bench.join(tenant, cards=["c1"])
+        bench.feed(events.Planned(tenant, [planned("later", 22.5)]))
+    bench.show("c1", 0, {101: GIB // 2, 102: GIB // 2})
+    for tenant in (101, 102):
+        bench.request(tenant, "builder", pinned_order=["c1"])
     bench.feed(events.Tick())
     assert "builder" in bench.started
 
 
 def test_a_worker_starts_if_only_the_end_of_its_job_frees_its_controllers_context():
-    bench, large = Bench(), Named("large", Demand(Size(23 * GIB)), index=0)
+    bench = Bench()
     bench.seconds["small"] = 1
     other, controller, worker = 101, 102, 103
-    bench.feed(events.Joined(other, bench.project))
-    bench.feed(events.Joined(controller, bench.project, job_id="xdist", supervisor=True))
-    bench.feed(events.Joined(worker, bench.project, job_id="xdist"))
-    bench.feed(events.Planned(worker, [large]))
-    context = events.Use(GIB // 2, GIB // 2)
-    bench.feed(events.Sampled("c0", 0, GIB, GIB, {other: context, controller: context}))
-    bench.feed(events.Requested(other, large, pinned_order=("c0",)))
-    bench.feed(events.Requested(worker, Named("small", Demand(Size(GIB)))))
+    bench.join(other)
+    bench.join(controller, job_id="xdist", supervisor=True)
+    bench.join(worker, job_id="xdist")
+    bench.feed(events.Planned(worker, [planned("large", 23)]))
+    bench.show("c0", 0, {other: GIB // 2, controller: GIB // 2})
+    bench.request(other, "large", 23, pinned_order=["c0"])
+    bench.request(worker, "small", 1)
     bench.feed(events.Tick())
     assert list(bench.started) == ["small"]
 
 
 def test_an_unnamed_context_stays_its_tenants_through_a_restart():
     def keeps_a_context(bench, tenant):
-        bench.feed(events.Joined(tenant, bench.project))
-        bench.feed(events.Requested(tenant, None, held={"c0": Held(context=True)}))
+        bench.join(tenant)
+        bench.request(tenant, from_plan=True, held=[Held(card="c0", context=True)])
 
-    before, after = Bench(), Bench()
+    before = Bench()
     keeps_a_context(before, 101)
-    after.feed(events.Joined(101, after.project))
-    after.feed(events.Adopted(101, memento_of(before.state.tenants[101])))
+    after = before.restarted()
     keeps_a_context(after, 102)
-    after.feed(events.Sampled("c0", 0, 600 * 2**20, 0, {}))  # both are smaller than is assumed
+    after.show("c0", 0, {}, used=600 * 2**20)  # both are smaller than is assumed
     holdings = after.state.cards["c0"].holdings
     assert {tenant: h.charged_bytes >> 20 for tenant, h in holdings.items()} == {101: 600, 102: 600}
 
 
+def test_a_restart_keeps_all_of_a_running_lease_and_its_fixtures_size():
+    before = Bench(timed=False)
+    before.records["builder"] = Record((6 * GIB,), (1,), 1.0, fixture_bytes=5 * GIB)
+    before.ask("builder", 6, seconds=99)
+    [was], [adopted] = before.state.leases.values(), before.restarted().state.leases.values()
+    assert adopted.need.fixture_bytes == 5 * GIB
+    assert adopted == was.doubt(float("inf"), untraced=False)
+
+
 def test_an_estimate_too_large_for_the_first_card_keeps_the_cards_in_cudas_order():
-    bench = Bench(cards=2)
-    bench.state.cards["c1"].capacity_bytes = 80 * GIB
-    bench.project.learn("pair", Record((24 * GIB,), (2,), 1.0))
-    bench.seconds["pair"] = 1
-    bench.feed(events.Joined(101, bench.project))
-    bench.feed(events.Requested(101, Named("pair", Demand()), pinned_order=("c0", "c1")))
+    bench = Bench(cards=2, gib=(24, 80))
+    bench.records["pair"], bench.seconds["pair"] = Record((24 * GIB,), (2,), 1.0), 1
+    bench.join(101)
+    bench.request(101, "pair", pinned_order=["c0", "c1"])
     bench.sample()
-    assert bench.state.tenants[101].lease.cards == ["c0", "c1"]
+    assert bench.state.tenants[101].lease.cards == ("c0", "c1")
 
 
 def test_a_large_pytorch_context_is_the_projects_and_no_overrun():
     bench, context = Bench(), 1300 * 2**20
     bench.ask("exact", 2, seconds=99)
     bench.now = 0.5
-    held = {"c0": Held(True, peak_bytes=2 * GIB)}
-    bench.feed(
-        events.Sampled("c0", 0.2, 0, 0, {1: events.Use(context + 2 * GIB, context + 2 * GIB)})
-    )
-    bench.feed(events.Released(1, "passed", events.Activity(held, children=False, allocator=True)))
-    sample = events.Sampled("c0", 0.5, context, context, {1: events.Use(context, context)})
-    answer = bench.scheduler.handle(sample, 0.5)[-1]
-    assert (answer.usage.peak_bytes, answer.usage.overrun) == (2 * GIB, "")
-    assert bench.project.context_bytes == context
+    bench.show("c0", 0.2, {1: context + 2 * GIB})
+    activity = Activity(held=[Held(card="c0", context=True, peak_bytes=2 * GIB)], allocator=True)
+    bench.feed(events.Released(1, ReleaseCall(activity=activity)))
+    replies = [a.reply for a in bench.show("c0", 0.5, {1: context}) if isinstance(a, events.Tell)]
+    assert replies == [
+        Usage(peak_bytes=2 * GIB, count=1, allocator_only=True, other_bytes={"c0": 0})
+    ]
+    assert bench.state.tenants[1].project.context_bytes == context

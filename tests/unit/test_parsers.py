@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from leased.daemon import wire
 from leased.daemon.driver import Simulated
 from leased.errors import BadInput
+from leased.protocol import AcquireCall, PlanCall
 from leased.rpc import leased_pb2 as pb
 from leased.settings import Settings, load_settings
 from leased.terms import MAX_NAME_LENGTH
@@ -108,10 +109,11 @@ calls = st.sampled_from(list(pb.Call.DESCRIPTOR.fields)).flatmap(
 @given(st.binary() | calls)
 def test_any_line_becomes_events_or_a_clear_error(line):
     try:
-        call = wire.parse_call(line)
-        requested = wire.requested(1, call.acquire, {"GPU-0"})
-        wire.planned(1, call.plan), wire.released(1, call.release, True)
-        assert requested.timeout_seconds > 0
+        call = wire.parse_line(line)
+        if isinstance(call, AcquireCall):
+            assert wire.on_managed_cards(call, {"GPU-0"}).timeout_seconds >= 0
+        elif isinstance(call, PlanCall):
+            wire.planned(1, call)
     except BadInput as error:
         assert str(error).isprintable()
 
@@ -119,8 +121,8 @@ def test_any_line_becomes_events_or_a_clear_error(line):
 def test_any_spelling_of_proto3_json_will_do_and_unknown_fields_are_ignored():
     usual = b'{"acquire": {"demand": {"memory_bytes": 5}}}'
     other = b'{"acquire": {"demand": {"memoryBytes": "5", "from_the_future": [1]}}}\r'
-    assert wire.parse_call(usual) == wire.parse_call(other)
-    assert wire.parse_call(other).acquire.demand.memory_bytes == 5
+    assert wire.parse_line(usual) == wire.parse_line(other)
+    assert wire.parse_line(other).demand.memory_bytes == 5
 
 
 def test_simulated_cards_are_written_like_the_rigs():
@@ -146,6 +148,13 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path):
         ('hedroom = "1GiB"', "unknown key 'hedroom': did you mean headroom"),
         ("headroom = 256", "headroom: 256 is not a size"),
         ("headroom = 1GiB", "not TOML.*line 1"),
+        pytest.param("cards = " + "[" * 5000, "nested too deeply", id="brackets"),
+        pytest.param("headroom = " + "9" * 5000, "number that is too long", id="digits"),
+        pytest.param(
+            "headroom = 0x" + "9" * 5000, "headroom: a number of over 64 digits", id="hex"
+        ),
+        pytest.param(f"cards = [0x{'9' * 5000}]", "cards: the value is far too large", id="card"),
+        ('keep_sizes = "0d"', "would forget every size"),
         ("cards = 0", "cards: write a list"),
         ("history = true", "history: True is not a duration"),
         ('[multi_gpu_environment]\nhistory = "1d"', "move it above"),

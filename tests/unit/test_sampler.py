@@ -19,7 +19,7 @@ class FailsOnce(Simulated):
 def test_sampling_goes_on_after_an_error_that_nobody_foresaw():
     sampler, samples = Sampler(FailsOnce(), Owners()), queue.Queue()
     sampler.watch(["card"], samples.put)
-    assert samples.get(timeout=60).error == "IndexError('a surprise')"
+    assert samples.get(timeout=60).cause == "IndexError('a surprise')"
     sampler.request(["card"])
     assert samples.get(timeout=60).used_bytes == 7
     sampler.watch([], samples.put)

@@ -1,7 +1,12 @@
+import dataclasses
+
 import pytest
+from simulation import checks
 from simulation.scenario import simulate
 
-from leased.core import accounting, deadlock, memento, model
+from leased.core import ledger, outputs, plan, state
+from leased.core.metering import samples
+from leased.core.queue import deadlock
 
 SEEDS = range(60)
 
@@ -21,11 +26,11 @@ def test_a_seed_replays_exactly():
 
 
 def unused_grants_are_free(patch):
-    patch.setattr(model.Holding, "charged_bytes", model.Holding.resident_bytes)
+    patch.setattr(state.Holding, "charged_bytes", property(lambda h: h.share.resident_bytes))
 
 
 def contexts_are_free(patch):
-    patch.setattr(accounting, "context_bytes", lambda tenant, card: 0)
+    patch.setattr(ledger, "context_bytes", lambda tenant, card: 0)
 
 
 def every_context_is_admitted(patch):
@@ -33,10 +38,22 @@ def every_context_is_admitted(patch):
 
 
 def a_restart_forgets_leases(patch):
-    restore = memento.restore
+    saved = outputs.saved
     patch.setattr(
-        memento, "restore", lambda s, tenant, kept: restore(s, tenant, {**kept, "lease": None})
+        outputs, "saved", lambda t: dataclasses.replace(saved(t), lease=None, holdings={})
     )
+
+
+def a_test_that_is_too_big_hides_the_rest(patch):
+    largest_first = plan._largest_first
+    patch.setattr(
+        plan, "_largest_first", lambda options, sizes: largest_first(options, [2**50] * 8)
+    )
+
+
+def gaps_go_unnoticed(patch):
+    doubts = samples.doubts
+    patch.setattr(samples, "doubts", lambda *arguments: (0, doubts(*arguments)[1]))
 
 
 def nobody_sheds(patch):
@@ -51,6 +68,8 @@ def nobody_sheds(patch):
         (every_context_is_admitted, "was refused"),
         (a_restart_forgets_leases, "oversubscribed|exclusive lease is shared"),
         (nobody_sheds, "was refused"),
+        (a_test_that_is_too_big_hides_the_rest, "was refused"),
+        (gaps_go_unnoticed, "learned too low"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
@@ -58,3 +77,10 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
     with pytest.raises(AssertionError, match=symptom):
         for seed in SEEDS:
             simulate(seed)
+
+
+@pytest.mark.parametrize("check", sorted(checks.PENDING))
+def test_a_check_is_off_only_while_the_scheduler_fails_it(check):
+    with pytest.raises(AssertionError, match=r"a card lies idle|was refused"):
+        for seed in SEEDS:
+            simulate(seed, off=checks.PENDING - {check})

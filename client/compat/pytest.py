@@ -1,0 +1,113 @@
+"""pytest's private parts."""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pytest
+
+from leased.client.compat import Feature, probe, works
+
+
+def probe_all(session: pytest.Session, items: Sequence[pytest.Item]) -> None:
+    """Some names exist only on instances, so this follows collection."""
+    package = sys.modules["_pytest"]
+    probe(
+        Feature.SKIPS,
+        "pytest",
+        package,
+        "skipping.evaluate_skip_marks",
+        "skipping.evaluate_xfail_marks",
+    )
+    probe(Feature.DISPATCH, "pytest", package, "fixtures.reorder_items")
+    probe(
+        Feature.FIXTURES,
+        "pytest",
+        package,
+        "fixtures.FixtureDef.finish",
+        "capture.CaptureManager.item_capture",
+    )
+    probe(Feature.FIXTURES, "pytest", session, "_setupstate.stack", "_setupstate.teardown_exact")
+    if hasattr(pytest, "Subtests"):
+        probe(Feature.SECOND_RUNS, "pytest", package, "subtests.failed_subtests_key")
+    if item := next((item for item in items if type(item) is pytest.Function), None):
+        probe(
+            Feature.FIXTURES,
+            "pytest",
+            item,
+            "_fixtureinfo.name2fixturedefs",
+            "_request._pyfuncitem",
+        )
+        probe(Feature.SECOND_RUNS, "pytest", item, "_report_sections", "_obj")
+
+
+def is_skipped(item: pytest.Item) -> bool:
+    """By its marks. pytest reports a faulty one itself."""
+    if not works(Feature.SKIPS):
+        return False
+    skipping: Any = sys.modules["_pytest.skipping"]
+    try:
+        if skipping.evaluate_skip_marks(item):
+            return True
+        xfail = skipping.evaluate_xfail_marks(item)
+    except (Exception, pytest.fail.Exception):
+        return True
+    return bool(xfail and not xfail.run and not item.config.option.runxfail)
+
+
+def skip_at_the_test(reason: str) -> BaseException:
+    skipped = pytest.skip.Exception(reason)
+    skipped._use_item_location = True  # without it, the report only names another line
+    return skipped
+
+
+def fixture_info(item: pytest.Item) -> object:
+    """The same object for all the parameters of a function. None if it has no fixtures."""
+    return getattr(item, "_fixtureinfo", None) if works(Feature.FIXTURES) else None
+
+
+def definitions_in(info: Any) -> list[Any]:
+    return [overridden[-1] for overridden in info.name2fixturedefs.values()]
+
+
+def requested_names(item: pytest.Item) -> Iterable[str]:
+    """With those that the test has asked for by name."""
+    return getattr(getattr(item, "_request", None), "fixturenames", ())
+
+
+def requester(request: Any) -> Any:
+    return request._pyfuncitem
+
+
+def end_fixture(definition: Any, request: object) -> None:
+    definition.finish(request)
+
+
+def open_scopes(item: pytest.Item) -> dict[Any, bool]:
+    """Each collector that is set up, and whether its setup failed."""
+    return {node: bool(error) for node, (_, error) in item.session._setupstate.stack.items()}
+
+
+def end_scopes(item: pytest.Item, keep: Any) -> None:
+    item.session._setupstate.teardown_exact(keep)
+
+
+def capturing_teardown(item: pytest.Item) -> contextlib.AbstractContextManager[None]:
+    capture = item.config.pluginmanager.getplugin("capturemanager")
+    return capture.item_capture("teardown", item) if capture else contextlib.nullcontext()
+
+
+def forget_run(item: pytest.Item) -> None:
+    item._report_sections.clear()
+    if key := getattr(sys.modules.get("_pytest.subtests"), "failed_subtests_key", None):
+        failed: dict[object, int] = item.config.stash.get(key, {})
+        for name in (item.nodeid, getattr(item, "id", None)):
+            failed.pop(name, None)
+    if getattr(item, "cls", None):  # a new instance, as for any other test
+        vars(item).pop("_instance", None)
+        vars(item)["_obj"] = None
+
+
+def grouped_by_fixture(items: list[pytest.Item]) -> list[pytest.Item]:
+    return list(sys.modules["_pytest.fixtures"].reorder_items(items))

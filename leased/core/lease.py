@@ -1,0 +1,122 @@
+"""One lease's whole life. Each step gives a new, frozen `Lease`.
+
+RUNNING <--- measure, answer ---> MEASURING
+RUNNING --- release ---> ENDING --- answer ---> ENDED
+
+An ending or ended lease stays charged until a sample shows what it left, which closes it.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import NamedTuple
+
+from leased.core.needs import Kind, Need
+from leased.protocol import Activity
+from leased.terms import PORTS_PER_LEASE
+
+PORTS = range(12000, 32000, PORTS_PER_LEASE)  # below Linux's ephemeral ports
+PYTORCH_DEFAULT_PORT = 29500
+UNTOLD = Activity(children=True)  # of a tenant that says nothing of its run
+
+
+class Phase(Enum):
+    RUNNING = auto()
+    MEASURING = auto()  # the tenant waits to hear its use so far
+    ENDING = auto()  # released, and the tenant waits to hear its use
+    ENDED = auto()  # the tenant has gone on, or gone
+
+
+class Before(NamedTuple):
+    """What the tenant had on a card when the lease began."""
+
+    kept_bytes: int = 0  # beside the context, and not this test's
+    resident_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    id: int
+    sequence: int
+    name: str
+    index: int | None
+    need: Need
+    cards: Sequence[str]
+    memory_bytes: int
+    exclusive: bool
+    alone: bool
+    port: int
+    granted_at: float
+    waited_seconds: float
+    before: Mapping[str, Before]
+    tenant: int = 0
+    kind: Kind = Kind.TEST
+    phase: Phase = Phase.RUNNING
+    # From the tenant's last measure or release:
+    told_at: float = 0.0
+    activity: Activity = UNTOLD
+    outcome: str = ""
+    teaches: bool = False
+    # Why the samples may not have shown all that it used:
+    gap_seconds: float = 0.0  # the longest time without one
+    untraced: bool = False  # memory appeared that may be a child's
+
+    @property
+    def is_running(self) -> bool:
+        return self.phase is Phase.RUNNING or self.phase is Phase.MEASURING
+
+    @property
+    def owes_answer(self) -> bool:
+        return self.phase is Phase.MEASURING or self.phase is Phase.ENDING
+
+    @property
+    def expected_end(self) -> float:
+        if not self.is_running:
+            return self.told_at
+        return math.inf if self.need.seconds is None else self.granted_at + self.need.seconds
+
+    def kept_bytes(self, card: str) -> int:
+        return self.before.get(card, Before()).kept_bytes
+
+    def resident_bytes(self, card: str) -> int:
+        return self.before.get(card, Before()).resident_bytes
+
+    def measure(self, activity: Activity, now: float) -> "Lease":
+        assert self.is_running
+        return replace(self, phase=Phase.MEASURING, activity=activity, told_at=now)
+
+    def release(self, outcome: str, activity: Activity, teaches: bool, now: float) -> "Lease":
+        assert self.is_running
+        return replace(
+            self,
+            phase=Phase.ENDING,
+            activity=activity,
+            told_at=now,
+            outcome=outcome,
+            teaches=teaches,
+        )
+
+    def answer(self) -> "Lease":
+        """The tenant has its answer, or no longer wants one."""
+        return replace(self, phase=Phase.RUNNING if self.is_running else Phase.ENDED)
+
+    def give_up(self) -> "Lease":
+        """The driver is silent, so the tenant goes on without hearing its use."""
+        return self.answer().doubt(math.inf, untraced=False)
+
+    def adopt(self, tenant: int, cards: Sequence[str]) -> "Lease":
+        """By a new daemon. A tenant that awaited an answer will ask again."""
+        return replace(
+            self, tenant=tenant, cards=tuple(cards), phase=Phase.RUNNING, gap_seconds=math.inf
+        )
+
+    def doubt(self, gap_seconds: float, untraced: bool) -> "Lease":
+        gap_seconds = max(self.gap_seconds, gap_seconds)
+        return replace(self, gap_seconds=gap_seconds, untraced=self.untraced or untraced)
+
+
+def free_port(lease_id: int, taken: set[int]) -> int:
+    """In rotation, so that a port has time to leave TIME_WAIT."""
+    ports = (PORTS[(lease_id + step) % len(PORTS)] for step in range(len(PORTS)))
+    return next(port for port in ports if port not in taken and port != PYTORCH_DEFAULT_PORT)

@@ -1,0 +1,137 @@
+"""Who is charged for what on a card.
+
+    charge(tenant) = max(context + residents that are not this test's + lease, what NVML shows)
+    free           = capacity - headroom - outside - sum of charges
+
+Where NVML names no processes, a running lease's memory is counted twice: as promised, and
+as outside.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from leased.core.needs import Need, Test
+from leased.core.state import Card, Holding, State, Tenant
+from leased.terms import TOLERANCE_BYTES
+from leased.units import MIB
+
+# A request that needs a whole card must not wait for the last few MiB of it.
+WHOLE_CARD_SLACK_BYTES = 96 * MIB
+# Outside memory up to this share (a display, say) is taken to be part of an idle host.
+IDLE_OUTSIDE_SHARE = 0.1
+
+
+class Room(NamedTuple):
+    card: Card
+    outside_bytes: int
+    free_bytes: int  # negative after an overrun, or when something is counted twice
+    leases: int  # for work, running or just ended
+    exclusive: bool
+
+
+class Terms(NamedTuple):
+    """What a grant gives."""
+
+    promised_bytes: dict[Card, int]
+    memory_bytes: int  # the part that is the test's to use, on each card
+    exclusive: bool
+    alone: bool
+
+
+def room_on(state: State, card: Card) -> Room:
+    named = credited = charged = leases = 0
+    exclusive = False
+    for holding in card.holdings.values():
+        named += holding.share.named_bytes
+        # A running test may free its fixture and build it again, so that part is no credit.
+        credited += max(holding.share.guessed_bytes - holding.reused_bytes, 0)
+        charged += holding.charged_bytes
+        if holding.lease and holding.lease.kind.is_work:
+            leases += 1
+            exclusive |= holding.lease.exclusive
+    outside = max(card.use.used_bytes - named - min(credited, card.use.unnamed_bytes), 0)
+    # The headroom also covers what the leases may each take beyond their size.
+    headroom = max(state.rules.headroom_bytes, (leases + 1) * TOLERANCE_BYTES if leases else 0)
+    return Room(card, outside, card.size_bytes - headroom - outside - charged, leases, exclusive)
+
+
+def reused_bytes(holding: Holding, test: Test) -> int:
+    """The residents that count toward this test's own size."""
+    fixtures = sum(
+        fixture.bytes.get(holding.card.uuid, 0)
+        for fixture in holding.tenant.fixtures
+        if fixture.name in test.fixtures
+    )
+    return min(fixtures + holding.share.held.cache_bytes, holding.share.data_bytes)
+
+
+def kept_bytes(holding: Holding, test: Test) -> int:
+    return holding.share.data_bytes - reused_bytes(holding, test)
+
+
+def context_bytes(tenant: Tenant, card: Card) -> int:
+    holding = tenant.holdings.get(card.uuid)
+    return max(holding.share.context_bytes if holding else 0, tenant.project.context_bytes)
+
+
+def base_bytes(tenant: Tenant, card: Card, test: Test) -> int:
+    """What the tenant is charged on top of a lease for `test`."""
+    holding = tenant.holdings.get(card.uuid)
+    return context_bytes(tenant, card) + (kept_bytes(holding, test) if holding else 0)
+
+
+def whole_card_bytes(state: State, card: Card) -> int:
+    return max(state.usable_bytes(card) - WHOLE_CARD_SLACK_BYTES, 0)
+
+
+def wanted_bytes(state: State, tenant: Tenant, card: Card, test: Test, need: Need) -> int:
+    """The tenant's charge under this lease. What only just fits a card gets the whole card."""
+    wanted = base_bytes(tenant, card, test) + need.on(card.capacity_bytes)
+    return min(wanted, whole_card_bytes(state, card))
+
+
+def charged_bytes(tenant: Tenant, card: Card) -> int:
+    holding = tenant.holdings.get(card.uuid)
+    return holding.charged_bytes if holding else 0
+
+
+def staying_bytes(holding: Holding) -> int:
+    """What the tenant will hold once its lease has ended."""
+    lease, card = holding.lease, holding.card
+    if lease is None:
+        return holding.share.resident_bytes
+    return (
+        context_bytes(holding.tenant, card) + lease.kept_bytes(card.uuid) + lease.need.fixture_bytes
+    )
+
+
+def is_exclusive(state: State, card: Card, need: Need, wanted: int) -> bool:
+    """A card without figures takes one lease at a time."""
+    return need.exclusive or bool(card.unmetered) or wanted == whole_card_bytes(state, card)
+
+
+def terms(
+    state: State, tenant: Tenant, test: Test, need: Need, cards: Sequence[Card], now: float
+) -> Terms:
+    promised = {card: wanted_bytes(state, tenant, card, test, need) for card in cards}
+    sizes = {card: need.on(card.capacity_bytes) for card in cards}
+    exclusive = bool(cards) and all(is_exclusive(state, c, need, promised[c]) for c in cards)
+    rooms = [room_on(state, card) for card in cards if exclusive]
+    for card, _, free_bytes, _, _ in rooms:
+        if not card.unmetered:  # it gets all that is left
+            promised[card] = charged_bytes(tenant, card) + free_bytes
+            sizes[card] = max(sizes[card], promised[card] - base_bytes(tenant, card, test))
+    alone = exclusive and all(is_alone(tenant, room, now) for room in rooms)
+    return Terms(promised, min(sizes.values(), default=0), exclusive, alone)
+
+
+def is_alone(tenant: Tenant, room: Room, now: float) -> bool:
+    """Whether the card is as empty as the tenant would find it on an idle host."""
+    others = room.outside_bytes
+    for holding in room.card.holdings.values():
+        other = holding.tenant
+        if other is not tenant and holding.charged_bytes:
+            if not (other.is_dormant(now) or other in tenant.job.supervisors):
+                return False
+            others += holding.charged_bytes
+    return others <= room.card.size_bytes * IDLE_OUTSIDE_SHARE

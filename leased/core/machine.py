@@ -1,0 +1,454 @@
+"""The one writer of the scheduler's state: `handle(event, now)` returns what to do.
+
+What to write is decided elsewhere, by functions that only read: `sizing.py`, `queue/`,
+`ledger.py` and `metering/`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from leased import protocol
+from leased.core import events, explain, ledger, outputs
+from leased.core.events import Action, Event, Learned, SampleSoon, Tell
+from leased.core.lease import UNTOLD, Before, Lease, Phase, free_port
+from leased.core.metering import runs, samples
+from leased.core.metering.figures import NOTHING_HELD, CardUse, Measurement, Sample, Share, Watch
+from leased.core.needs import Test, asked_for
+from leased.core.plan import Plan
+from leased.core.queue import options, order, placement
+from leased.core.queue.fit import Choice
+from leased.core.sizing import Facts, Project, Record, record_after
+from leased.core.snapshot import Snapshots
+from leased.core.state import FRESH_SECONDS, Blocked, Card, Holding, Job, Request, State, Tenant
+from leased.protocol import Activity, Held, Refusal, ReleaseCall, Usage
+from leased.terms import Shed
+from leased.units import MAX_BYTES
+
+RESTART_GRACE_SECONDS = 0.5  # for waiters to come back, so that they keep their order
+RECENT_SECONDS = 0.1  # the sample that ended a tenant's last lease serves its next for this long
+ANSWER_SECONDS = 2.0  # a tenant does not wait longer than this for a silent driver
+DEFAULT_TIMEOUT_SECONDS = 3600.0
+
+
+class Machine:
+    def __init__(self, rules: events.Rules) -> None:
+        self._state = State(rules)
+        self.view = Snapshots(self._state)
+        self._now = 0.0
+        self._actions: list[Action] = []
+        self._unsaved: set[int] = set()
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            events.CardFound: self._card_found,
+            Sample: self._sampled,
+            events.CardLost: self._card_lost,
+            events.Drained: self._drained,
+            events.Joined: self._joined,
+            events.Adopted: self._adopted,
+            events.Left: self._left,
+            events.SizesRead: self._sizes_read,
+            events.Planned: self._planned,
+            events.Requested: self._requested,
+            events.Withdrawn: lambda event: self._withdraw(self._state.tenants[event.tenant]),
+            events.Cancelled: self._cancelled,
+            events.Measured: self._measured,
+            events.Released: self._released,
+            events.Tick: lambda event: None,
+        }
+
+    def handle(self, event: Event, now: float) -> list[Action]:
+        state, self._now, self._actions = self._state, now, []
+        before = self._prospects(event)
+        self._handlers[type(event)](event)
+        for lease in [lease for lease in state.leases.values() if lease.phase is not Phase.RUNNING]:
+            self._answer_if_sampled(state.tenants[lease.tenant], lease)
+        if isinstance(event, Sample | events.Left | events.CardLost):
+            self._sweep()
+        if state.requests and (before is None or before != self._prospects(event)):
+            for request, step in order.serve(state, now, unstick=isinstance(event, events.Tick)):
+                self._carry_out(request, step)
+        while self._unsaved:
+            tenant = state.tenants.get(self._unsaved.pop())
+            if tenant and not tenant.gone:
+                self._actions.append(events.Save(tenant.id, outputs.saved(tenant)))
+        return self._actions
+
+    def _prospects(self, event: Event) -> object:
+        """What matters to waiters, around an event that usually changes none of it."""
+        state = self._state
+        counts = len(state.requests), len(state.leases)
+        if isinstance(event, events.Joined | events.Measured | events.Released | events.SizesRead):
+            return counts
+        if not isinstance(event, Sample) or not state.requests:
+            return None
+        card, oldest = state.cards[event.card], self._now - FRESH_SECONDS
+        unsure = sum(
+            card.use.sampled_at < max(r.sample_after, oldest) for r in state.requests.values()
+        )
+        return counts, ledger.room_on(state, card), self._now < card.use.lingering_until, unsure
+
+    # Cards
+
+    def _card_found(self, found: events.CardFound) -> None:
+        size = MAX_BYTES if found.unmetered else max(found.capacity_bytes, 1)
+        self._state.cards.setdefault(found.uuid, Card(*found, size))
+
+    def _sampled(self, sample: Sample) -> None:
+        state, card = self._state, self._state.cards[sample.card]
+        if sample.began_at < card.use.sampled_at:
+            return
+        self._set_lost(card, False)
+        named = {process.tenant for process in sample.processes if process.used_bytes}
+        for tenant_id in named & state.tenants.keys():
+            self._holding(state.tenants[tenant_id], card)
+        use = samples.card_use(card.use, sample, self._now)
+        for lease in list(state.leases.values()):
+            doubts = samples.doubts(state.tenants[lease.tenant], lease, card, use, sample)
+            if any(doubts):
+                self._put(lease.doubt(*doubts))
+        for holding, share, watch in samples.shares(card, use, sample):
+            holding.share, holding.watch = share, watch
+        card.use = use
+        for holding in card.holdings.values():
+            request = holding.tenant.request
+            if request and not holding.lease and sample.began_at >= request.sample_after:
+                holding.share = samples.with_context(holding)
+
+    def _card_lost(self, event: events.CardLost) -> None:
+        card = self._state.cards[event.card]
+        self._set_lost(card, True)
+        card.use = CardUse(card.use.sampled_at)
+        for holding in card.holdings.values():
+            holding.share = Share(holding.share.held, context_bytes=holding.share.context_bytes)
+
+    def _set_lost(self, card: Card, lost: bool) -> None:
+        if card.lost != lost:
+            card.lost = lost
+            for request in self._state.requests.values():
+                request.options_key = None
+
+    def _drained(self, event: events.Drained) -> None:
+        self._state.cards[event.card].drained_by = event.by
+
+    # Tenants
+
+    def _joined(self, event: events.Joined) -> None:
+        state, hello = self._state, event.hello
+        if tenant := state.tenants.get(event.tenant):
+            self._leave_job(tenant)
+            tenant.joined = event
+        else:
+            key = event.uid, hello.project
+            job_key = event.uid, hello.job_id or f"#{event.tenant}"
+            project = state.projects.setdefault(key, Project(*key, event.facts))
+            job = state.jobs.setdefault(job_key, Job(job_key, hello.job_name or hello.project))
+            cards = [c for c in state.cards.values() if not hello.cards or c.uuid in hello.cards]
+            tenant = Tenant(event.tenant, event, project, job, cards, idle_since=self._now)
+            tenant.order, state.tenants[tenant.id] = placement.first_order(state, tenant), tenant
+        (tenant.job.supervisors if hello.supervisor else tenant.job.workers).append(tenant)
+        self._unsaved.add(tenant.id)
+
+    def _adopted(self, event: events.Adopted) -> None:
+        """Cards that this daemon does not manage are left out."""
+        state, saved, tenant = self._state, event.saved, self._state.tenants[event.tenant]
+        tenant.order = [state.cards[u] for u in saved.order if u in state.cards] or tenant.order
+        tenant.pinned, tenant.fixtures = saved.pinned, saved.fixtures
+        tenant.has_allocator = saved.has_allocator
+        tenant.job.saved_needs = [*tenant.job.saved_needs, *saved.needs_ahead]
+        leased = [uuid for uuid in saved.lease.cards if uuid in state.cards] if saved.lease else []
+        for uuid, kept in saved.holdings.items():
+            if uuid in state.cards:
+                holding = self._holding(tenant, state.cards[uuid])
+                held = Held(context=bool(kept.context_bytes), allocator_bytes=kept.allocator_bytes)
+                holding.share = Share(held, 0, 0, kept.guessed_bytes, kept.context_bytes)
+                if uuid in leased:
+                    holding.promised_bytes, holding.reused_bytes = kept[2:4]
+        if saved.lease:
+            self._put(saved.lease.adopt(tenant.id, leased))
+        state.frozen_until = self._now + RESTART_GRACE_SECONDS
+        self._unsaved.add(tenant.id)
+
+    def _left(self, event: events.Left) -> None:
+        tenant = self._state.tenants[event.tenant]
+        self._withdraw(tenant)
+        self._abandon(tenant, "died")
+        self._leave_job(tenant)
+        tenant.gone, tenant.idle_since, tenant.fixtures, job = True, self._now, (), tenant.job
+        if job.uploader is tenant:
+            job.uploader, job.draft = None, []
+        if not (job.workers or job.supervisors):
+            job.plan = None
+            del self._state.jobs[job.key]
+        for holding in tenant.holdings.values():
+            holding.share = holding.share._replace(held=NOTHING_HELD, guessed_bytes=0)
+            self._disturb(holding)
+        self._actions.append(SampleSoon(list(tenant.holdings)))
+
+    def _leave_job(self, tenant: Tenant) -> None:
+        job = tenant.job
+        (job.workers if tenant in job.workers else job.supervisors).remove(tenant)
+
+    def _holding(self, tenant: Tenant, card: Card) -> Holding:
+        if card.uuid not in tenant.holdings:
+            tenant.holdings[card.uuid] = card.holdings[tenant.id] = Holding(tenant, card)
+        return tenant.holdings[card.uuid]
+
+    def _note_held(self, tenant: Tenant, told: Sequence[Held]) -> None:
+        held = {entry.card: entry for entry in told if entry.card in self._state.cards}
+        for uuid in {**tenant.holdings, **held}:
+            holding = self._holding(tenant, self._state.cards[uuid])
+            holding.share = holding.share._replace(held=held.get(uuid, NOTHING_HELD))
+
+    def _disturb(self, holding: Holding) -> None:
+        """Its tenant may change its use of the card, so others cannot claim what the card gains."""
+        for other in holding.card.holdings.values():
+            if other.watch.undisturbed and other is not holding:
+                other.watch = other.watch._replace(undisturbed=False)
+
+    def _sweep(self) -> None:
+        """Forget empty holdings, then tenants that have gone, then projects with no tenant."""
+        state = self._state
+        for card in state.cards.values():
+            for holding in list(card.holdings.values()):
+                tenant, has_context = holding.tenant, holding.share.held.context
+                if not (holding.charged_bytes or holding.lease or has_context or tenant.lease):
+                    del card.holdings[tenant.id], tenant.holdings[card.uuid]
+        leasing = {lease.tenant for lease in state.leases.values()}
+        gone = [t for t in state.tenants.values() if t.gone and not (t.holdings or t.id in leasing)]
+        for tenant in gone:
+            del state.tenants[tenant.id]
+        if gone:
+            projects = {tenant.project for tenant in state.tenants.values()}
+            state.projects = {key: p for key, p in state.projects.items() if p in projects}
+
+    # Sizes and plans
+
+    def _sizes_read(self, event: events.SizesRead) -> None:
+        if project := self._state.projects.get((event.uid, event.project)):
+            project.keep(event.records)
+            project.facts = event.facts or project.facts
+
+    def _learn(
+        self, project: Project, facts: Facts, name: str = "", record: Record | None = None
+    ) -> None:
+        if record or facts != project.facts:
+            project.facts = facts
+            project.keep({name: record} if record else {})
+            self._actions.append(Learned(project.uid, project.name, facts, name, record))
+
+    def _planned(self, event: events.Planned) -> None:
+        tenant = self._state.tenants[event.tenant]
+        job, project = tenant.job, tenant.project
+        if event.call.first and not job.uploader and not (job.plan and job.plan.left):
+            job.uploader = tenant
+        self._actions.append(Tell(tenant.id, protocol.Done(count=int(job.uploader is tenant))))
+        if job.uploader is tenant:
+            job.draft += [(test, options.need_of(tenant, test, False)) for test in event.tests]
+            if event.call.last:
+                job.plan = Plan(job.draft, event.call, [card.size_bytes for card in tenant.order])
+                job.uploader, job.draft, job.saved_needs = None, [], ()
+                if project.facts.largest_bytes is not None or not job.plan.has_unknown:
+                    sizes = [need.bytes for need in job.needs_ahead()]
+                    self._learn(project, project.facts.raised(largest=max(sizes, default=0)))
+
+    # Requests
+
+    def _requested(self, event: events.Requested) -> None:
+        state, call, now = self._state, event.call, self._now
+        tenant = state.tenants[event.tenant]
+        lease, earlier = tenant.lease, tenant.request
+        if lease and call.previous and call.previous.lease == lease.id:
+            self._release(tenant, call.previous)
+        elif lease and lease.is_running and 0 < call.sequence == lease.sequence:
+            return self._actions.append(Tell(tenant.id, outputs.grant(state, tenant, lease)))
+        self._abandon(tenant, "unused")  # if one still runs, its release went missing
+        owed, tenant.refusal = tenant.refusal, None
+        if owed and owed[0] == call.sequence:
+            return self._actions.append(Tell(tenant.id, owed[1]))
+        if earlier and earlier.call.sequence != call.sequence:
+            earlier = None
+            self._withdraw(tenant)
+        recent = now - tenant.released_at < RECENT_SECONDS and not call.shed
+        self._note_call(tenant, call, recent)
+        arrived_at = earlier.arrived_at if earlier else now - call.waited_seconds
+        deadline = arrived_at + (call.timeout_seconds or DEFAULT_TIMEOUT_SECONDS)
+        after = now - 2 * RECENT_SECONDS if recent else now
+        request = Request(
+            (earlier or event).id, tenant, call, asked_for(call), arrived_at, deadline, after
+        )
+        tenant.request = state.requests[request.id] = request
+        if stale := [card.uuid for card in tenant.order if card.use.sampled_at < after]:
+            self._actions.append(SampleSoon(stale))
+
+    def _note_call(self, tenant: Tenant, call: protocol.AcquireCall, recent: bool) -> None:
+        if call.pinned_order:
+            tenant.order, tenant.pinned = [self._state.cards[u] for u in call.pinned_order], True
+        project, declared = tenant.project, (call.demand and call.demand.memory_bytes) or 0
+        fits = any(declared <= card.size_bytes for card in tenant.order)
+        if fits and project.facts.largest_bytes is not None:
+            self._learn(project, project.facts.raised(largest=declared))
+        tenant.fixtures, tenant.can_shed = call.live, call.sheds
+        self._note_held(tenant, call.held)
+        for holding in tenant.holdings.values():
+            if not recent:
+                self._disturb(holding)
+            if not holding.lease and not holding.share.process_bytes:
+                if call.shed >= Shed.FIXTURES:
+                    holding.share = holding.share._replace(guessed_bytes=0)
+                holding.share = samples.with_context(holding)
+
+    def _withdraw(self, tenant: Tenant) -> None:
+        if tenant.request:
+            del self._state.requests[tenant.request.id]
+            tenant.request, tenant.idle_since = None, self._now
+
+    def _cancelled(self, event: events.Cancelled) -> None:
+        if request := self._state.tenants[event.tenant].request:
+            self._refuse(request, "cancelled", explain.cancelled(request, event.by))
+
+    def _carry_out(self, request: Request, step: object) -> None:
+        match step:
+            case order.Options():
+                request.options, request.options_key = step
+            case Blocked():
+                request.blocked = step
+            case Choice():
+                self._grant(request, step)
+            case order.Refuse(cause, message):
+                self._refuse(request, cause, message)
+            case order.MakeDo():
+                request.makes_do = True
+            case Shed():
+                tenant, request.blocked = request.tenant, Blocked.SHEDDING
+                tenant.retiring |= step is Shed.PROCESS
+                self._actions += outputs.shed(tenant, step)
+
+    def _dequeue(self, request: Request, test: Test | None) -> None:
+        self._withdraw(request.tenant)
+        if test and request.tenant.job.plan:
+            request.tenant.job.plan.take(test)
+
+    def _refuse(self, request: Request, cause: str, message: str) -> None:
+        test = request.options[0][0] if request.options else None
+        refusal = Refusal(cause=cause, message=message, index=test.index if test else None)
+        self._dequeue(request, test)
+        self._actions += outputs.refused(request, refusal, self._now)
+        if request.blocked is Blocked.SHEDDING:  # each call has one answer, and this has had it
+            request.tenant.refusal = request.call.sequence, refusal
+        else:
+            self._actions.append(Tell(request.tenant.id, refusal))
+
+    # Leases
+
+    def _grant(self, request: Request, choice: Choice) -> None:
+        state, tenant, (test, need, cards) = self._state, request.tenant, choice
+        self._dequeue(request, test)
+        terms = ledger.terms(state, tenant, test, need, cards, self._now)
+        for card in cards:
+            holding = self._holding(tenant, card)
+            holding.promised_bytes = terms.promised_bytes[card]
+            holding.reused_bytes = ledger.reused_bytes(holding, test)
+            holding.watch = samples.first_watch(holding, holding.reused_bytes)
+            if test.kind.is_work:  # most collections use nothing. The others disturb as they end
+                self._disturb(holding)
+        for holding in tenant.holdings.values():
+            if holding.card not in cards and not holding.lease:
+                holding.watch = Watch()
+        before = {
+            uuid: Before(ledger.kept_bytes(holding, test), holding.share.resident_bytes)
+            for uuid, holding in tenant.holdings.items()
+        }
+        port = free_port(request.id, {other.port for other in state.leases.values()})
+        lease = Lease(
+            request.id, request.call.sequence, test.name, test.index, need,
+            tuple(card.uuid for card in cards), terms.memory_bytes, terms.exclusive, terms.alone, port,
+            self._now, self._now - request.arrived_at, before, tenant.id, test.kind,
+        )  # fmt: skip
+        tenant.order = placement.order_after(tenant, cards)
+        self._put(lease)
+        self._unsaved.add(tenant.id)
+        self._actions.append(Tell(tenant.id, outputs.grant(state, tenant, lease)))
+        self._actions.append(events.Granted(lease))
+
+    def _put(self, lease: Lease) -> Lease:
+        """A lease takes the place of its earlier self."""
+        tenant = self._state.tenants[lease.tenant]
+        self._state.leases[lease.id] = lease
+        for uuid in lease.cards:
+            self._holding(tenant, self._state.cards[uuid]).lease = lease
+        if lease.phase is not Phase.ENDED:
+            tenant.lease = lease
+        elif tenant.lease and tenant.lease.id == lease.id:
+            tenant.lease = None
+            self._unsaved.add(tenant.id)
+        return lease
+
+    def _measured(self, event: events.Measured) -> None:
+        tenant = self._state.tenants[event.tenant]
+        if tenant.lease and tenant.lease.is_running:
+            self._ask(tenant, tenant.lease.measure(event.call.activity or UNTOLD, self._now))
+        else:
+            self._actions.append(Tell(tenant.id, Usage()))
+
+    def _released(self, event: events.Released) -> None:
+        tenant, call = self._state.tenants[event.tenant], event.call
+        if not call.lease:
+            self._withdraw(tenant)
+        if tenant.lease and tenant.lease.is_running and call.lease in (0, tenant.lease.id):
+            self._release(tenant, call)
+        elif not (tenant.lease and tenant.lease.phase is Phase.ENDING):  # which will be answered
+            self._actions.append(Tell(tenant.id, Usage()))
+
+    def _release(self, tenant: Tenant, call: ReleaseCall) -> None:
+        if tenant.lease and tenant.lease.is_running:
+            outcome, tenant.idle_since = call.outcome or "passed", self._now
+            teaches = not (call.forget or self._state.rules.simulated or outcome == "unused")
+            activity = call.activity or UNTOLD
+            self._ask(tenant, tenant.lease.release(outcome, activity, teaches, self._now))
+
+    def _abandon(self, tenant: Tenant, outcome: str) -> None:
+        """End its lease, if it has one, with nobody waiting to hear what it used."""
+        if tenant.lease:
+            held = [holding.share.held for holding in tenant.holdings.values()]
+            activity = Activity(held=held, children=True)
+            self._release(tenant, ReleaseCall(outcome=outcome, activity=activity, forget=True))
+            self._answer_if_sampled(tenant, self._put(tenant.lease.answer()))
+
+    def _ask(self, tenant: Tenant, lease: Lease) -> None:
+        self._note_held(tenant, self._put(lease).activity.held)
+        tenant.has_allocator |= lease.activity.allocator
+        if lease.activity.held and not lease.kind.is_work:
+            for holding in tenant.holdings.values():
+                self._disturb(holding)
+        if cards := runs.cards_to_sample(tenant, lease):
+            self._actions.append(SampleSoon(cards))
+
+    def _answer_if_sampled(self, tenant: Tenant, lease: Lease) -> None:
+        sampled, used = not runs.cards_to_sample(tenant, lease), Measurement()
+        if sampled:
+            for holding in tenant.holdings.values():
+                holding.share = samples.with_context(holding)
+            used = runs.measure(tenant, lease)
+        if lease.owes_answer and (sampled or self._now - lease.told_at > ANSWER_SECONDS):
+            self._actions.append(Tell(tenant.id, outputs.usage(used)))
+            self._put(lease.answer() if sampled else lease.give_up())
+        if sampled and not lease.is_running:
+            self._close(tenant, lease, used)
+
+    def _close(self, tenant: Tenant, lease: Lease, used: Measurement) -> None:
+        project, holdings = tenant.project, tenant.holdings.values()
+        facts, record = project.facts, None
+        if any(held.context for held in lease.activity.held):  # else data would pass for context
+            facts = facts.raised(context=max(map(samples.shown_context_bytes, holdings), default=0))
+        if lease.teaches:
+            record = record_after(project.records.get(lease.name), lease, used)
+        if record and lease.kind.is_work:
+            facts = facts.raised(largest=record.peak_bytes[-1])
+        self._learn(project, facts, lease.name, record)
+        for holding in (tenant.holdings[uuid] for uuid in lease.cards):
+            guess = samples.guess_left_behind(holding, lease)
+            holding.share = holding.share._replace(guessed_bytes=guess)
+            holding.lease, holding.promised_bytes, holding.reused_bytes = None, 0, 0
+        del self._state.leases[lease.id]
+        tenant.released_at = self._now
+        self._unsaved.add(tenant.id)
+        self._actions += outputs.closed(self._state, tenant, lease, used)

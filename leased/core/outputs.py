@@ -1,0 +1,118 @@
+"""The actions by which the world hears of a grant, a refusal, a lease's use or a tenant."""
+
+from collections.abc import Iterator
+
+from leased import protocol
+from leased.core import events, explain
+from leased.core.events import Action, Ended, Log
+from leased.core.lease import Lease
+from leased.core.metering.figures import Known, Measurement, Sample
+from leased.core.needs import COLLECTION, Need
+from leased.core.saved import Saved, SavedHolding
+from leased.core.state import Request, State, Tenant
+from leased.protocol import Grant, Refusal, Usage
+from leased.structs import changed
+from leased.terms import Shed
+
+
+def grant(state: State, tenant: Tenant, lease: Lease) -> Grant:
+    return Grant(
+        lease=lease.id,
+        cards=lease.cards,
+        order=[card.uuid for card in tenant.order],
+        memory_bytes=lease.memory_bytes,
+        exclusive=lease.exclusive,
+        alone=lease.alone,
+        source=lease.need.source,
+        port=lease.port,
+        environment=state.rules.multi_gpu_environment if len(lease.cards) > 1 else {},
+        index=lease.index,
+    )
+
+
+def usage(used: Measurement) -> Usage:
+    return Usage(
+        peak_bytes=_peak_bytes(used),
+        count=used.cards,
+        allocator_only=used.allocator_only,
+        overrun=used.overrun,
+        other_bytes=used.other_bytes,
+    )
+
+
+def _peak_bytes(used: Measurement) -> int | None:
+    """A lower bound is worth telling where PyTorch counted it, or it is too much already."""
+    telling = used.peak_bytes and (used.allocator_only or used.overrun)
+    return used.peak_bytes if telling or used.known is not Known.AT_LEAST else None
+
+
+def closed(state: State, tenant: Tenant, lease: Lease, used: Measurement) -> Iterator[Action]:
+    if used.overrun:
+        yield Log(f"overrun: {explain.who(tenant)} {lease.name} {used.overrun}")
+    if (lease.cards or used.overrun) and lease.kind.is_work and lease.outcome != "unused":
+        yield Ended(
+            *_owner(tenant), lease.name, lease.outcome, lease.told_at, lease.waited_seconds,
+            len(lease.cards), lease.memory_bytes, lease.cards,
+            seconds=lease.told_at - lease.granted_at,
+            peak_bytes=None if state.rules.simulated else _peak_bytes(used),
+            declared=lease.need.source == "declared" and not lease.exclusive,
+            overrun=bool(used.overrun),
+        )  # fmt: skip
+
+
+def refused(request: Request, refusal: Refusal, now: float) -> Iterator[Action]:
+    test, need = request.options[0] if request.options else (COLLECTION, Need(count=1))
+    if refusal.cause != "plan_empty":
+        yield Log(f"refused ({refusal.cause}): {explain.who(request.tenant)} {refusal.message}")
+        waited = now - request.arrived_at
+        yield Ended(
+            *_owner(request.tenant), test.name, refusal.cause, now, waited, need.count, need.bytes
+        )
+
+
+def shed(tenant: Tenant, level: Shed) -> Iterator[Action]:
+    yield Log(f"asking {explain.who(tenant)} to free its {level.name.lower()}")
+    yield events.Tell(tenant.id, protocol.Shed(level=int(level)))
+
+
+def _owner(tenant: Tenant) -> tuple[int, str, str]:
+    return tenant.project.uid, tenant.project.name, tenant.job.name
+
+
+def saved(tenant: Tenant) -> Saved:
+    holdings = {
+        uuid: SavedHolding(
+            h.share.guessed_bytes, h.share.context_bytes, h.promised_bytes, h.reused_bytes,
+            h.share.held.allocator_bytes,
+        )
+        for uuid, h in tenant.holdings.items()
+    }  # fmt: skip
+    order, ahead = [card.uuid for card in tenant.order], tenant.job.needs_ahead()
+    return Saved(
+        order, tenant.pinned, holdings, tenant.lease, ahead, tenant.fixtures, tenant.has_allocator
+    )
+
+
+def as_events(state: State, now: float) -> Iterator[events.Event]:
+    """What brings a new machine to this state, as nearly as a restart would."""
+    for card in state.cards.values():
+        yield events.CardFound(
+            card.uuid, card.number, card.name, card.capacity_bytes, card.unmetered
+        )
+        yield events.Drained(card.uuid, card.drained_by)
+        yield from [events.CardLost(card.uuid)] * card.lost
+    tenants = [tenant for tenant in state.tenants.values() if not tenant.gone]
+    for tenant in tenants:
+        yield from (tenant.joined, events.Adopted(tenant.id, saved(tenant)))
+    for card in state.cards.values():
+        if not card.lost:
+            yield Sample(card.uuid, card.use.sampled_at, card.use.used_bytes, card.use.processes)
+    for project in state.projects.values():
+        yield events.SizesRead(project.uid, project.name, dict(project.records), project.facts)
+    for job in state.jobs.values():
+        if job.plan and job.workers:
+            whole = changed(job.plan.call, first=True)
+            yield events.Planned(job.workers[0].id, list(job.plan.left.values()), whole)
+    for request in state.requests.values():
+        call = changed(request.call, waited_seconds=now - request.arrived_at, previous=None)
+        yield events.Requested(request.tenant.id, request.id, call)

@@ -1,0 +1,120 @@
+"""The tests that a job has yet to run.
+
+It answers two questions in time that does not grow with the suite: what is the most that the
+job will still need, and which few tests are worth offering to a free worker.
+"""
+
+import bisect
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+from leased.core.needs import Need, Option, Test
+from leased.protocol import PlanCall
+
+SIZE_CLASS_RATIO = 1.2
+SHELVES_OFFERED = 8
+
+
+class Shelf:
+    """Tests that use the same wide fixtures, binned by size, each bin longest first."""
+
+    def __init__(self, fixtures: frozenset[str], options: list[Option]) -> None:
+        self.fixtures = fixtures
+        self.left = len(options)
+        self.seconds = sum(need.seconds or 0 for _, need in options)
+        self.bins: dict[tuple[object, bool], deque[Test]] = defaultdict(deque)
+        for test, need in sorted(options, key=lambda option: -(option[1].seconds or 0)):
+            size_class = int(math.log(need.bytes + 2**27, SIZE_CLASS_RATIO))
+            key = (need.count, need.exclusive, need.fraction, size_class)
+            self.bins[key, need.seconds is not None].append(test)
+
+
+class Plan:
+    def __init__(self, options: list[Option], call: PlanCall, card_sizes: Sequence[int]) -> None:
+        self.call = call
+        self.has_unknown = any(need.source == "default" and need.count for _, need in options)
+        self.left = {test.index: test for test, _ in options}
+        self._by_name = {test.name: test for test, _ in options}
+        self._largest = _largest_first(options, sorted(card_sizes))
+        self._in_order: deque[Test] = deque()
+        self._shelves: dict[frozenset[str], Shelf] = {}
+        self._using: dict[str, list[Shelf]] = defaultdict(list)
+        if call.dispatch:
+            options = sorted(options, key=lambda option: option[0].index or 0)
+            if call.keep_order:
+                self._in_order.extend(test for test, _ in options)
+            else:
+                self._shelve(options)
+
+    def _shelve(self, options: list[Option]) -> None:
+        grouped: dict[frozenset[str], list[Option]] = defaultdict(list)
+        for option in options:
+            grouped[option[0].fixtures].append(option)
+        shelves = [Shelf(fixtures, members) for fixtures, members in grouped.items()]
+        for shelf in shelves:
+            for fixture in shelf.fixtures:
+                self._using[fixture].append(shelf)
+        self._shelves = {s.fixtures: s for s in sorted(shelves, key=lambda s: -s.seconds)}
+
+    def take(self, test: Test) -> None:
+        planned = test if test.index is not None else self._by_name.get(test.name)
+        if planned and self.left.pop(planned.index, None) and planned.fixtures in self._shelves:
+            shelf = self._shelves[planned.fixtures]
+            shelf.left -= 1
+            if not shelf.left:
+                del self._shelves[shelf.fixtures]
+
+    def largest_needs(self) -> list[Need]:
+        for options in self._largest:
+            while options and options[0][0].index not in self.left:
+                options.popleft()
+        return [options[0][1] for options in self._largest if options]
+
+    def offers(self, own: frozenset[str], others: frozenset[str]) -> list[Test]:
+        """Tests for a worker, given the costly fixtures that it and the other workers have built.
+
+        A worker keeps to its fixtures while any test uses them, and builds one that another
+        worker has only when nothing else is left. So each builds a fixture about once.
+        """
+        if self._trim(self._in_order):
+            return [self._in_order[0]]
+        near = [shelf for name in sorted(own) for shelf in self._using[name] if shelf.left]
+        most = max((len(shelf.fixtures & own) for shelf in near), default=0)
+        shelves = (
+            _few(dict.fromkeys(shelf for shelf in near if len(shelf.fixtures & own) == most))
+            or _few(shelf for shelf in self._shelves.values() if not shelf.fixtures & others)
+            or _few(self._shelves.values())
+        )
+        return [test for shelf in shelves for test in self._ends(shelf)]
+
+    def _ends(self, shelf: Shelf) -> Iterator[Test]:
+        """Each bin's longest test, and its shortest, which may slip in before a reservation."""
+        for (_, timed), tests in shelf.bins.items():
+            if self._trim(tests):
+                yield tests[0]
+                if timed and len(tests) > 1:
+                    yield tests[-1]
+
+    def _trim(self, tests: deque[Test]) -> bool:
+        while tests and tests[0].index not in self.left:
+            tests.popleft()
+        while tests and tests[-1].index not in self.left:
+            tests.pop()
+        return bool(tests)
+
+
+def _few(shelves: Iterable[Shelf]) -> list[Shelf]:
+    return list(islice(shelves, SHELVES_OFFERED))
+
+
+def _largest_first(options: list[Option], card_sizes: list[int]) -> list[deque[Option]]:
+    """Apart by the cards that they fit, so that one which cannot run hides none that can."""
+    kinds: dict[object, list[Option]] = defaultdict(list)
+    for option in options:
+        need = option[1]
+        too_small = bisect.bisect_left(card_sizes, need.bytes) * (need.source == "declared")
+        if 0 < need.count <= len(card_sizes) - too_small:
+            kinds[need.count, bool(need.fraction), too_small].append(option)
+    return [deque(sorted(kind, key=lambda o: o[1][:2], reverse=True)) for kind in kinds.values()]

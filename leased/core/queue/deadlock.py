@@ -1,0 +1,156 @@
+"""Deadlock comes from residents: contexts and wide fixtures stay while their tenant waits.
+
+It is avoided where plans allow (`may_admit`, after the banker's algorithm), and otherwise found
+(`stuck`) and broken by the mildest step that is left (`next_to_shed`).
+"""
+
+from collections.abc import Iterable, Sequence
+
+from leased.core import ledger
+from leased.core.metering.figures import NOISE_BYTES
+from leased.core.needs import Need, Option
+from leased.core.queue import placement
+from leased.core.state import Blocked, Card, Request, State, Tenant
+from leased.terms import Shed
+
+Bytes = dict[Card, int]
+
+
+def may_admit(
+    state: State, outside: Bytes, tenant: Tenant, fixture_bytes: int, cards: list[Card]
+) -> bool:
+    """Whether everyone can still finish, in some order, with what this lease leaves behind."""
+    holders = {h.tenant for card in state.cards.values() for h in card.holdings.values()}
+    if holders <= {tenant}:
+        return True
+    job, test = tenant.job, tenant.request and tenant.request.test
+    if test and not test.kind.is_work and any(map(_staying, job.workers + job.supervisors)):
+        return True  # xdist runs nothing until every worker has collected
+    before = _staying(tenant)
+    after = dict(before)
+    for card in cards:
+        after[card] = max(after.get(card, 0), ledger.context_bytes(tenant, card) + fixture_bytes)
+    if all(card in before and after[card] - before[card] < 2 * NOISE_BYTES for card in after):
+        return True
+    staying = {other: _staying(other) for other in holders if not other.gone} | {tenant: after}
+    orders = {other: other.order for other in staying} | {
+        tenant: placement.order_after(tenant, cards)
+    }
+    ceiling = {
+        c: ledger.whole_card_bytes(state, c) - outside.get(c, 0) for c in state.cards.values()
+    }
+    ahead = {other: _most_ahead(other, orders[other], ceiling) for other in staying}
+    unfinished = _unfinished(staying, ahead, ceiling)
+    # Whoever is left is no worse off for a tenant that can finish before them. And a job that is
+    # only in its own supervisor's way gains nothing by waiting.
+    return tenant not in unfinished or unfinished <= {tenant, *job.supervisors}
+
+
+def _staying(tenant: Tenant) -> Bytes:
+    return {h.card: size for h in tenant.holdings.values() if (size := ledger.staying_bytes(h))}
+
+
+def _most_ahead(tenant: Tenant, order: Sequence[Card], ceiling: Bytes) -> Bytes:
+    """The most that the tenant may yet be charged on each card."""
+    needs = list(tenant.job.needs_ahead())
+    if tenant.can_shed and not tenant.job.plan:  # a suite, and not collected yet
+        needs.append(Need(tenant.project.facts.largest_bytes or 0, count=1, source="learned"))
+    if tenant.request and tenant.request.test:
+        needs += [need for _, need in tenant.request.options]
+    most: Bytes = {}
+    for need in needs:
+        for card in order[: need.count]:
+            if placement.holds(card, need):
+                wanted = ledger.context_bytes(tenant, card) + need.on(card.capacity_bytes)
+                most[card] = max(most.get(card, 0), min(wanted, ceiling[card]))
+    return most
+
+
+def _unfinished(
+    staying: dict[Tenant, Bytes], ahead: dict[Tenant, Bytes], ceiling: Bytes
+) -> set[Tenant]:
+    free = {card: size + ledger.WHOLE_CARD_SLACK_BYTES for card, size in ceiling.items()}
+    for held in staying.values():
+        for card, size in held.items():
+            free[card] -= size
+    left = set(staying)
+
+    def can_finish(tenant: Tenant) -> bool:
+        held = staying[tenant]
+        if tenant in tenant.job.supervisors:  # it stays until its workers have met the job's needs
+            if not left.isdisjoint(tenant.job.workers):
+                return False
+            held = {}
+        return all(size - held.get(card, 0) <= free[card] for card, size in ahead[tenant].items())
+
+    while finishing := [tenant for tenant in left if can_finish(tenant)]:
+        for tenant in finishing:
+            left.remove(tenant)
+            for card, size in staying[tenant].items():
+                free[card] += size
+    return left
+
+
+def stuck(state: State, requests: list[Request], outside: Bytes | None) -> list[Request]:
+    """The waiters that could not start even if all the other tenants left, youngest first.
+
+    Without `outside`, only what is certainly a tenant's counts: enough to fail a test for.
+    """
+    waiting = {request for request in requests if request.tenant.is_incumbent()}
+    while True:
+        blockers = {t for r in waiting for t in (r.tenant, *r.tenant.job.supervisors)}
+        hopeful = {
+            request for request in waiting if _fits_beside(state, request, blockers, outside)
+        }
+        if not hopeful:
+            return sorted(waiting, key=lambda request: request.rank, reverse=True)
+        waiting -= hopeful
+
+
+def _fits_beside(
+    state: State, request: Request, blockers: Iterable[Tenant], outside: Bytes | None
+) -> bool:
+    tenant = request.tenant
+    others = [other for other in blockers if other is not tenant]
+
+    def fits(card: Card, option: Option) -> bool:
+        test, need = option
+        holdings = [t.holdings[card.uuid] for t in others if ledger.charged_bytes(t, card)]
+        if need.alone and any(h.tenant not in tenant.job.supervisors for h in holdings):
+            return False
+        if outside is None:
+            taken = sum(holding.share.least_bytes for holding in holdings)
+        else:
+            taken = outside.get(card, 0) + sum(holding.charged_bytes for holding in holdings)
+        return ledger.wanted_bytes(state, tenant, card, test, need) + taken <= state.usable_bytes(
+            card
+        )
+
+    return any(
+        sum(fits(card, option) for card in placement.candidates(tenant, option[1]))
+        >= option[1].count
+        for option in request.options
+    )
+
+
+def shedding_may_help(state: State, request: Request, outside: Bytes) -> bool:
+    return _has_unnamed(request.tenant) or _fits_beside(state, request, [], outside)
+
+
+def _has_unnamed(tenant: Tenant) -> bool:
+    return any(holding.share.guessed_bytes for holding in tenant.holdings.values())
+
+
+def can_shed(request: Request, level: Shed) -> bool:
+    tenant = request.tenant
+    done = request.call.shed >= level or request.blocked is Blocked.SHEDDING
+    if done or not (tenant.can_shed and tenant.has_residents()):
+        return False
+    if level is Shed.FIXTURES:
+        return any(_has_unnamed(tenant) or any(f.bytes.values()) for f in tenant.fixtures)
+    return level is Shed.CACHES or (request.test is None and bool(tenant.colleagues()))
+
+
+def next_to_shed(requests: list[Request]) -> tuple[Request, Shed] | None:
+    levels = Shed.CACHES, Shed.FIXTURES, Shed.PROCESS
+    return next(((r, level) for level in levels for r in requests if can_shed(r, level)), None)

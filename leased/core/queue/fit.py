@@ -1,0 +1,121 @@
+"""Whether a request can start now, and on which cards."""
+
+import math
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from leased.core import ledger
+from leased.core.metering.figures import NOISE_BYTES
+from leased.core.needs import Need, Test
+from leased.core.queue import deadlock, placement
+from leased.core.queue.reservations import Reservations
+from leased.core.state import FRESH_SECONDS, Blocked, Card, Request, State, Tenant
+
+
+class Caution(Enum):
+    """What, besides a lack of room, may hold a request back."""
+
+    FULL = auto()  # reservations, and a deadlock if outside memory were to stay
+    ONLY_TENANTS = auto()  # a deadlock among tenants alone
+    NONE = auto()
+
+
+class Choice(NamedTuple):
+    test: Test
+    need: Need
+    cards: Sequence[Card]
+
+
+class Round:
+    """What one pass over the queue works out only once."""
+
+    def __init__(self, state: State, now: float) -> None:
+        self.state, self.now = state, now
+        self.rooms = {card: ledger.room_on(state, card) for card in state.cards.values()}
+        self._reservations = Reservations(state, self.rooms, now)
+        self._admissions: dict[tuple[object, ...], bool] = {}
+
+    def recount(self, cards: Sequence[Card]) -> None:
+        self._admissions.clear()
+        self.rooms.update({card: ledger.room_on(self.state, card) for card in cards})
+
+    def choose(self, request: Request, caution: Caution = Caution.FULL) -> Choice | Blocked:
+        """The first of its options that can start, or else why the best cannot."""
+        tenant = request.tenant
+        reasons: list[Blocked] = []
+        most = self._most_bytes(tenant) if len(request.options) > 1 else math.inf
+        for test, need in request.options:
+            if need.count == 0:
+                return Choice(test, need, [])
+            if reasons and need.bytes >= most:
+                continue
+            possible = placement.candidates(tenant, need)
+            obstacles = [self._obstacle(request, card, test, need, caution) for card in possible]
+            if Blocked.SAMPLE in obstacles:  # moments away: do not take another card or test
+                reasons = [Blocked.SAMPLE]
+                break
+            open_ = [card for card, found in zip(possible, obstacles, strict=True) if not found]
+            while cards := placement.choose(tenant, need, possible, open_):
+                if self._admits(tenant, need.fixture_bytes, cards, caution):
+                    self._reservations.use_spare(tenant, test, need, cards)
+                    return Choice(test, need, cards)
+                obstacles.insert(0, Blocked.ADMISSION)
+                open_.remove(cards[0])
+            found = [obstacle for obstacle in obstacles if obstacle]
+            reasons.append(next((o for o in found if o is not Blocked.DRAINED), Blocked.DRAINED))
+        if caution is Caution.FULL and reasons[0] in (Blocked.MEMORY, Blocked.SAMPLE, Blocked.TURN):
+            return self._reservations.reserve(request, reasons[0])
+        return reasons[0]
+
+    def _most_bytes(self, tenant: Tenant) -> float:
+        """No option this large can start now, which spares a closer look at most of them."""
+        most = 0
+        for card in tenant.order[:1] if tenant.pinned else tenant.order:
+            within_reach = self.rooms[card].free_bytes + ledger.charged_bytes(tenant, card)
+            if within_reach >= ledger.whole_card_bytes(self.state, card):
+                return math.inf
+            most = max(most, 0 if self.rooms[card].exclusive else within_reach)
+        return most
+
+    def _admits(
+        self, tenant: Tenant, fixture_bytes: int, cards: list[Card], caution: Caution
+    ) -> bool:
+        if caution is Caution.NONE:
+            return True
+        key = tenant, fixture_bytes, caution, *cards
+        if key not in self._admissions:
+            # A busy card that names no processes shows its own leases as outside memory.
+            outside = {
+                card: room.outside_bytes
+                for card, room in self.rooms.items()
+                if caution is Caution.FULL
+                and not (room.leases and card.use.unnamed_bytes > NOISE_BYTES)
+            }
+            self._admissions[key] = deadlock.may_admit(
+                self.state, outside, tenant, fixture_bytes, cards
+            )
+        return self._admissions[key]
+
+    def _obstacle(
+        self, request: Request, card: Card, test: Test, need: Need, caution: Caution
+    ) -> Blocked | None:
+        if card.drained_by:
+            return Blocked.DRAINED
+        if self.now - max(card.use.sampled_at, request.sample_after) > FRESH_SECONDS:
+            return Blocked.DRIVER
+        tenant, room = request.tenant, self.rooms[card]
+        own = tenant.holdings.get(card.uuid)
+        stale = card.use.sampled_at < max(request.sample_after, self.now - FRESH_SECONDS)
+        if stale or self.now < self.state.frozen_until or (own and own.lease):
+            return Blocked.SAMPLE
+        wanted = ledger.wanted_bytes(self.state, tenant, card, test, need)
+        extra = wanted - (own.charged_bytes if own else 0)
+        exclusive = ledger.is_exclusive(self.state, card, need, wanted)
+        if room.exclusive or (exclusive and (room.leases or self.now < card.use.lingering_until)):
+            return Blocked.MEMORY
+        if extra > room.free_bytes or (need.alone and not ledger.is_alone(tenant, room, self.now)):
+            return Blocked.MEMORY
+        if caution is Caution.FULL and not self._reservations.lets_pass(request, card, need, extra):
+            return Blocked.TURN
+        return None

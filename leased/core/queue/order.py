@@ -1,0 +1,116 @@
+"""One pass over the queue, by priority and then age.
+
+It grants what can start, refuses what never can, and breaks deadlocks. It does so by yielding
+steps, each of which the machine carries out before the pass goes on.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from leased.core import explain
+from leased.core.needs import NO_CARD, Option
+from leased.core.queue import deadlock, options, placement, stalls
+from leased.core.queue.fit import Choice, Round
+from leased.core.state import FRESH_SECONDS, Blocked, Request, State
+from leased.terms import Shed
+
+OPTIONAL_PATIENCE_SECONDS = 0.2
+# After waiting this long for others' fixtures, a request has them torn down.
+FIXTURE_PATIENCE_SECONDS = 300.0
+
+
+class Options(NamedTuple):
+    options: Sequence[Option]
+    key: object
+
+
+class Refuse(NamedTuple):
+    cause: str
+    message: str
+
+
+class MakeDo(NamedTuple):
+    pass
+
+
+Step = tuple[Request, Options | Choice | Blocked | Refuse | Shed | MakeDo]
+
+
+def serve(state: State, now: float, unstick: bool) -> Iterator[Step]:
+    """The search for deadlocks costs more than the rest, and can wait for the next tick."""
+    round_, impatient = Round(state, now), False
+    for request in state.queue():
+        if (key := options.key_of(request)) != request.options_key:
+            yield request, Options(options.options_of(state, request), key)
+        step = _hopeless(request)
+        if step is None and impatient and deadlock.can_shed(request, Shed.FIXTURES):
+            step = Shed.FIXTURES
+        found = step or _choose(round_, request)
+        if found is not request.blocked:
+            yield request, found
+        if isinstance(found, Choice):
+            round_.recount(found.cards)
+        elif isinstance(found, Blocked):
+            if now >= request.deadline + FRESH_SECONDS * (found is Blocked.SAMPLE):
+                yield request, Refuse("timeout", explain.waited(state, request, now, "waited"))
+            elif found is Blocked.RESIDENTS:
+                impatient |= now - request.arrived_at > FIXTURE_PATIENCE_SECONDS
+    if unstick:
+        yield from _unstick(round_)
+
+
+def _hopeless(request: Request) -> Refuse | Shed | Blocked | None:
+    """What becomes of a request for which there is no point in looking at the cards."""
+    tenant = request.tenant
+    if request.blocked is Blocked.SHEDDING:
+        return Blocked.SHEDDING
+    if not request.options:
+        return Blocked.PLAN if tenant.job.uploader else Refuse("plan_empty", "")
+    test, need = option = request.options[0]
+    if not test.kind.is_work or placement.is_reachable(tenant, need):
+        return None
+    if placement.is_too_big(tenant, need):
+        return Refuse("too_big", explain.too_big(tenant, option))
+    if request.test is None and any(placement.is_reachable(t, need) for t in tenant.colleagues()):
+        return Shed.PROCESS
+    return Refuse("card_lost", explain.out_of_reach(tenant, option))
+
+
+def _choose(round_: Round, request: Request) -> Choice | Blocked:
+    found, (test, need) = round_.choose(request), request.options[0]
+    if isinstance(found, Choice) or (
+        not need.optional and placement.is_reachable(request.tenant, need)
+    ):
+        return found
+    if found is Blocked.SAMPLE and round_.now - request.arrived_at < OPTIONAL_PATIENCE_SECONDS:
+        return found
+    return Choice(test, NO_CARD, [])
+
+
+def _unstick(round_: Round) -> Iterator[Step]:
+    """Take one step toward ending a wait that would not end by itself, if there is one."""
+    state, now = round_.state, round_.now
+    sure = [request for request in state.requests.values() if request.blocked not in stalls.UNSURE]
+    # On a quiet card, memory that belongs to no tenant is probably there to stay.
+    outside = {
+        card: room.outside_bytes
+        for card, room in round_.rooms.items()
+        if not room.leases
+        and card.use.lingering_until <= now <= card.use.sampled_at + FRESH_SECONDS
+    }
+    crowded = deadlock.stuck(state, sure, outside)
+    stuck = deadlock.stuck(state, crowded, None)
+    shedders = [r for r in crowded if r in stuck or deadlock.shedding_may_help(state, r, outside)]
+    estimated = [
+        r for r in stuck if not r.makes_do and any(n.source != "declared" for _, n in r.options)
+    ]
+    if step := deadlock.next_to_shed(shedders):
+        yield step
+    elif estimated:  # estimates err high
+        yield estimated[0], MakeDo()
+        yield from serve(state, now, unstick=True)
+    elif stuck:
+        victim = next((request for request in stuck if request.tenant.has_residents()), stuck[0])
+        yield victim, Refuse("deadlock", explain.deadlocked(state, victim, now))
+    elif found := stalls.way_on(round_):
+        yield found

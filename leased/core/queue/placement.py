@@ -1,0 +1,86 @@
+"""Which cards a tenant can use, and in what order.
+
+CUDA fixes a process's order of cards when it starts. From then on the tenant is pinned, and a
+lease of N cards can only be the first N of its order. So the first card must hold the job's
+largest test, even for a small lease.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from leased.core.needs import Need
+from leased.core.state import Card, State, Tenant
+
+
+def first_order(state: State, tenant: Tenant) -> list[Card]:
+    """The order for a new tenant: homes are spread evenly over the cards that could be one."""
+    homed = Counter(other.order[0] for job in state.jobs.values() for other in job.workers)
+    home = min(
+        homes(tenant, [card for card in tenant.order if not card.lost] or tenant.order),
+        key=lambda card: (bool(card.drained_by), homed[card], card.use.used_bytes, card.number),
+    )
+    return order_after(tenant, [home])
+
+
+def order_after(tenant: Tenant, first: Sequence[Card]) -> list[Card]:
+    """Cards in service and large ones next; then neighbours, which often share a switch."""
+    if tenant.pinned or not first:
+        return list(tenant.order)
+    rest = sorted(
+        (card for card in tenant.order if card not in first),
+        key=lambda c: (c.lost, bool(c.drained_by), -c.capacity_bytes, c.number ^ first[0].number),
+    )
+    return [*first, *rest]
+
+
+def homes(tenant: Tenant, cards: Sequence[Card]) -> Sequence[Card]:
+    """Those of `cards` that hold the job's largest test, or else are the largest."""
+    largest_card = max((card.capacity_bytes for card in cards), default=0)
+    if all(card.capacity_bytes == largest_card for card in cards):
+        return cards
+    plan, largest = tenant.job.plan, tenant.project.facts.largest_bytes
+    if plan:
+        sizes = [need.bytes for need in plan.largest_needs()]
+        largest = None if plan.has_unknown else max(sizes, default=0)
+    wanted = largest_card if largest is None else largest + 2 * tenant.project.context_bytes
+    return [card for card in cards if card.capacity_bytes >= min(wanted, largest_card)]
+
+
+def holds(card: Card, need: Need) -> bool:
+    """Whether the card ever could. An estimate that is too large gets the whole card instead."""
+    return need.bytes <= card.size_bytes or need.source != "declared"
+
+
+def candidates(tenant: Tenant, need: Need) -> list[Card]:
+    """The cards that `need` could ever be given, in the tenant's order."""
+    cards = [
+        c for c in (tenant.order[: need.count] if tenant.pinned else tenant.order) if not c.lost
+    ]
+    large_enough = [card for card in cards if need.bytes <= card.size_bytes]
+    if need.source == "declared" or len(large_enough) >= need.count:
+        return large_enough
+    largest = sorted(cards, key=lambda card: -card.size_bytes)[: need.count]
+    return [card for card in cards if card in largest]
+
+
+def is_reachable(tenant: Tenant, need: Need) -> bool:
+    return len(candidates(tenant, need)) >= need.count
+
+
+def is_too_big(tenant: Tenant, need: Need) -> bool:
+    """Whether the host lacks such cards even when all are in service and any order will do."""
+    return sum(holds(card, need) for card in tenant.order) < need.count
+
+
+def choose(tenant: Tenant, need: Need, possible: list[Card], open_: list[Card]) -> list[Card]:
+    """The cards to lease, out of those `open_` now. Empty if they are not enough."""
+    if len(open_) < need.count:
+        return []
+    if tenant.pinned:
+        return open_
+    allowed = homes(tenant, possible)
+    home = next((card for card in open_ if card in allowed), None)
+    if home is None:
+        return []
+    rest = sorted((c for c in open_ if c is not home), key=lambda c: c.number ^ home.number)
+    return [home, *rest[: need.count - 1]]

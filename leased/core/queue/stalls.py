@@ -1,0 +1,72 @@
+"""Cards on which nothing will happen, although no deadlock holds them: only caution does."""
+
+from leased.core import ledger
+from leased.core.queue import placement
+from leased.core.queue.fit import Caution, Choice, Round
+from leased.core.state import Blocked, Card, Request, State
+from leased.units import MIB
+
+UNSURE = (Blocked.SAMPLE, Blocked.DRIVER, Blocked.SHEDDING, Blocked.PLAN)
+OUTSIDE_PATIENCE_SECONDS = 3.0
+SMALLEST_CONTEXT_BYTES = 250 * MIB
+
+
+def way_on(round_: Round) -> tuple[Request, Choice] | None:
+    still = _still_cards(round_.state, round_.now)
+    queue = [r for r in round_.state.queue() if still and _waits_only_for(r, still)]
+    incumbents = [request for request in queue if request.tenant.is_incumbent()]
+    for request in queue:
+        found = round_.choose(request, Caution.ONLY_TENANTS)
+        if choice := found if isinstance(found, Choice) else _all_there_is(round_, request):
+            return request, choice
+    # A new context is a last resort only where it cannot get in a waiting incumbent's way.
+    for request in incumbents or queue:
+        if isinstance(found := round_.choose(request, Caution.NONE), Choice):
+            return request, found
+    return None
+
+
+def _still_cards(state: State, now: float) -> set[Card]:
+    """Those where no lease runs, and no holder can go on."""
+    still = {card for card in state.cards.values() if now >= card.use.lingering_until}
+
+    def moves(card: Card) -> bool:
+        for holding in card.holdings.values():
+            tenant = holding.tenant
+            if tenant.request:
+                waits = _waits_only_for(tenant.request, still)
+            else:
+                waits = tenant in tenant.job.supervisors or tenant.is_dormant(now)
+            if holding.lease or (holding.share.resident_bytes and not waits):
+                return True
+        return False
+
+    while moving := set(filter(moves, still)):
+        still -= moving
+    return still
+
+
+def _waits_only_for(request: Request, cards: set[Card]) -> bool:
+    if request.blocked in UNSURE:
+        return False
+    tenant, count = request.tenant, max(need.count for _, need in request.options)
+    return cards.issuperset(tenant.order[:count] if tenant.pinned else tenant.order)
+
+
+def _all_there_is(round_: Round, request: Request) -> Choice | None:
+    """Beside a display, say, a card never has the margins that a nearly whole one is given."""
+    tenant, (test, need) = request.tenant, request.options[0]
+    waited = round_.now - request.arrived_at
+    if request.blocked is not Blocked.OUTSIDE or waited < OUTSIDE_PATIENCE_SECONDS:
+        return None
+    declared = need.bytes if need.source == "declared" else 0
+
+    def is_enough(card: Card) -> bool:
+        room = round_.rooms[card]
+        others = card.use.used_bytes - ledger.charged_bytes(tenant, card)
+        fits = declared + SMALLEST_CONTEXT_BYTES <= card.capacity_bytes - others
+        return fits and not card.drained_by and ledger.is_alone(tenant, room, round_.now)
+
+    possible = placement.candidates(tenant, need)
+    cards = placement.choose(tenant, need, possible, list(filter(is_enough, possible)))
+    return Choice(test, need.whatever_is_left(), cards) if cards else None

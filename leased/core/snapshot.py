@@ -1,0 +1,180 @@
+"""Frozen answers about the state, for whoever drives the machine."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from leased import protocol
+from leased.core import events, explain, ledger, outputs
+from leased.core.metering.figures import NOISE_BYTES, GpuProcess
+from leased.core.needs import NO_CARD, title
+from leased.core.queue import forecast
+from leased.core.state import Blocked, Card, Holding, Request, State
+from leased.structs import changed
+from leased.terms import TOLERANCE_BYTES
+
+
+class Waiter(NamedTuple):
+    tenant: int
+    id: int
+    uid: int
+    is_held_up: bool  # by more than the next sample
+    listens: bool
+
+
+class Snapshots:
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def is_busy(self) -> bool:
+        return bool(self._state.leases or self._state.requests)
+
+    def awaits_time(self) -> bool:
+        """Whether anything could happen at a `Tick`."""
+        return bool(self._state.requests) or any(x.owes_answer for x in self._state.leases.values())
+
+    def order(self, tenant: int) -> list[str]:
+        return [card.uuid for card in self._state.tenants[tenant].order]
+
+    def has_lease(self, tenant: int) -> bool:
+        lease = self._state.tenants[tenant].lease
+        return bool(lease and lease.is_running)
+
+    def shareable_lease(self, tenant: int) -> protocol.Grant | None:
+        """For a process that the tenant has started."""
+        owner = self._state.tenants[tenant]
+        if owner.lease and owner.lease.cards and owner.lease.kind.is_work:
+            return outputs.grant(self._state, owner, owner.lease)
+        return None
+
+    def tenant_with(self, id_: int) -> int | None:
+        """Whose request or lease it is."""
+        request, lease = self._state.requests.get(id_), self._state.leases.get(id_)
+        return request.tenant.id if request else lease.tenant if lease else None
+
+    def planned_so_far(self, tenant: int) -> int:
+        return len(self._state.tenants[tenant].job.draft)
+
+    def unread_names(self, tenant: int, names: Iterable[str]) -> list[str]:
+        """Those whose sizes the machine has not been given."""
+        records = self._state.tenants[tenant].project.records
+        return [name for name in names if name not in records]
+
+    def waiter_count(self) -> int:
+        return len(self._state.requests)
+
+    def waiters(self) -> list[Waiter]:
+        return [
+            Waiter(
+                r.tenant.id,
+                r.id,
+                r.tenant.project.uid,
+                r.blocked is not Blocked.SAMPLE,
+                r.blocked is not Blocked.SHEDDING,
+            )
+            for r in self._state.requests.values()
+        ]
+
+    def why_waiting(self, request: int, now: float) -> tuple[str, str]:
+        """Who waits, and for what."""
+        found = self._state.requests[request]
+        return explain.who(found.tenant), explain.waited(self._state, found, now)
+
+    def as_events(self, now: float) -> list[events.Event]:
+        return list(outputs.as_events(self._state, now))
+
+    def cards(self, now: float, fresh_after: float) -> list[protocol.Card]:
+        """One with no sample since `fresh_after` is called silent."""
+        return [_card(self._state, card, now, fresh_after) for card in self._state.cards.values()]
+
+    def queue(self, now: float) -> list[protocol.Waiter]:
+        starts = forecast.expected_starts(self._state, now)
+        return [_waiter(request, starts.get(request.id), now) for request in self._state.queue()]
+
+
+def _condition(card: Card, fresh_after: float) -> tuple[str, str]:
+    if card.lost:
+        return "lost", "the driver has lost it, so it is out of service"
+    if card.use.sampled_at < fresh_after:
+        return "silent", ""
+    if card.drained_by:
+        return "drained", f"drained by {card.drained_by}"
+    if card.unmetered:
+        return "unmetered", f"{card.unmetered}, so it takes one lease at a time"
+    return "ok", ""
+
+
+def _card(state: State, card: Card, now: float, fresh_after: float) -> protocol.Card:
+    room, use = ledger.room_on(state, card), card.use
+    holdings = [h for h in card.holdings.values() if h.lease or h.charged_bytes]
+    holdings.sort(key=lambda holding: (not holding.lease, -holding.charged_bytes))
+    condition, note = _condition(card, fresh_after)
+    all_named = use.unnamed_bytes <= NOISE_BYTES
+    measured = all_named and not (state.rules.simulated or card.unmetered)
+    return protocol.Card(
+        uuid=card.uuid,
+        index=card.number,
+        name=card.name,
+        state=condition,
+        note=note,
+        capacity_bytes=card.capacity_bytes,
+        used_bytes=use.used_bytes,
+        leased_bytes=sum(holding.charged_bytes for holding in holdings if holding.lease),
+        resident_bytes=sum(holding.charged_bytes for holding in holdings if not holding.lease),
+        outside_bytes=room.outside_bytes,
+        free_bytes=max(min(room.free_bytes, card.capacity_bytes), 0),
+        holders=[_holder(holding, measured, now) for holding in holdings],
+        outside=[_process(p) for p in use.processes if p.tenant not in card.holdings],
+        names_processes=all_named or use.named_bytes > 0,
+    )
+
+
+def _holder(holding: Holding, measured: bool, now: float) -> protocol.Holder:
+    tenant, lease, named = holding.tenant, holding.lease, holding.share.named_bytes
+    holder = protocol.Holder(
+        state="survivor" if tenant.gone else "resident",
+        user=tenant.joined.user,
+        pid=tenant.joined.pid,
+        project=tenant.project.name,
+        job=tenant.job.name,
+        charged_bytes=holding.charged_bytes,
+        used_bytes=named if named or measured else None,
+        held_seconds=now - (lease.granted_at if lease else tenant.idle_since),
+        processes=[_process(p) for p in holding.card.use.processes if p.tenant == tenant.id],
+    )
+    if lease is None:
+        return holder
+    is_held_to_size = lease.kind.is_work and not lease.exclusive
+    return changed(
+        holder,
+        id=lease.id,
+        state="running" if lease.is_running else "ending",
+        name=title(lease.name),
+        memory_bytes=lease.memory_bytes,
+        usual_seconds=lease.need.seconds,
+        exclusive=lease.exclusive,
+        overrun=is_held_to_size and named > holding.promised_bytes + TOLERANCE_BYTES,
+    )
+
+
+def _process(process: GpuProcess) -> protocol.Process:
+    return protocol.Process(pid=process.pid, command=process.command, used_bytes=process.used_bytes)
+
+
+def _waiter(request: Request, starts_at: float | None, now: float) -> protocol.Waiter:
+    tenant = request.tenant
+    test, need = request.options[0] if request.options else (None, NO_CARD)
+    return protocol.Waiter(
+        id=request.id,
+        user=tenant.joined.user,
+        pid=tenant.joined.pid,
+        project=tenant.project.name,
+        job=tenant.job.name,
+        name=title(test.name) if test else "",
+        memory_bytes=need.on(tenant.order[0].capacity_bytes),
+        count=need.count,
+        exclusive=need.exclusive,
+        priority=tenant.joined.hello.priority,
+        waited_seconds=now - request.arrived_at,
+        reason=f"waits for {request.blocked.value}",
+        expected_seconds=None if starts_at is None else starts_at - now,
+    )

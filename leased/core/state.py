@@ -1,0 +1,161 @@
+"""The scheduler's state, which only `machine.py` writes. Times are on one monotonic clock."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from leased.core.events import Joined, Rules
+from leased.core.lease import Lease
+from leased.core.metering.figures import CardUse, Share, Watch
+from leased.core.needs import Need, Option, Test
+from leased.core.plan import Plan
+from leased.core.sizing import Project
+from leased.protocol import AcquireCall, Fixture, Refusal
+
+FRESH_SECONDS = 1.0  # a card with no newer sample is granted to nobody
+PRIORITY_SECONDS = 60.0  # one step of priority is worth this much waiting
+DORMANT_SECONDS = 10.0  # a tenant that is idle this long is not expected to free anything
+
+
+class Blocked(Enum):
+    """Why a request still waits."""
+
+    SAMPLE = "a fresh reading of the card"
+    DRIVER = "the driver to answer"
+    DRAINED = "a drained card"
+    MEMORY = "running leases to end"
+    RESIDENTS = "memory that other jobs keep"
+    OUTSIDE = "memory held outside any lease"
+    TURN = "an earlier request to start"
+    ADMISSION = "other jobs to finish: starting now could deadlock them"
+    SHEDDING = "its own process to free memory"
+    PLAN = "its job's list of tests"
+
+
+@dataclass(slots=True, eq=False)
+class Card:
+    uuid: str
+    number: int
+    name: str
+    capacity_bytes: int
+    unmetered: str
+    # What there is to share out. Without figures all fits, and the ledger allows one lease.
+    size_bytes: int
+    lost: bool = False
+    drained_by: str = ""
+    use: CardUse = field(default_factory=CardUse)
+    holdings: dict[int, Holding] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class Holding:
+    """One tenant on one card."""
+
+    tenant: Tenant
+    card: Card
+    share: Share = field(default_factory=Share)
+    watch: Watch = field(default_factory=Watch)
+    # From a grant until a sample has shown what the lease left behind:
+    lease: Lease | None = None
+    promised_bytes: int = 0
+    reused_bytes: int = 0  # residents that count toward the lease: its fixtures, the cache
+
+    @property
+    def charged_bytes(self) -> int:
+        return max(self.promised_bytes, self.share.named_bytes + self.share.guessed_bytes)
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    id: int
+    tenant: Tenant
+    call: AcquireCall
+    test: Test | None  # None: any test of the job's plan
+    arrived_at: float
+    deadline: float
+    sample_after: float
+    blocked: Blocked = Blocked.SAMPLE
+    makes_do: bool = False  # with what is left, in place of its estimated size
+    options: Sequence[Option] = ()  # best first
+    options_key: object = None
+
+    @property
+    def rank(self) -> tuple[float, int]:
+        return self.arrived_at - self.tenant.joined.hello.priority * PRIORITY_SECONDS, self.id
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    key: tuple[int, str]
+    name: str
+    workers: list[Tenant] = field(default_factory=list)
+    # They take no leases, and keep their memory until the workers have finished.
+    supervisors: list[Tenant] = field(default_factory=list)
+    plan: Plan | None = None
+    uploader: Tenant | None = None
+    draft: list[Option] = field(default_factory=list)
+    saved_needs: Sequence[Need] = ()  # after a restart, until the plan is sent again
+
+    def needs_ahead(self) -> Sequence[Need]:
+        return self.plan.largest_needs() if self.plan else self.saved_needs
+
+
+@dataclass(slots=True, eq=False)
+class Tenant:
+    id: int
+    joined: Joined
+    project: Project
+    job: Job
+    order: Sequence[Card]
+    pinned: bool = False  # its order of cards can no longer change
+    can_shed: bool = False
+    has_allocator: bool = False
+    retiring: bool = False
+    gone: bool = False
+    idle_since: float = -math.inf
+    released_at: float = -math.inf
+    fixtures: Sequence[Fixture] = ()
+    holdings: dict[str, Holding] = field(default_factory=dict)
+    request: Request | None = None
+    lease: Lease | None = None  # unless that has ENDED
+    # By sequence: for a request that ended while it was shedding, and so could not hear of it.
+    refusal: tuple[int, Refusal] | None = None
+
+    def has_residents(self) -> bool:
+        return any(holding.share.resident_bytes for holding in self.holdings.values())
+
+    def is_incumbent(self) -> bool:
+        """Whether memory stays on a card until it has finished."""
+        return any(tenant.has_residents() for tenant in (self, *self.job.supervisors))
+
+    def is_dormant(self, now: float) -> bool:
+        return not self.lease and not self.request and now - self.idle_since > DORMANT_SECONDS
+
+    def colleagues(self) -> list[Tenant]:
+        """The other workers of the job, which could take this one's tests."""
+        return [other for other in self.job.workers if other is not self and not other.retiring]
+
+    def cards_at_stake(self) -> list[Card]:
+        """Those that a run may have used: with no lease and no context, its first."""
+        return [holding.card for holding in self.holdings.values()] or list(self.order[:1])
+
+
+@dataclass(slots=True)
+class State:
+    rules: Rules
+    frozen_until: float = -math.inf  # after a restart, while waiters come back
+    cards: dict[str, Card] = field(default_factory=dict)
+    tenants: dict[int, Tenant] = field(default_factory=dict)
+    jobs: dict[tuple[int, str], Job] = field(default_factory=dict)
+    projects: dict[tuple[int, str], Project] = field(default_factory=dict)
+    requests: dict[int, Request] = field(default_factory=dict)
+    leases: dict[int, Lease] = field(default_factory=dict)
+
+    def queue(self) -> list[Request]:
+        return sorted(self.requests.values(), key=lambda request: request.rank)
+
+    def usable_bytes(self, card: Card) -> int:
+        return max(card.size_bytes - self.rules.headroom_bytes, 0)

@@ -1,0 +1,88 @@
+"""JSON lines on a Unix socket. No client, however slow or talkative, holds up another."""
+
+import asyncio
+import socket
+import struct
+from typing import cast
+
+from leased.daemon import wire
+from leased.daemon.handler import Handler
+from leased.daemon.operations import Caller
+from leased.errors import BadInput, LeasedError
+from leased.protocol import FIELD_OF, Reply, Waiting
+from leased.structs import to_json
+from leased.terms import MAX_MESSAGE_BYTES
+
+_CREDENTIALS = struct.Struct("iII")
+
+
+class JsonConnection(asyncio.Protocol):
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+        self._caller: Caller | None = None
+        self._buffer = bytearray()
+        self._task: asyncio.Task[None] | None = None
+        self._congested = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        peer = transport.get_extra_info("socket")
+        pid, uid, _ = _CREDENTIALS.unpack(
+            peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        )
+        try:
+            self._caller = self._handler.connected(uid, pid)
+        except LeasedError as error:
+            self._refuse(error)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._task:
+            self._task.cancel()
+        if self._caller:
+            self._handler.disconnected(self._caller)
+
+    def data_received(self, data: bytes) -> None:
+        self._buffer += data
+        self._serve_one()
+
+    def pause_writing(self) -> None:
+        self._congested = True
+
+    def resume_writing(self) -> None:
+        self._congested = False
+        self._serve_one()
+
+    def _serve_one(self, finished: object = None) -> None:
+        if self._transport.is_closing() or not self._caller:
+            return
+        end = self._buffer.find(b"\n")
+        if (end if end >= 0 else len(self._buffer)) > MAX_MESSAGE_BYTES:
+            return self._refuse(BadInput(f"a message is over {MAX_MESSAGE_BYTES} bytes"))
+        if end < 0:
+            return self._transport.resume_reading()
+        if self._congested or (self._task and not self._task.done()):
+            return self._transport.pause_reading()
+        line = bytes(self._buffer[:end])
+        del self._buffer[: end + 1]
+        try:
+            if line.strip():
+                self._task = self._handler.handle(self._caller, wire.parse_line(line), self._send)
+        except BadInput as error:
+            self._send(wire.error_reply(error))
+        if self._task and not self._task.done():
+            self._task.add_done_callback(self._serve_one)
+        elif self._buffer:  # the others get a turn first
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._serve_one)
+        else:
+            self._transport.resume_reading()
+
+    def _send(self, reply: Reply) -> None:
+        if not self._transport.is_closing() and not (
+            self._congested and isinstance(reply, Waiting)
+        ):
+            self._transport.write(to_json({FIELD_OF[type(reply)]: reply}).encode() + b"\n")
+
+    def _refuse(self, error: LeasedError) -> None:
+        self._send(wire.error_reply(error))
+        self._transport.close()

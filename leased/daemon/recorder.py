@@ -1,0 +1,32 @@
+"""The machine's last events, to be written out if it raises. The simulator replays the file."""
+
+from pathlib import Path
+
+from leased.core.events import Event, Rules
+from leased.core.snapshot import Snapshots
+from leased.structs import to_json
+
+EVENTS_KEPT = 5000  # at least, and at most twice as many
+
+Entry = tuple[float, Event | Rules]
+
+
+class Recorder:
+    """Each stretch of events comes with the state that it began in, itself in the form of events."""
+
+    def __init__(self, rules: Rules, view: Snapshots) -> None:
+        self._first: Entry = 0.0, rules
+        self._view = view
+        self._starts: list[list[Entry]] = [[]]
+        self._stretches: list[list[Entry]] = [[]]
+
+    def note(self, event: Event, now: float) -> None:
+        if len(self._stretches[-1]) >= EVENTS_KEPT:
+            self._starts = [self._starts[-1], [(now, step) for step in self._view.as_events(now)]]
+            self._stretches = [self._stretches[-1], []]
+        self._stretches[-1].append((now, event))
+
+    def write(self, path: Path) -> None:
+        with path.open("w") as file:
+            for entries in ([self._first], self._starts[0], *self._stretches):
+                file.writelines(to_json([at, type(e).__name__, e]) + "\n" for at, e in entries)

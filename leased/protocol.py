@@ -1,0 +1,326 @@
+"""Every message, typed, for both ends. `make proto` generates this from proto/, which explains them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from leased.structs import Message
+
+
+class Error(Message):
+    kind: str = ""
+    message: str = ""
+
+
+class Done(Message):
+    count: int = 0
+
+
+class HelloCall(Message):
+    observer: bool = False
+    key: str = ""
+    project: str = ""
+    job_id: str = ""
+    job_name: str = ""
+    priority: int = 0
+    cards: Sequence[str] = ()
+    default: Demand | None = None
+    parent: int = 0
+    supervisor: bool = False
+    heir: bool = False
+
+
+class Welcome(Message):
+    version: str = ""
+    token: str = ""
+    tenant: int = 0
+    order: Sequence[str] = ()
+    cards: Sequence[Card] = ()
+    simulated: bool = False
+    shared: Grant | None = None
+    sees_caller: bool = False
+
+
+class Demand(Message):
+    memory_bytes: int | None = None
+    memory_fraction: float | None = None
+    count: int | None = None
+    exclusive: bool = False
+    all_cards: bool = False
+    alone: bool = False
+
+
+class PlanCallBatch(Message):
+    demand: Demand | None = None
+    fixtures: Sequence[str] = ()
+    names: Sequence[str] = ()
+    indexes: Sequence[int] = ()
+
+
+class PlanCall(Message):
+    batches: Sequence[PlanCallBatch] = ()
+    first: bool = False
+    last: bool = False
+    dispatch: bool = False
+    keep_order: bool = False
+
+
+class Held(Message):
+    card: str = ""
+    context: bool = False
+    allocator_bytes: int = 0
+    cache_bytes: int = 0
+    peak_bytes: int = 0
+
+
+class Fixture(Message):
+    name: str = ""
+    bytes: Mapping[str, int] = {}
+    costly: bool = False
+
+
+class AcquireCall(Message):
+    sequence: int = 0
+    name: str = ""
+    demand: Demand | None = None
+    timeout_seconds: float = 0.0
+    waited_seconds: float = 0.0
+    pinned_order: Sequence[str] = ()
+    held: Sequence[Held] = ()
+    live: Sequence[Fixture] = ()
+    fixtures: Sequence[str] = ()
+    capped: bool = False
+    from_plan: bool = False
+    startup: bool = False
+    sheds: bool = False
+    shed: int = 0
+    previous: ReleaseCall | None = None
+
+
+class Waiting(Message):
+    message: str = ""
+
+
+class Shed(Message):
+    level: int = 0
+
+
+class Grant(Message):
+    lease: int = 0
+    cards: Sequence[str] = ()
+    order: Sequence[str] = ()
+    memory_bytes: int = 0
+    exclusive: bool = False
+    alone: bool = False
+    source: str = ""
+    port: int = 0
+    environment: Mapping[str, str] = {}
+    index: int | None = None
+
+
+class Refusal(Message):
+    cause: str = ""
+    message: str = ""
+    index: int | None = None
+
+
+class Activity(Message):
+    held: Sequence[Held] = ()
+    idle: bool = False
+    children: bool = False
+    allocator: bool = False
+    fixture_bytes: int = 0
+
+
+class MeasureCall(Message):
+    activity: Activity | None = None
+
+
+class ReleaseCall(Message):
+    lease: int = 0
+    outcome: str = ""
+    activity: Activity | None = None
+    forget: bool = False
+
+
+class Usage(Message):
+    peak_bytes: int | None = None
+    count: int = 0
+    allocator_only: bool = False
+    overrun: str = ""
+    other_bytes: Mapping[str, int] = {}
+
+
+class StatusCall(Message):
+    pass
+
+
+class Card(Message):
+    uuid: str = ""
+    index: int = 0
+    name: str = ""
+    state: str = ""
+    note: str = ""
+    capacity_bytes: int = 0
+    used_bytes: int = 0
+    leased_bytes: int = 0
+    resident_bytes: int = 0
+    outside_bytes: int = 0
+    free_bytes: int = 0
+    holders: Sequence[Holder] = ()
+    outside: Sequence[Process] = ()
+    names_processes: bool = False
+
+
+class Process(Message):
+    pid: int = 0
+    command: str = ""
+    used_bytes: int | None = None
+
+
+class Holder(Message):
+    id: int = 0
+    state: str = ""
+    user: str = ""
+    pid: int = 0
+    project: str = ""
+    job: str = ""
+    name: str = ""
+    memory_bytes: int = 0
+    charged_bytes: int = 0
+    used_bytes: int | None = None
+    held_seconds: float = 0.0
+    usual_seconds: float | None = None
+    exclusive: bool = False
+    overrun: bool = False
+    processes: Sequence[Process] = ()
+    start_ticks: int = 0
+
+
+class Waiter(Message):
+    id: int = 0
+    user: str = ""
+    pid: int = 0
+    project: str = ""
+    job: str = ""
+    name: str = ""
+    memory_bytes: int = 0
+    count: int = 0
+    exclusive: bool = False
+    priority: int = 0
+    waited_seconds: float = 0.0
+    reason: str = ""
+    expected_seconds: float | None = None
+
+
+class Status(Message):
+    version: str = ""
+    simulated: bool = False
+    cards: Sequence[Card] = ()
+    waiting: Sequence[Waiter] = ()
+    problems: Sequence[str] = ()
+
+
+class SizesCall(Message):
+    user: str = ""
+    project: str = ""
+
+
+class LearnedSize(Message):
+    project: str = ""
+    name: str = ""
+    peak_bytes: Sequence[int] = ()
+    counts: Sequence[int] = ()
+    seconds: float | None = None
+    fixture_bytes: int = 0
+    allocator_only: bool = False
+
+
+class Sizes(Message):
+    sizes: Sequence[LearnedSize] = ()
+    more: bool = False
+
+
+class ImportCall(Message):
+    user: str = ""
+    sizes: Sequence[LearnedSize] = ()
+    more: bool = False
+
+
+class ForgetCall(Message):
+    user: str = ""
+    project: str = ""
+    pattern: str = ""
+
+
+class DrainCall(Message):
+    card: str = ""
+    resume: bool = False
+
+
+class CancelCall(Message):
+    id: int = 0
+
+
+class ReportCall(Message):
+    since_seconds: float = 0.0
+    timeline: bool = False
+
+
+class ReportGroup(Message):
+    name: str = ""
+    multi_gpu: bool = False
+    requests: int = 0
+    passed: int = 0
+    failed: int = 0
+    refused: int = 0
+    success_rate: float | None = None
+    wait_median_seconds: float = 0.0
+    wait_p95_seconds: float = 0.0
+
+
+class ReportBlock(Message):
+    start: float = 0.0
+    seconds: float = 0.0
+    memory_bytes: int = 0
+    name: str = ""
+    job: str = ""
+    outcome: str = ""
+    merged: int = 0
+
+
+class ReportCardUse(Message):
+    index: int = 0
+    name: str = ""
+    capacity_bytes: int = 0
+    leased_share: float = 0.0
+    used_share: float | None = None
+    blocks: Sequence[ReportBlock] = ()
+
+
+class ReportTest(Message):
+    project: str = ""
+    name: str = ""
+    memory_bytes: int = 0
+    peak_bytes: int = 0
+    runs: int = 0
+
+
+class Report(Message):
+    start: float = 0.0
+    end: float = 0.0
+    requests: int = 0
+    projects: Sequence[ReportGroup] = ()
+    jobs: Sequence[ReportGroup] = ()
+    cards: Sequence[ReportCardUse] = ()
+    largest: Sequence[ReportTest] = ()
+    oversized: Sequence[ReportTest] = ()
+    overruns: Sequence[ReportTest] = ()
+
+
+Call = HelloCall | PlanCall | AcquireCall | MeasureCall | ReleaseCall | StatusCall | SizesCall | ImportCall | ForgetCall | ReportCall | DrainCall | CancelCall
+CALLS: dict[str, type[Call]] = {"hello": HelloCall, "plan": PlanCall, "acquire": AcquireCall, "measure": MeasureCall, "release": ReleaseCall, "status": StatusCall, "sizes": SizesCall, "import_sizes": ImportCall, "forget": ForgetCall, "report": ReportCall, "drain": DrainCall, "cancel": CancelCall}
+
+Reply = Error | Done | Welcome | Waiting | Shed | Grant | Refusal | Usage | Status | Sizes | Report | Holder
+REPLIES: dict[str, type[Reply]] = {"error": Error, "done": Done, "welcome": Welcome, "waiting": Waiting, "shed": Shed, "grant": Grant, "refusal": Refusal, "usage": Usage, "status": Status, "sizes": Sizes, "report": Report, "holder": Holder}
+FIELD_OF = {kind: field for table in (CALLS, REPLIES) for field, kind in table.items()}

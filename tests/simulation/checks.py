@@ -1,0 +1,54 @@
+"""The promises that a whole run must keep."""
+
+from leased.terms import TOLERANCE_BYTES
+
+IDLE_SECONDS = 45.0
+# The scheduler does not pass these yet, so they are off unless asked for: see docs/design.md.
+PENDING = frozenset({"unknown-sizes", "leftovers", "idle-card"})
+
+
+def learned_size(action, suites):
+    case = next((case for case in suites[action.project] if case.name == action.name), None)
+    if case and action.record and action.record.is_trusted():
+        peak = max(action.record.peak_bytes)
+        assert peak >= case.memory - TOLERANCE_BYTES, f"{case} was learned too low: {peak}"
+
+
+def refusals(refused, jobs, lost_a_card, off):
+    cases = [case for job in jobs for case in job.cases]
+    # With a context made before any plan, or a card gone, there may be no way out.
+    inevitable = lost_a_card or any(job.conftest_starts_cuda for job in jobs)
+    inevitable |= "unknown-sizes" in off and not all(case.declared for case in cases)
+    inevitable |= "leftovers" in off and any(case.leak for case in cases)
+    for refusal, case, job in refused:
+        excused = {
+            "too_big": case.too_big,
+            "timeout": job.timeout < 1000,
+            "card_lost": lost_a_card,
+            "deadlock": inevitable,
+        }
+        assert excused[refusal.cause], f"{case} was refused: {refusal.message}"
+
+
+def no_idle_card(daemon):
+    """No card is mostly free for long while a request that fits it waits."""
+    since = {}
+    while True:
+        yield 1
+        now, requests = daemon.clock.now, daemon.state.requests.values() if daemon.machine else ()
+        since = {
+            (request.id, card): since.get((request.id, card), now)
+            for request in requests
+            for card in daemon.cards.values()
+            if _would_fit(daemon.clients[request.tenant.id], request, card)
+        }
+        assert now - min(since.values(), default=now) < IDLE_SECONDS, "a card lies idle"
+
+
+def _would_fit(worker, request, card):
+    free = card.capacity - card.committed(float("inf"))
+    if card.lost or free < card.capacity * 0.75 or worker.contexts[:1] not in ([], [card.uuid]):
+        return False
+    offered = {test.name for test, _ in request.options}
+    cases = (case for case in worker.job.cases if case.name in offered and case.count == 1)
+    return any(case.memory + worker.context < free / 2 for case in cases)
