@@ -131,6 +131,7 @@ def holding(
             yield Block(describe(tenant, shared, 0.0, free_port(0)))
             return
         meter, began_at = Meter(tenant.cuda), monotonic()
+        meter.free_cache()
         call = AcquireCall(name=wire_name(name), demand=changed(demand, count=demand.count or 1))
         grant = tenant.acquire(call, timeout_seconds, _MeteredWaiter(meter))
         if isinstance(grant, Refusal):
@@ -138,7 +139,7 @@ def holding(
         port = free_port(tenant.enter(grant, only_leased=for_child))
         block = Block(describe(tenant, grant, monotonic() - began_at, port))
         block.name_heir = tenant.name_heir
-        meter.begin()
+        meter.begin(grant.workspace_bytes)
         try:
             yield block
         except BaseException:

@@ -9,6 +9,20 @@ import sys
 
 _LIBRARY = "libcuda.so.1"
 _NO_CARDS = _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
+# After one of these, all CUDA work in the process fails until it exits.
+_FAULTS = {
+    214: "an uncorrectable memory error",
+    220: "an uncorrectable NVLink error",
+    700: "an illegal memory access",
+    702: "a kernel that timed out",
+    710: "a device-side assert",
+    714: "a stack error in a kernel",
+    715: "an illegal instruction",
+    716: "a misaligned address",
+    717: "an invalid address space",
+    718: "an invalid program counter",
+    719: "a launch failure",
+}
 
 
 class CudaError(Exception):
@@ -42,6 +56,11 @@ class Cuda:
             "cuDevicePrimaryCtxGetState", ordinal, *state, allowed=(_NOT_INITIALIZED,)
         )
         return bool(active.value and not forked)
+
+    def fault(self) -> str:
+        """What has broken the process, if anything has. It waits for no kernel."""
+        sizes = ctypes.byref(ctypes.c_size_t()), ctypes.byref(ctypes.c_size_t())
+        return _FAULTS.get(self._driver.cuMemGetInfo_v2(*sizes), "") if self._driver else ""
 
     def total_bytes(self, ordinal: int) -> int:
         total = ctypes.c_size_t()

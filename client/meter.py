@@ -1,5 +1,6 @@
 """What this process can tell of its own GPU memory, and handing back what a test has left."""
 
+import contextlib
 import gc
 import os
 from collections import Counter
@@ -22,9 +23,11 @@ class Meter:
         self._cuda = cuda
         self.allocator = Allocator(cuda)
         self._start: dict[str, Counters] = {}
-        self._children_at_start: object = None
+        self._children_at_start: tuple[bool, object] = False, None
         self._collected_at_bytes = 0
         self._counts = False
+        self._workspace_bytes = 0
+        self.fault = ""  # what has broken CUDA in this process
         self.is_blind = False  # the driver has failed to say what the process holds
 
     def _devices(self) -> list[str] | None:
@@ -55,8 +58,8 @@ class Meter:
     def held(self) -> list[Held]:
         return [_held(uuid, counters) for uuid, counters in self.now().items()]
 
-    def begin(self) -> None:
-        self.is_blind = False
+    def begin(self, workspace_bytes: int = 0) -> None:
+        self.is_blind, self._workspace_bytes = bool(self.fault), workspace_bytes
         self._start = self.now()
         self._children_at_start = _children()
         if self._counts:
@@ -73,7 +76,7 @@ class Meter:
             limit = start.reserved
             if ordinal < count:
                 kept = max(start.reserved - start.cache - fixtures.get(uuid, 0), 0)
-                limit = kept + memory_bytes + TOLERANCE_BYTES
+                limit = kept + memory_bytes + TOLERANCE_BYTES + self._workspace_bytes
             limits.append(limit)
         self.allocator.limit(limits)
 
@@ -96,25 +99,43 @@ class Meter:
             gain = end.peak_reserved - start.reserved + start.cache
             gain = max(gain, end.peak_allocated - start.allocated)
             moved = end.allocations != start.allocations or end.peak_allocated > start.allocated
-            peak = gain * moved + fixtures.get(uuid, 0)
+            peak = gain * moved - self._workspaces(start, end) + fixtures.get(uuid, 0)
             held.append(_held(uuid, end, peak))
+        living, mark = _children()
         return Activity(
             held=held,
+            same_children=living and mark == self._children_at_start[1],
             children=self.had_children(),
             allocator=self._counts,
             fixture_bytes=fixture_bytes,
         )
 
+    def _workspaces(self, start: Counters, end: Counters) -> int:
+        """cuBLAS's stay for the life of the process, so they are its cost and not the test's."""
+        stayed = max(end.allocated - start.allocated, 0)
+        return min(stayed, self._workspace_bytes) * (stayed < self._workspace_bytes + SMALL_BYTES)
+
     def allocated_peak(self, fixtures: Bytes) -> int:
         """As `torch.cuda.max_memory_allocated()` would say, if the test ran by itself."""
-        peaks = [
-            end.peak_allocated - self._start.get(uuid, Counters()).allocated + fixtures.get(uuid, 0)
-            for uuid, end in self.now().items()
-        ]
-        return max(peaks, default=0)
+        peaks = [0]
+        for uuid, end in self.now().items():
+            start = self._start.get(uuid, Counters())
+            gain = end.peak_allocated - start.allocated - self._workspaces(start, end)
+            peaks.append(gain + fixtures.get(uuid, 0))
+        return max(peaks)
 
-    def allocated(self) -> Counter[str]:
-        return Counter({uuid: counters.allocated for uuid, counters in self.now().items()})
+    def in_use(self) -> Counter[str]:
+        """What PyTorch cannot hand back. Only trying tells a graph's pool from its cache."""
+        self.free_cache()
+        return Counter({uuid: c.allocated + c.stuck for uuid, c in self.now().items()})
+
+    def allocated(self) -> int:
+        return max((counters.allocated for counters in self.now().values()), default=0)
+
+    def has_faulted(self) -> bool:
+        if not self.fault and self._devices() and (fault := self._cuda.fault()):
+            self.fault, self.is_blind = fault, True
+        return bool(self.fault)
 
     def failed_ordinals(self) -> list[int]:
         """The cards on which PyTorch has refused an allocation since `begin`."""
@@ -132,14 +153,24 @@ class Meter:
         now = self.now()
         if not now:
             return
-        unexplained = sum(counters.allocated for counters in now.values()) - fixture_bytes
+        unexplained = _in_use(now) - fixture_bytes
         self._collected_at_bytes = min(self._collected_at_bytes, unexplained)
-        if thorough or unexplained - self._collected_at_bytes > SMALL_BYTES:
+        has_grown = unexplained - self._collected_at_bytes > SMALL_BYTES
+        if (thorough or has_grown) and not self.has_faulted():  # or freeing may abort the process
             gc.collect()
             now = self.now()
-            self._collected_at_bytes = sum(c.allocated for c in now.values()) - fixture_bytes
-        if thorough or any(counters.cache > SMALL_BYTES for counters in now.values()):
-            self.allocator.empty_cache()
+            self._collected_at_bytes = _in_use(now) - fixture_bytes
+        self.free_cache(thorough, now)
+        self.has_faulted()
+
+    def free_cache(self, thorough: bool = False, now: dict[str, Counters] | None = None) -> None:
+        if thorough or any(c.cache + c.stuck > SMALL_BYTES for c in (now or self.now()).values()):
+            with contextlib.suppress(CudaError):
+                self.allocator.empty_cache()
+
+
+def _in_use(counters: dict[str, Counters]) -> int:
+    return sum(card.allocated + card.stuck for card in counters.values())
 
 
 def _held(uuid: str, counters: Counters, peak_bytes: int = 0) -> Held:

@@ -116,6 +116,7 @@ class Grant(Message):
     port: int = 0
     environment: Mapping[str, str] = {}
     index: int | None = None
+    workspace_bytes: int = 0
 
 
 class Refusal(Message):
@@ -130,6 +131,7 @@ class Activity(Message):
     children: bool = False
     allocator: bool = False
     fixture_bytes: int = 0
+    same_children: bool = False
 
 
 class MeasureCall(Message):
@@ -219,6 +221,9 @@ class Status(Message):
     cards: Sequence[Card] = ()
     waiting: Sequence[Waiter] = ()
     problems: Sequence[str] = ()
+    headroom_bytes: int = 0
+    context_bytes: int = 0
+    listing_share: float = 0.0
 
 
 class SizesCall(Message):

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from leased.errors import BadInput
-from leased.units import MIB, parse_duration, parse_size
+from leased.terms import DEFAULT_CONTEXT_BYTES
+from leased.units import GIB, MIB, parse_duration, parse_size
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -27,6 +28,8 @@ class Settings:
     history_seconds: float = 30 * 86400
     multi_gpu_environment: dict[str, str] = field(default_factory=dict)
     keep_sizes_seconds: float = 90 * 86400
+    context_bytes: int = DEFAULT_CONTEXT_BYTES
+    listing_share: float = 0.035
 
 
 def load_settings(path: Path | None) -> Settings:
@@ -84,11 +87,26 @@ def _cards(value: Any) -> tuple[str, ...]:
     return tuple(str(card) for card in value)
 
 
-def _headroom(value: Any) -> int:
+def _bytes(value: Any) -> int:
     size = parse_size(value)
     if size.fraction:
         raise BadInput("write bytes and not a share, as in 256MiB")
     return size.bytes
+
+
+def _context(value: Any) -> int:
+    if not 0 < (size := _bytes(value)) <= 4 * GIB:
+        raise BadInput("write what `leasectl selftest` finds, which is at most 4GiB")
+    return size
+
+
+def _listing_share(value: Any) -> float:
+    if (
+        not (isinstance(value, str) and "%" in value)
+        or (share := parse_size(value).fraction) < 0.01
+    ):
+        raise BadInput('write a share of the time from 1% to 100%, as in "3.5%"')
+    return share
 
 
 def _keep_sizes(value: Any) -> float:
@@ -114,8 +132,10 @@ def _environment(value: Any) -> dict[str, str]:
 
 _KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "cards": ("cards", _cards),
-    "headroom": ("headroom_bytes", _headroom),
+    "context": ("context_bytes", _context),
+    "headroom": ("headroom_bytes", _bytes),
     "history": ("history_seconds", parse_duration),
     "keep_sizes": ("keep_sizes_seconds", _keep_sizes),
+    "listing_share": ("listing_share", _listing_share),
     "multi_gpu_environment": ("multi_gpu_environment", _environment),
 }

@@ -57,12 +57,12 @@ def real_card_bytes():
         ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
         return 0
-    from leased.daemon.driver import Nvml
-    from leased.errors import NoDriver
+    from leased.daemon.driver import Nvml, ReadFailed
 
     try:
-        return Nvml().discover()[0].capacity_bytes
-    except NoDriver:
+        driver = Nvml()
+        return driver.start() and driver.describe(0).capacity_bytes
+    except ReadFailed:
         return 0
 
 
@@ -270,6 +270,11 @@ class Host:
 
     def sizes(self):
         return {size["name"]: size for size in json.loads(self.ctl("sizes", "export"))["sizes"]}
+
+    def peaks(self):
+        """The last run's peak in GiB, by test."""
+        sizes = self.sizes().items()
+        return {name.split("::")[-1]: size["peak_bytes"][-1] / GIB for name, size in sizes}
 
     def rig(self, *arguments):
         return self.start(*RIG, *arguments).ends().output

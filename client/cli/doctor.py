@@ -7,9 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import pynvml
-
-from leased import __version__
+from leased import __version__, nvml
 from leased.client.cli import output
 from leased.client.cli.remote import connect
 from leased.errors import Denied, LeasedError
@@ -17,6 +15,7 @@ from leased.processes import read_process
 from leased.protocol import Status, StatusCall, Welcome
 from leased.rpc import paths
 from leased.settings import HOST_CONFIG, load_settings
+from leased.terms import MPS_COMMAND
 from leased.text import plural
 
 DRIVER_SECONDS = 10.0
@@ -37,7 +36,9 @@ def examine() -> int:
             lines = [
                 part
                 for text in finding[1:]
-                for part in textwrap.wrap(text, max(console.width - 6, 20), break_long_words=False)
+                for part in textwrap.wrap(
+                    text, max(console.width - 6, 20), break_long_words=False, break_on_hyphens=False
+                )
             ]
             for number, text in enumerate(lines):
                 label = output.line(f"{'' if number else finding.level:<6}", _STYLES[finding.level])
@@ -54,7 +55,20 @@ def _driver() -> list[Finding]:
     return found[0] if found else [Finding("FAIL", "The driver does not answer.", remedy)]
 
 
+def _with_daemon_stopped(command: str) -> str:
+    """The driver refuses these while any process has the card open, the daemon included."""
+    return (
+        "once no job runs, stop the daemon and whatever else has the card open: "
+        f"sudo systemctl stop leased; sudo {command}; sudo systemctl start leased"
+    )
+
+
 def _ask_driver() -> Iterator[Finding]:
+    try:
+        pynvml = nvml.load()
+    except LeasedError as error:
+        yield Finding("FAIL", f"NVML cannot be loaded: {error}")
+        return
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
@@ -72,13 +86,17 @@ def _ask_driver() -> Iterator[Finding]:
                 remedy = f"Run: sudo nvidia-smi -i {index} -c DEFAULT"
                 yield Finding("FAIL", f"Card {index}'s compute mode forbids sharing.", remedy)
             if pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
-                remedy = f"To share it by memory, run: sudo nvidia-smi -i {index} -mig 0"
+                remedy = "To share it by memory: " + _with_daemon_stopped(
+                    f"nvidia-smi -i {index} -mig 0"
+                )
                 yield Finding(
                     "warn", f"Card {index} has MIG on, so it takes one lease at a time.", remedy
                 )
         except pynvml.NVMLError as error:
             if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
-                remedy = f"Try `sudo nvidia-smi -i {index} -r`, or reboot. The other cards go on."
+                remedy = "The other cards go on. Reboot, or " + _with_daemon_stopped(
+                    f"nvidia-smi -i {index} -r"
+                )
                 yield Finding("FAIL", f"Card {index} does not answer: {error}.", remedy)
 
 
@@ -171,7 +189,7 @@ def _visibility(welcome: Welcome, status: Status) -> Iterator[Finding]:
 
 def _mps() -> Iterator[Finding]:
     processes = (read_process(int(name)) for name in os.listdir("/proc") if name.isdecimal())
-    if any(process and process.command.startswith("nvidia-cuda-mps") for process in processes):
+    if any(process and process.command.startswith(MPS_COMMAND) for process in processes):
         text = "MPS is running. Its server holds its clients' memory, which is then counted twice."
         yield Finding("warn", text, "Stop it: echo quit | sudo nvidia-cuda-mps-control")
     else:

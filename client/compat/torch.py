@@ -16,7 +16,8 @@ from leased.client.compat import Feature, probe
 from leased.client.cuda import Cuda, CudaError
 from leased.client.unmocked import getpid
 
-# Before this version, setting a card's cap creates a context on it.
+# Before this version, setting a card's cap creates a context on it, and makes it the current one.
+# The cudaMallocAsync backend creates one in every version.
 _CAPS_WITHOUT_CONTEXT = (2, 10)
 
 
@@ -30,6 +31,9 @@ def _is_usable() -> bool:
         "_cuda_resetPeakMemoryStats",
         "_cuda_emptyCache",
         "_cuda_setMemoryFraction",
+        "_cuda_getAllocatorBackend",
+        "_cuda_getDevice",
+        "_cuda_maybeExchangeDevice",
     )
     probe(Feature.ALLOCATOR, "PyTorch", sys.modules.get("torch._C"), *names)
     return probe(
@@ -41,6 +45,7 @@ class Counters(NamedTuple):
     reserved: int = 0
     allocated: int = 0
     cache: int = 0  # reserved, and free to be handed back
+    stuck: int = 0  # not allocated, yet kept through `empty_cache`: a CUDA graph's pool, above all
     peak_reserved: int = 0
     peak_allocated: int = 0
     allocations: int = 0
@@ -51,6 +56,7 @@ class Allocator:
     def __init__(self, cuda: Cuda) -> None:
         self._cuda, self._pid = cuda, getpid()
         self._banked: dict[int, Counters] = {}  # peaks from before the suite's resets
+        self._stuck: dict[int, int] = {}
         self._limits: list[int] | None = None
         self._suite_fractions: dict[int, float] = {}
         self._applied: dict[int, float] = {}
@@ -87,11 +93,13 @@ class Allocator:
             return None
         reserved, allocated = stats["reserved_bytes"]["all"], stats["allocated_bytes"]["all"]
         pinned = allocated["current"] + stats["inactive_split_bytes"]["all"]["current"]
-        banked = self._banked.get(ordinal, _ZERO)
+        banked, spare = self._banked.get(ordinal, _ZERO), max(reserved["current"] - pinned, 0)
+        stuck = min(self._stuck.get(ordinal, 0), spare)
         return Counters(
             reserved["current"],
             allocated["current"],
-            max(reserved["current"] - pinned, 0),
+            spare - stuck,
+            stuck,
             max(reserved["peak"], banked.peak_reserved),
             max(allocated["peak"], banked.peak_allocated),
             stats["allocation"]["all"]["allocated"],
@@ -99,12 +107,17 @@ class Allocator:
         )
 
     def reset_peak(self, ordinal: int) -> None:
-        sys.modules["torch._C"]._cuda_resetPeakMemoryStats(ordinal)
+        with contextlib.suppress(RuntimeError):  # after a fault
+            sys.modules["torch._C"]._cuda_resetPeakMemoryStats(ordinal)
         self._banked.pop(ordinal, None)
 
     def empty_cache(self) -> None:
         if self.is_started:
-            sys.modules["torch._C"]._cuda_emptyCache()
+            with contextlib.suppress(RuntimeError):  # after a fault
+                sys.modules["torch._C"]._cuda_emptyCache()
+            for ordinal in range(len(self._cuda.devices() or [])):
+                if self._cuda.has_context(ordinal) and (counters := self.counters(ordinal)):
+                    self._stuck[ordinal] = counters.cache + counters.stuck
 
     def limit(self, bytes_by_ordinal: list[int] | None) -> None:
         """Cards past the end of the list get nothing. None lifts the cap."""
@@ -115,12 +128,17 @@ class Allocator:
     def _apply(self) -> None:
         if getpid() != self._pid:  # a forked child has no second run, so it is only watched
             return
-        with contextlib.suppress(CudaError):  # no cap is better than one that is wrong
-            self._set_fractions()
-
-    def _set_fractions(self) -> None:
+        native = sys.modules["torch._C"]
         version = re.findall(r"\d+", sys.modules["torch.version"].__version__)[:2]
-        anywhere = tuple(map(int, version)) >= _CAPS_WITHOUT_CONTEXT
+        is_gentle = tuple(map(int, version)) >= _CAPS_WITHOUT_CONTEXT
+        is_gentle &= native._cuda_getAllocatorBackend() == "native"
+        # No cap is better than one that is wrong. Some allocators have none, and a fault ends all.
+        with contextlib.suppress(CudaError, RuntimeError), contextlib.ExitStack() as undo:
+            if not is_gentle:
+                undo.callback(native._cuda_maybeExchangeDevice, native._cuda_getDevice())
+            self._set_fractions(anywhere=is_gentle)
+
+    def _set_fractions(self, anywhere: bool) -> None:
         limits = self._limits
         for ordinal in range(len(self._cuda.devices() or [])):
             leased = limits is not None and ordinal < len(limits) and limits[ordinal] > 0
@@ -131,10 +149,7 @@ class Allocator:
                 share = limits[ordinal] / self._cuda.total_bytes(ordinal) if leased else 0.0
                 fraction = min(fraction, share)
             if self._applied.get(ordinal, self._suite_fraction(ordinal)) != fraction:
-                try:
-                    self._originals["_cuda_setMemoryFraction"](fraction, ordinal)
-                except RuntimeError:  # another allocator, which has no cap
-                    return
+                self._originals["_cuda_setMemoryFraction"](fraction, ordinal)
                 self._applied[ordinal] = fraction
 
     def _suite_fraction(self, ordinal: int) -> float:

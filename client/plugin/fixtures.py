@@ -71,7 +71,7 @@ class WideFixtures:
         if fixturedef.scope == "function" or not compat.works(compat.Feature.FIXTURES):
             return (yield)
         known = set(self.live)
-        allocated, other = self._meter.allocated(), self._measure_other()
+        allocated, other = self._meter.in_use(), self._measure_other()
         began_at = perf_counter()
         try:
             value = yield
@@ -80,7 +80,7 @@ class WideFixtures:
             raise
         slow = perf_counter() - began_at > COSTLY_SECONDS
         nested = [live for key, live in self.live.items() if key not in known]  # getfixturevalue
-        allocated = self._meter.allocated() - allocated
+        allocated = self._meter.in_use() - allocated
         total = allocated + (self._measure_other() - other)
         for live in nested:
             allocated, total = allocated - live.allocated, total - live.total

@@ -51,19 +51,23 @@ def found_too_little(text: str) -> bool:
 
 
 def refused_bytes(text: str) -> int:
-    found = re.findall(r"Tried to allocate (?:more than )?([\d.]+ ?[KMGTE]i?B)", text)
+    found = re.findall(
+        r"(?:Tried to allocate (?:more than )?|Requested +: )([\d.]+ ?[KMGTE]i?B)", text
+    )
     try:
         return parse_size(found[-1]).bytes if found else 0
     except BadInput:  # exabytes
         return 2**60
 
 
-def larger_demand(grant: Grant, run: int, least_bytes: int, strayed: bool) -> Demand | None:
+def larger_demand(grant: Grant, run: int, least_bytes: int, cards: int) -> Demand | None:
     """The demand for the next run. None if this one had all that it would have alone."""
+    strayed = cards > max(len(grant.cards), 1)
     if run >= MAX_RUNS or (grant.alone and not strayed):
         return None
-    if strayed:
-        return Demand(exclusive=True, memory_bytes=least_bytes, all_cards=True)
+    if strayed:  # most such tests want two cards, and need not wait for a whole host to empty
+        last = run == MAX_RUNS - 1
+        return Demand(exclusive=True, memory_bytes=least_bytes, count=cards, all_cards=last)
     alone = grant.exclusive and (run == MAX_RUNS - 1 or least_bytes <= grant.memory_bytes)
     return Demand(
         exclusive=True, memory_bytes=least_bytes, count=len(grant.cards) or 1, alone=alone

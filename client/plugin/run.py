@@ -18,7 +18,7 @@ from leased.client.ports import free_port
 from leased.client.tenant import Tenant
 from leased.errors import Unreachable
 from leased.protocol import Activity, Demand, Grant, MeasureCall, Usage
-from leased.units import Size, format_size
+from leased.units import MAX_BYTES, Size, format_size
 
 _NO_USE = Usage(peak_bytes=0)
 
@@ -45,12 +45,13 @@ class Run:
         self._found = list(fixtures.live.values())
         self._used = set(getattr(item, "fixturenames", ()))
         self._fixture_bytes = 0
-        meter.begin()
+        meter.begin(grant.workspace_bytes)
         unguarded = not grant.cards and grant.source == "default" and not says_anything(declared)
-        self.is_capped = not (grant.exclusive or unguarded or self._is_final)
+        self.is_capped = not (unguarded or self._is_final)
         if self.is_capped:
             own = on_each_card(fixtures.among(fixtures.used_by(item)), "allocated")
-            meter.cap(len(grant.cards), grant.memory_bytes, own)
+            # One that has its cards to itself is kept only off the others.
+            meter.cap(len(grant.cards), MAX_BYTES if grant.exclusive else grant.memory_bytes, own)
         else:
             meter.allocator.limit(None)
 
@@ -131,7 +132,7 @@ class Run:
         self, report: pytest.TestReport, call: pytest.CallInfo[None], number: int
     ) -> Demand | None:
         """The demand for another run, if this one lacked memory that it would have had alone."""
-        if self._is_final or self._tenant.is_forked:
+        if self._is_final or self._tenant.is_forked or self._meter.has_faulted():
             return None
         failed_on, count = self._meter.failed_ordinals(), len(self.grant.cards)
         children = self._meter.had_children()
@@ -151,16 +152,19 @@ class Run:
         refused = rerun.refused_bytes(text)
         if refused > capacity > 0:
             return None
-        strayed = max([self.measure().count - 1, *failed_on]) >= max(count, 1)
+        wanted = max([self.measure().count, *(ordinal + 1 for ordinal in failed_on)])
         # The peak may lie before the refusal, so their sum could be too much to ask for.
-        least = min(max(self._meter.allocated().values(), default=0) + refused, capacity)
-        return rerun.larger_demand(self.grant, number, least, strayed)
+        least = min(self._meter.allocated() + refused, capacity)
+        return rerun.larger_demand(self.grant, number, least, wanted)
 
     def cap_note(self) -> str:
-        if not (self.is_capped and self._meter.failed_ordinals()):
+        failed_on, grant = self._meter.failed_ordinals() * self.is_capped, self.grant
+        if grant.cards and max(failed_on, default=0) >= len(grant.cards):
+            return f"PyTorch was kept off cuda:{max(failed_on)}, which this test had not leased."
+        if grant.exclusive or not failed_on:
             return ""
-        size = format_size(self.grant.memory_bytes)
-        return f"PyTorch was capped at this test's lease: {size} ({self.grant.source})."
+        size = format_size(grant.memory_bytes)
+        return f"PyTorch was capped at this test's lease: {size} ({grant.source})."
 
     def finish(self, forget: bool, another_follows: bool) -> Usage:
         """Hand back what the test has left, and end the lease. Returns its usage."""

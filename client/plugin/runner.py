@@ -159,7 +159,9 @@ class Runner:
         with shield.contained():
             try:
                 if attempts.run and not self.tenant.is_forked:
-                    return attempts.run.finish(attempts.misleads(), follows)
+                    usage = attempts.run.finish(attempts.misleads(), follows)
+                    self.summary.note_fault(attempts.item.nodeid, self.meter.fault)
+                    return usage
             except LeasedError as error:
                 _stop_if_unguarded(attempts.item, error)
         self.send_release()

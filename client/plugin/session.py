@@ -105,6 +105,7 @@ class Session:
             grant, self._startup = self._startup, None
             meter = self.runner.meter
             meter.hand_back()
+            self.runner.summary.note_fault("collection", meter.fault)
             self.runner.tenant.release(grant, outcome, meter.activity({}), meter.is_blind)
 
     def _leave(self) -> None:

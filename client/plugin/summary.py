@@ -41,10 +41,19 @@ class Summary:
         self.large: list[Large] = []
         self._waited_seconds, self._longest = 0.0, (0.0, "")
         self._notices: list[str] = []
+        self._has_faulted = False
 
     def note_wait(self, name: str, seconds: float) -> None:
         self._waited_seconds += seconds
         self._longest = max(self._longest, (seconds, name))
+
+    def note_fault(self, name: str, fault: str) -> None:
+        if fault and not self._has_faulted:
+            self._has_faulted = True
+            self._notices.append(
+                f"{name} broke its process with {fault}. All later CUDA work in that process "
+                "fails, as it would without leased, and no size is learned from it."
+            )
 
     def notices(self) -> list[str]:
         return list(dict.fromkeys([*compat.missing.values(), *shield.bugs[:1], *self._notices]))

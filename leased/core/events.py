@@ -9,6 +9,7 @@ from leased.core.needs import Test
 from leased.core.saved import Saved
 from leased.core.sizing import Facts, Record
 from leased.protocol import AcquireCall, HelloCall, MeasureCall, PlanCall, ReleaseCall, Reply
+from leased.terms import DEFAULT_CONTEXT_BYTES
 from leased.units import MIB
 
 
@@ -16,6 +17,7 @@ class Rules(NamedTuple):
     headroom_bytes: int = 256 * MIB
     multi_gpu_environment: Mapping[str, str] = {}
     simulated: bool = False  # the cards are imaginary, so nothing is measured or learned
+    context_bytes: int = DEFAULT_CONTEXT_BYTES  # until a project has shown its own
 
 
 class CardFound(NamedTuple):
@@ -24,6 +26,7 @@ class CardFound(NamedTuple):
     name: str
     capacity_bytes: int
     unmetered: str = ""  # why NVML gives no memory figures, if it gives none
+    workspace_bytes: int = 0  # what cuBLAS may add to a process during any test
 
 
 class CardLost(NamedTuple):
@@ -157,6 +160,7 @@ class Log(NamedTuple):
 
 class SampleSoon(NamedTuple):
     cards: Sequence[str]
+    listed: bool = False  # the total alone will not do
 
 
 Action = Tell | Granted | Save | Learned | Ended | Log | SampleSoon

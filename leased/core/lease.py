@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
+from leased.core.metering.figures import Doubts
 from leased.core.needs import Kind, Need
 from leased.protocol import Activity
 from leased.terms import PORTS_PER_LEASE
@@ -19,6 +20,7 @@ from leased.terms import PORTS_PER_LEASE
 PORTS = range(12000, 32000, PORTS_PER_LEASE)  # below Linux's ephemeral ports
 PYTORCH_DEFAULT_PORT = 29500
 UNTOLD = Activity(children=True)  # of a tenant that says nothing of its run
+_NO_DOUBTS, _UNSEEN = Doubts(), Doubts(gap_seconds=math.inf)
 
 
 class Phase(Enum):
@@ -58,9 +60,7 @@ class Lease:
     activity: Activity = UNTOLD
     outcome: str = ""
     teaches: bool = False
-    # Why the samples may not have shown all that it used:
-    gap_seconds: float = 0.0  # the longest time without one
-    untraced: bool = False  # memory appeared that may be a child's
+    doubts: Doubts = _NO_DOUBTS
 
     @property
     def is_running(self) -> bool:
@@ -103,17 +103,14 @@ class Lease:
 
     def give_up(self) -> "Lease":
         """The driver is silent, so the tenant goes on without hearing its use."""
-        return self.answer().doubt(math.inf, untraced=False)
+        return self.answer().doubt(_UNSEEN)
 
     def adopt(self, tenant: int, cards: Sequence[str]) -> "Lease":
         """By a new daemon. A tenant that awaited an answer will ask again."""
-        return replace(
-            self, tenant=tenant, cards=tuple(cards), phase=Phase.RUNNING, gap_seconds=math.inf
-        )
+        return replace(self, tenant=tenant, cards=tuple(cards), phase=Phase.RUNNING, doubts=_UNSEEN)
 
-    def doubt(self, gap_seconds: float, untraced: bool) -> "Lease":
-        gap_seconds = max(self.gap_seconds, gap_seconds)
-        return replace(self, gap_seconds=gap_seconds, untraced=self.untraced or untraced)
+    def doubt(self, more: Doubts) -> "Lease":
+        return replace(self, doubts=Doubts._make(map(max, self.doubts, more)))
 
 
 def free_port(lease_id: int, taken: set[int]) -> int:

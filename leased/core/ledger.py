@@ -4,7 +4,7 @@
     free           = capacity - headroom - outside - sum of charges
 
 Where NVML names no processes, a running lease's memory is counted twice: as promised, and
-as outside.
+as outside. So is what a card has gained since its processes were last listed.
 """
 
 from collections.abc import Sequence
@@ -50,6 +50,7 @@ def room_on(state: State, card: Card) -> Room:
             leases += 1
             exclusive |= holding.lease.exclusive
     outside = max(card.use.used_bytes - named - min(credited, card.use.unnamed_bytes), 0)
+    outside += max(card.use.latest_bytes - card.use.used_bytes, 0)
     # The headroom also covers what the leases may each take beyond their size.
     headroom = max(state.rules.headroom_bytes, (leases + 1) * TOLERANCE_BYTES if leases else 0)
     return Room(card, outside, card.size_bytes - headroom - outside - charged, leases, exclusive)
@@ -70,8 +71,10 @@ def kept_bytes(holding: Holding, test: Test) -> int:
 
 
 def context_bytes(tenant: Tenant, card: Card) -> int:
+    """With what it may add to itself in any test."""
     holding = tenant.holdings.get(card.uuid)
-    return max(holding.share.context_bytes if holding else 0, tenant.project.context_bytes)
+    context = max(holding.share.context_bytes if holding else 0, tenant.project.context_bytes)
+    return context + card.workspace_bytes
 
 
 def base_bytes(tenant: Tenant, card: Card, test: Test) -> int:

@@ -4,6 +4,7 @@ What to write is decided elsewhere, by functions that only read: `sizing.py`, `q
 `ledger.py` and `metering/`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,14 @@ from leased.core import events, explain, ledger, outputs
 from leased.core.events import Action, Event, Learned, SampleSoon, Tell
 from leased.core.lease import UNTOLD, Before, Lease, Phase, free_port
 from leased.core.metering import runs, samples
-from leased.core.metering.figures import NOTHING_HELD, CardUse, Measurement, Sample, Share, Watch
+from leased.core.metering.figures import (
+    NOTHING_HELD,
+    CardUse,
+    GpuProcess,
+    Measurement,
+    Sample,
+    Share,
+)
 from leased.core.needs import Test, asked_for
 from leased.core.plan import Plan
 from leased.core.queue import options, order, placement
@@ -66,6 +74,8 @@ class Machine:
         if state.requests and (before is None or before != self._prospects(event)):
             for request, step in order.serve(state, now, unstick=isinstance(event, events.Tick)):
                 self._carry_out(request, step)
+        if isinstance(event, Sample) and event.processes is None and self._wants_list(event.card):
+            self._actions.append(SampleSoon([event.card], listed=True))
         while self._unsaved:
             tenant = state.tenants.get(self._unsaved.pop())
             if tenant and not tenant.gone:
@@ -82,7 +92,8 @@ class Machine:
             return None
         card, oldest = state.cards[event.card], self._now - FRESH_SECONDS
         unsure = sum(
-            card.use.sampled_at < max(r.sample_after, oldest) for r in state.requests.values()
+            card.use.sampled_at < max(r.sample_after, oldest) or r.awaits_list(card)
+            for r in state.requests.values()
         )
         return counts, ledger.room_on(state, card), self._now < card.use.lingering_until, unsure
 
@@ -97,21 +108,40 @@ class Machine:
         if sample.began_at < card.use.sampled_at:
             return
         self._set_lost(card, False)
-        named = {process.tenant for process in sample.processes if process.used_bytes}
-        for tenant_id in named & state.tenants.keys():
-            self._holding(state.tenants[tenant_id], card)
-        use = samples.card_use(card.use, sample, self._now)
+        card.use = before = samples.with_total(card.use, sample)
+        if sample.processes is not None:
+            self._listed(card, sample.processes)
         for lease in list(state.leases.values()):
-            doubts = samples.doubts(state.tenants[lease.tenant], lease, card, use, sample)
-            if any(doubts):
-                self._put(lease.doubt(*doubts))
-        for holding, share, watch in samples.shares(card, use, sample):
+            tenant = state.tenants[lease.tenant]
+            if any(gap := samples.gap(tenant, lease, card, sample)):
+                lease = self._put(lease.doubt(gap))
+            if card.use is not before and any(
+                doubts := samples.doubts(tenant, lease, card, before)
+            ):
+                self._put(lease.doubt(doubts))
+
+    def _listed(self, card: Card, processes: Sequence[GpuProcess]) -> None:
+        named = {process.tenant for process in processes if process.used_bytes}
+        for tenant_id in named & self._state.tenants.keys():
+            self._holding(self._state.tenants[tenant_id], card)
+        use = samples.with_list(card.use, processes, self._now)
+        for holding, share, watch in samples.shares(card, use):
             holding.share, holding.watch = share, watch
         card.use = use
         for holding in card.holdings.values():
             request = holding.tenant.request
-            if request and not holding.lease and sample.began_at >= request.sample_after:
+            if request and not holding.lease and use.listed_at >= request.sample_after:
                 holding.share = samples.with_context(holding)
+
+    def _wants_list(self, uuid: str) -> bool:
+        """Whether somebody waits, for whom the card's total was not enough."""
+        state, card = self._state, self._state.cards[uuid]
+        told = (x for x in state.leases.values() if x.phase is not Phase.RUNNING)
+        unexplained = abs(card.use.latest_bytes - card.use.used_bytes) > runs.DRIFT_BYTES
+        return any(uuid in runs.cards_to_sample(state.tenants[x.tenant], x) for x in told) or any(
+            request.awaits_list(card) or (unexplained and card in request.tenant.order)
+            for request in state.requests.values()
+        )
 
     def _card_lost(self, event: events.CardLost) -> None:
         card = self._state.cards[event.card]
@@ -139,11 +169,14 @@ class Machine:
         else:
             key = event.uid, hello.project
             job_key = event.uid, hello.job_id or f"#{event.tenant}"
-            project = state.projects.setdefault(key, Project(*key, event.facts))
+            project = state.projects.setdefault(
+                key, Project(*key, event.facts, state.rules.context_bytes)
+            )
             job = state.jobs.setdefault(job_key, Job(job_key, hello.job_name or hello.project))
             cards = [c for c in state.cards.values() if not hello.cards or c.uuid in hello.cards]
             tenant = Tenant(event.tenant, event, project, job, cards, idle_since=self._now)
-            tenant.order, state.tenants[tenant.id] = placement.first_order(state, tenant), tenant
+            tenant.order = placement.first_order(state, tenant, self._now)
+            state.tenants[tenant.id] = tenant
         (tenant.job.supervisors if hello.supervisor else tenant.job.workers).append(tenant)
         self._unsaved.add(tenant.id)
 
@@ -273,8 +306,9 @@ class Machine:
         deadline = arrived_at + (call.timeout_seconds or DEFAULT_TIMEOUT_SECONDS)
         after = now - 2 * RECENT_SECONDS if recent else now
         request = Request(
-            (earlier or event).id, tenant, call, asked_for(call), arrived_at, deadline, after
-        )
+            (earlier or event).id, tenant, call, asked_for(call), arrived_at, deadline, after,
+            -math.inf if recent else now,
+        )  # fmt: skip
         tenant.request = state.requests[request.id] = request
         if stale := [card.uuid for card in tenant.order if card.use.sampled_at < after]:
             self._actions.append(SampleSoon(stale))
@@ -347,12 +381,12 @@ class Machine:
             holding = self._holding(tenant, card)
             holding.promised_bytes = terms.promised_bytes[card]
             holding.reused_bytes = ledger.reused_bytes(holding, test)
-            holding.watch = samples.first_watch(holding, holding.reused_bytes)
+            holding.watch = samples.first_watch(holding, leased=True)
             if test.kind.is_work:  # most collections use nothing. The others disturb as they end
                 self._disturb(holding)
         for holding in tenant.holdings.values():
             if holding.card not in cards and not holding.lease:
-                holding.watch = Watch()
+                holding.watch = samples.first_watch(holding, leased=False)
         before = {
             uuid: Before(ledger.kept_bytes(holding, test), holding.share.resident_bytes)
             for uuid, holding in tenant.holdings.items()
@@ -426,6 +460,8 @@ class Machine:
         sampled, used = not runs.cards_to_sample(tenant, lease), Measurement()
         if sampled:
             for holding in tenant.holdings.values():
+                if told := runs.as_told(holding, lease):
+                    holding.share, holding.watch, holding.card.use = told
                 holding.share = samples.with_context(holding)
             used = runs.measure(tenant, lease)
         if lease.owes_answer and (sampled or self._now - lease.told_at > ANSWER_SECONDS):

@@ -27,6 +27,7 @@ def grant(state: State, tenant: Tenant, lease: Lease) -> Grant:
         port=lease.port,
         environment=state.rules.multi_gpu_environment if len(lease.cards) > 1 else {},
         index=lease.index,
+        workspace_bytes=min((state.cards[u].workspace_bytes for u in lease.cards), default=0),
     )
 
 
@@ -97,7 +98,12 @@ def as_events(state: State, now: float) -> Iterator[events.Event]:
     """What brings a new machine to this state, as nearly as a restart would."""
     for card in state.cards.values():
         yield events.CardFound(
-            card.uuid, card.number, card.name, card.capacity_bytes, card.unmetered
+            card.uuid,
+            card.number,
+            card.name,
+            card.capacity_bytes,
+            card.unmetered,
+            card.workspace_bytes,
         )
         yield events.Drained(card.uuid, card.drained_by)
         yield from [events.CardLost(card.uuid)] * card.lost

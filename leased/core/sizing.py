@@ -8,10 +8,8 @@ from leased.core.lease import Lease
 from leased.core.metering.figures import Known, Measurement
 from leased.core.needs import NO_CARD, UNDECLARED, Need, Source, Test
 from leased.protocol import Demand
-from leased.units import MIB
 
 RUNS_KEPT = 5
-DEFAULT_CONTEXT_BYTES = 600 * MIB
 LEAST_MARGIN = 0.01
 MOST_MARGIN = 0.10
 
@@ -65,9 +63,13 @@ def record_after(known: Record | None, lease: Lease, used: Measurement) -> Recor
     fixture_bytes = lease.activity.fixture_bytes
     count = max(used.cards, lease.outcome == "retried")
     run = Record((used.peak_bytes,), (int(count),), seconds, fixture_bytes, used.allocator_only)
-    estimated = lease.need.source in ("learned", "sibling")
-    if lease.outcome == "retried" and estimated and not lease.exclusive:
-        # It ran out under a size that leased chose. Its second run usually gives the right one,
+    strayed = used.cards > len(lease.cards)
+    if (
+        lease.outcome == "retried"
+        and lease.need.source != "declared"
+        and (strayed or not lease.exclusive)
+    ):
+        # It ran out under a lease that leased chose. Its second run usually gives the right one,
         # but some tests cannot run twice, and they must not meet the same cap in every job.
         known = known and known._replace(seconds=None)
         run = run._replace(allocator_only=False)
@@ -109,6 +111,7 @@ class Project:
     uid: int
     name: str
     facts: Facts
+    assumed_context_bytes: int
     records: dict[str, Record | None] = field(default_factory=dict)
     version: int = 0
     _families: dict[str, _Family] = field(default_factory=dict)  # each made when first needed
@@ -116,7 +119,7 @@ class Project:
 
     @property
     def context_bytes(self) -> int:
-        return self.facts.context_bytes or DEFAULT_CONTEXT_BYTES
+        return self.facts.context_bytes or self.assumed_context_bytes
 
     def keep(self, records: Mapping[str, Record | None]) -> None:
         for name, record in records.items():
@@ -137,6 +140,7 @@ class Project:
             return NO_CARD
         source: Source = "learned"
         record = self.records.get(test.name)
+        seen_cards = max(record.counts) if record else 0
         if record is None or not record.is_trusted():
             source, record = "sibling", self._guess(test.name, record) if capped else None
         known = record.need() if record else NO_CARD
@@ -155,7 +159,7 @@ class Project:
             return Need(count=1, source="default", optional=True)
         if default.count == 0 and not count:
             return NO_CARD
-        count = count or (cards if default.all_cards else 1)
+        count = cards if default.all_cards and not count else max(count, min(seen_cards, cards), 1)
         return Need(*_size(default), count, "default", exclusive=not _has_size(default))
 
     def _guess(self, name: str, unfinished: Record | None) -> Record | None:

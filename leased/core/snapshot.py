@@ -32,6 +32,14 @@ class Snapshots:
         """Whether anything could happen at a `Tick`."""
         return bool(self._state.requests) or any(x.owes_answer for x in self._state.leases.values())
 
+    def outdated_lists(self, since: float) -> list[str]:
+        """The cards whose total has changed, with no list of processes since then."""
+        return [
+            uuid
+            for uuid, card in self._state.cards.items()
+            if card.use.has_moved and card.use.listed_at < since <= card.use.sampled_at
+        ]
+
     def order(self, tenant: int) -> list[str]:
         return [card.uuid for card in self._state.tenants[tenant].order]
 
@@ -117,7 +125,7 @@ def _card(state: State, card: Card, now: float, fresh_after: float) -> protocol.
         state=condition,
         note=note,
         capacity_bytes=card.capacity_bytes,
-        used_bytes=use.used_bytes,
+        used_bytes=use.latest_bytes,
         leased_bytes=sum(holding.charged_bytes for holding in holdings if holding.lease),
         resident_bytes=sum(holding.charged_bytes for holding in holdings if not holding.lease),
         outside_bytes=room.outside_bytes,

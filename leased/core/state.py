@@ -16,6 +16,7 @@ from leased.core.sizing import Project
 from leased.protocol import AcquireCall, Fixture, Refusal
 
 FRESH_SECONDS = 1.0  # a card with no newer sample is granted to nobody
+SILENT_SECONDS = 3.0  # even an idle card is sampled more often
 PRIORITY_SECONDS = 60.0  # one step of priority is worth this much waiting
 DORMANT_SECONDS = 10.0  # a tenant that is idle this long is not expected to free anything
 
@@ -42,12 +43,16 @@ class Card:
     name: str
     capacity_bytes: int
     unmetered: str
+    workspace_bytes: int
     # What there is to share out. Without figures all fits, and the ledger allows one lease.
     size_bytes: int
     lost: bool = False
     drained_by: str = ""
     use: CardUse = field(default_factory=CardUse)
     holdings: dict[int, Holding] = field(default_factory=dict)
+
+    def is_silent(self, now: float) -> bool:
+        return now - self.use.sampled_at > SILENT_SECONDS
 
 
 @dataclass(slots=True, eq=False)
@@ -77,6 +82,7 @@ class Request:
     arrived_at: float
     deadline: float
     sample_after: float
+    list_after: float  # for the cards on which its tenant holds memory
     blocked: Blocked = Blocked.SAMPLE
     makes_do: bool = False  # with what is left, in place of its estimated size
     options: Sequence[Option] = ()  # best first
@@ -85,6 +91,14 @@ class Request:
     @property
     def rank(self) -> tuple[float, int]:
         return self.arrived_at - self.tenant.joined.hello.priority * PRIORITY_SECONDS, self.id
+
+    def awaits_list(self, card: Card) -> bool:
+        own = card.holdings.get(self.tenant.id)
+        return bool(own and own.share.resident_bytes and card.use.listed_at < self.list_after)
+
+    def awaits_driver(self, card: Card, now: float) -> bool:
+        overdue = now - max(card.use.sampled_at, self.sample_after) > FRESH_SECONDS
+        return overdue or (card.is_silent(now) and card.use.sampled_at > -math.inf)
 
 
 @dataclass(slots=True, eq=False)

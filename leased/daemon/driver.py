@@ -1,130 +1,164 @@
 """The cards, through NVML or in imagination. Every driver quirk lives here.
 
-Any call may hang, so only the sampler's thread makes them. An error never becomes a zero.
+Any call may hang, so the daemon's loop makes none. An error never becomes a zero.
 """
 
+import ctypes
 import re
 from collections.abc import Collection
 from typing import Any, Protocol
 
-import pynvml
-
+from leased import nvml
 from leased.core.events import CardFound
 from leased.errors import BadInput, NoDriver
 from leased.terms import MAX_CARDS
-from leased.units import parse_size
+from leased.units import MIB, parse_size
 
+# Listings are dear, so graphics processes are asked for only if this much is unaccounted for.
+UNLISTED_BYTES = 16 * MIB
+# From compute capability 9.0, cuBLAS has 32 MiB for each of a forward pass, a backward pass and
+# a side stream. Before that, its workspaces fit within the tolerance.
+WORKSPACES_BYTES = 96 * MIB
+_MOST_PROCESSES = 4096
+_NO_SIZE = 2**64 - 1
 
-class CardIsLost(Exception):
-    pass
+Listing = dict[int, int | None]  # by pid, or by thread id on some drivers. None: no size is given
 
 
 class ReadFailed(Exception):
     pass
 
 
+class CardIsLost(ReadFailed):
+    pass
+
+
 class Driver(Protocol):
     simulated: bool
 
-    def discover(self) -> list[CardFound]: ...
+    def start(self) -> int:
+        """Returns the number of cards. Raises `NoDriver`, or `ReadFailed` if it may yet load."""
 
-    def used_bytes(self, uuid: str) -> int: ...
+    def describe(self, number: int) -> CardFound: ...
 
-    def processes(self, uuid: str) -> dict[int, int | None]:
-        """Bytes by pid, or by thread id on some drivers. None where the size is not given."""
+    def used_bytes(self, card: CardFound) -> int: ...
+
+    def processes(self, card: CardFound, used_bytes: int) -> Listing: ...
 
 
-_UNSUPPORTED = (
-    pynvml.NVML_ERROR_NOT_SUPPORTED,
-    pynvml.NVML_ERROR_NO_PERMISSION,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
-)
+class _Process(ctypes.Structure):
+    _fields_ = (
+        ("pid", ctypes.c_uint),
+        ("bytes", ctypes.c_uint64),
+        ("instances", ctypes.c_uint * 2),
+    )
 
 
 class Nvml:
     simulated = False
 
     def __init__(self) -> None:
+        self._nvml = nvml.load()
         self._handles: dict[str, Any] = {}
-        self._unmetered: set[str] = set()
+        self._unsupported = (
+            self._nvml.NVML_ERROR_NOT_SUPPORTED,
+            self._nvml.NVML_ERROR_NO_PERMISSION,
+            self._nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+            self._nvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+        )
 
-    def discover(self) -> list[CardFound]:
+    def start(self) -> int:
         try:
-            pynvml.nvmlInit()
-            cards = [self._describe(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        except pynvml.NVMLError as error:
-            raise NoDriver(
-                f"the NVIDIA driver is not usable ({error}). Check that `nvidia-smi` works, "
-                "or try leased without a GPU: leased --simulate 2x24GiB"
-            ) from None
-        if not self._handles:
-            raise NoDriver("the NVIDIA driver has no working GPU: see `nvidia-smi`")
-        return cards
+            self._nvml.nvmlInit()
+            self._library = ctypes.CDLL("libnvidia-ml.so.1")
+            return int(self._nvml.nvmlDeviceGetCount())
+        except self._nvml.NVMLError as error:
+            absent = error.value == self._nvml.NVML_ERROR_LIBRARY_NOT_FOUND
+            raise (no_driver if absent else ReadFailed)(str(error)) from None
 
-    def _describe(self, index: int) -> CardFound:
+    def describe(self, number: int) -> CardFound:
+        library = self._nvml
         try:
-            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-            mig = _optional(pynvml.nvmlDeviceGetMigMode, handle)
-            in_mig_mode = bool(mig) and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE
-            memory = None if in_mig_mode else _memory(handle)
-        except pynvml.NVMLError:
-            return CardFound(f"unknown-{index}", index, "unknown", 0)  # it will read as lost
+            handle = library.nvmlDeviceGetHandleByIndex(number)
+            uuid, name = library.nvmlDeviceGetUUID(handle), library.nvmlDeviceGetName(handle)
+            major, _ = self._optional(library.nvmlDeviceGetCudaComputeCapability, handle) or (0, 0)
+            mig = self._optional(library.nvmlDeviceGetMigMode, handle)
+            in_mig_mode = bool(mig) and mig[0] == library.NVML_DEVICE_MIG_ENABLE
+            memory = None if in_mig_mode else self._memory(handle)
+        except library.NVMLError as error:
+            raise ReadFailed(str(error)) from None
         self._handles[uuid] = handle
         if memory is None:
-            self._unmetered.add(uuid)
             why = "MIG is on" if in_mig_mode else "the driver gives no memory figures"
-            return CardFound(uuid, index, name, 0, why)
-        return CardFound(uuid, index, name, memory[0])
+            return CardFound(uuid, number, name, 0, why)
+        return CardFound(uuid, number, name, memory[0], "", WORKSPACES_BYTES * (major >= 9))
 
-    def used_bytes(self, uuid: str) -> int:
-        if uuid in self._unmetered:  # there is no figure to ask for, only whether it is alive
-            self._ask(uuid, pynvml.nvmlDeviceGetUUID)
+    def used_bytes(self, card: CardFound) -> int:
+        if card.unmetered:  # there is no figure to ask for, only whether it is alive
+            self._ask(card, self._nvml.nvmlDeviceGetUUID)
             return 0
-        memory = self._ask(uuid, _memory)
+        memory = self._ask(card, self._memory)
         if memory is None:
             raise ReadFailed("the driver has stopped giving memory figures")
         return int(memory[1])
 
-    def processes(self, uuid: str) -> dict[int, int | None]:
-        return {} if uuid in self._unmetered else dict(self._ask(uuid, _processes))
+    def processes(self, card: CardFound, used_bytes: int) -> Listing:
+        if card.unmetered:
+            return {}
+        listed: Listing = self._ask(card, self._list, "Compute") or {}
+        if used_bytes - sum(filter(None, listed.values())) > UNLISTED_BYTES:
+            for pid, size in (self._ask(card, self._list, "Graphics") or {}).items():
+                listed[pid] = max(listed.get(pid) or 0, size or 0) or None  # each has its total
+        return listed
 
-    def _ask(self, uuid: str, query: Any) -> Any:
-        if uuid not in self._handles:  # it did not answer at first, and may have recovered
+    def _list(self, handle: Any, kind: str) -> Listing | None:
+        """pynvml would take the driver's lock twice: to count them, and to read them."""
+        query = getattr(self._library, f"nvmlDeviceGet{kind}RunningProcesses_v3", None)
+        count, found = ctypes.c_uint(_MOST_PROCESSES), (_Process * _MOST_PROCESSES)()
+        if (
+            query is None
+            or (code := query(handle, ctypes.byref(count), found)) in self._unsupported
+        ):
+            return None
+        if code:
+            raise self._nvml.NVMLError(code)
+        return {p.pid: p.bytes if 0 < p.bytes < _NO_SIZE else None for p in found[: count.value]}
+
+    def _memory(self, handle: Any) -> tuple[int, int] | None:
+        """Capacity and use. Old drivers count what they reserve as used, so it shows as outside."""
+        query = self._nvml.nvmlDeviceGetMemoryInfo
+        if new := self._optional(query, handle, self._nvml.nvmlMemory_v2):
+            return new.total - new.reserved, new.total - new.reserved - new.free
+        old = self._optional(query, handle)
+        return old and (old.total, old.used)
+
+    def _ask(self, card: CardFound, query: Any, *arguments: Any) -> Any:
+        if card.uuid not in self._handles:  # an earlier daemon knew it
             try:
-                self._handles[uuid] = pynvml.nvmlDeviceGetHandleByUUID(uuid)
-            except pynvml.NVMLError:
-                raise CardIsLost from None
+                self._handles[card.uuid] = self._nvml.nvmlDeviceGetHandleByUUID(card.uuid)
+            except self._nvml.NVMLError:
+                raise CardIsLost("it is lost") from None
         try:
-            return query(self._handles[uuid])
-        except pynvml.NVMLError as error:
-            if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
-                raise CardIsLost from None
+            return query(self._handles[card.uuid], *arguments)
+        except self._nvml.NVMLError as error:
+            if error.value == self._nvml.NVML_ERROR_GPU_IS_LOST:
+                raise CardIsLost("it is lost") from None
             raise ReadFailed(str(error)) from None
 
-
-def _optional(query: Any, *arguments: Any) -> Any:
-    try:
-        return query(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value in _UNSUPPORTED:
-            return None
-        raise
-
-
-def _memory(handle: Any) -> tuple[int, int] | None:
-    """Capacity and use. Old drivers count what they reserve as used, so it shows as outside."""
-    if new := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
-        return new.total - new.reserved, new.total - new.reserved - new.free
-    old = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
-    return old and (old.total, old.used)
+    def _optional(self, query: Any, *arguments: Any) -> Any:
+        try:
+            return query(*arguments)
+        except self._nvml.NVMLError as error:
+            if error.value in self._unsupported:
+                return None
+            raise
 
 
-def _processes(handle: Any) -> dict[int, int | None]:
-    # Graphics processes are not asked for: they count as outside memory without a name.
-    listed = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
-    return {process.pid: process.usedGpuMemory or None for process in listed}
+def no_driver(cause: str) -> NoDriver:
+    return NoDriver(
+        f"the NVIDIA driver is not usable ({cause}). Check that `nvidia-smi` works, "
+        "or try leased without a GPU: leased --simulate 2x24GiB"
+    )
 
 
 class Simulated:
@@ -144,27 +178,27 @@ class Simulated:
         if len(self._sizes) > MAX_CARDS:
             raise BadInput(f"{text!r} is more than {MAX_CARDS} cards")
 
-    def discover(self) -> list[CardFound]:
-        return [
-            CardFound(f"SIMULATED-{index}", index, "simulated card", size)
-            for index, size in enumerate(self._sizes)
-        ]
+    def start(self) -> int:
+        return len(self._sizes)
 
-    def used_bytes(self, uuid: str) -> int:
+    def describe(self, number: int) -> CardFound:
+        return CardFound(f"SIMULATED-{number}", number, "simulated card", self._sizes[number])
+
+    def used_bytes(self, card: CardFound) -> int:
         return 0
 
-    def processes(self, uuid: str) -> dict[int, int | None]:
+    def processes(self, card: CardFound, used_bytes: int) -> Listing:
         return {}
 
 
-def find_card(cards: Collection[CardFound], name: str) -> CardFound:
+def is_named(card: CardFound, name: str) -> bool:
     """By index, or by a UUID or its beginning."""
     wanted = name.strip().lower()
-    found = [
-        card
-        for card in cards
-        if wanted == str(card.number) or (len(wanted) > 4 and card.uuid.lower().startswith(wanted))
-    ]
+    return wanted == str(card.number) or (len(wanted) > 4 and card.uuid.lower().startswith(wanted))
+
+
+def find_card(cards: Collection[CardFound], name: str) -> CardFound:
+    found = [card for card in cards if is_named(card, name)]
     if len(found) != 1:
         known = ", ".join(f"{card.number} ({card.uuid})" for card in cards)
         raise BadInput(f"{name!r} does not name one card. The cards are {known}")

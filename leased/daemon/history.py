@@ -118,7 +118,7 @@ def _cards(
         FROM history WHERE ended >= :start GROUP BY cards"""
     areas = database.execute(sql, {"start": start}).fetchall()
     rows = []
-    for uuid, index, name, capacity, _ in cards:
+    for uuid, index, name, capacity, *_ in cards:
         whole = capacity * (end - start) or math.inf
         own = [(leased, used) for names, leased, used in areas if uuid in names.split(",")]
         measured = [used for _, used in own if used is not None]

@@ -15,7 +15,7 @@ from leased.core.machine import Machine
 from leased.core.metering.figures import Sample
 from leased.core.sizing import family_of
 from leased.daemon.recorder import Recorder
-from leased.daemon.sampler import Failure, Sampler
+from leased.daemon.sampler import Failure, Samplers
 from leased.daemon.store import Store
 from leased.protocol import Card, Reply, Status, Waiting
 from leased.structs import changed
@@ -44,24 +44,26 @@ class Line:
 
 
 class Host:
-    def __init__(
-        self, cards: list[CardFound], rules: events.Rules, store: Store, sampler: Sampler
-    ) -> None:
-        self.cards = {card.uuid: card for card in cards}
-        self.rules, self.store, self.sampler = rules, store, sampler
+    def __init__(self, rules: events.Rules, store: Store, samplers: Samplers) -> None:
+        self.cards: dict[str, CardFound] = {}
+        self.missing: dict[int, str] = {}  # cards that have never answered, with their errors
+        self.rules, self.store, self.samplers = rules, store, samplers
         self._machine = Machine(rules)
         self.view = self._machine.view
         self._recorder = Recorder(rules, self.view)
         self.lines: dict[int, Line] = {}
         self.observers: list[Callable[[events.Action], None]] = []
-        self.answered_at = dict.fromkeys(self.cards, time.monotonic())
+        self.answered_at: dict[str, float] = {}
         self.failures: dict[str, Failure] = {}  # the first of those in a row
         self._tick: asyncio.TimerHandle | None = None
         self._last_id = self._reserved_id = store.fact("next_id", int) or 0
         self._drained = dict(store.fact("drained", Mapping[str, str]) or {})
-        self.feed(*cards)
-        for uuid in self._drained.keys() & self.cards.keys():
-            self.drain(uuid, self._drained[uuid])
+
+    def add_card(self, card: CardFound) -> None:
+        loop = asyncio.get_running_loop()
+        self.cards[card.uuid], self.answered_at[card.uuid] = card, time.monotonic()
+        self.samplers.watch(card, lambda sample: loop.call_soon_threadsafe(self._sampled, sample))
+        self.feed(card, events.Drained(card.uuid, self._drained.get(card.uuid, "")))
 
     def new_id(self, above: int = 0) -> int:
         self._last_id = max(self._last_id, above) + 1
@@ -82,7 +84,7 @@ class Host:
             for observer in self.observers:
                 observer(action)
         if self.view.is_busy():
-            self.sampler.stay_busy(now)
+            self.samplers.stay_busy(now)
         if not self._tick and self.view.awaits_time():
             self._tick = asyncio.get_running_loop().call_later(TICK_SECONDS, self._ticked)
 
@@ -110,8 +112,8 @@ class Host:
                 self.store.put_history(action, time.time() - (now - action.ended_at))
             case events.Log(text):
                 log.info("%s", " ".join(text.split()))
-            case events.SampleSoon(cards):
-                self.sampler.request(cards)
+            case events.SampleSoon(cards, listed):
+                self.samplers.request(cards, listed)
 
     def read_sizes(self, tenant: int, names: Iterable[str]) -> None:
         """Only for tests that are to run, and for the siblings of those that have none."""
@@ -128,7 +130,7 @@ class Host:
         self.store.put_fact("drained", {uuid: user for uuid, user in self._drained.items() if user})
         self.feed(events.Drained(card, by))
 
-    def sampled(self, sample: Sample | Failure) -> None:
+    def _sampled(self, sample: Sample | Failure) -> None:
         if isinstance(sample, Sample):
             self.failures.pop(sample.card, None)
             self.answered_at[sample.card] = sample.began_at
@@ -143,12 +145,17 @@ class Host:
         """A card with no sample since `fresh_after` is called silent."""
         now, database = time.monotonic(), self.store.database
         cards = [self._explained(card, now) for card in self.view.cards(now, fresh_after)]
+        cards += [_missing_card(number, error) for number, error in self.missing.items()]
+        cards.sort(key=lambda card: card.index)
         problems = [f"Card {c.index}: {c.note}." for c in cards if c.state in ("lost", "silent")]
         return Status(
             version=__version__,
             simulated=self.rules.simulated,
             cards=cards,
             waiting=self.view.queue(now),
+            headroom_bytes=self.rules.headroom_bytes,
+            context_bytes=self.rules.context_bytes,
+            listing_share=self.samplers.budget.share,
             problems=problems + [text for text in (database.failure, database.damage) if text],
         )
 
@@ -161,7 +168,7 @@ class Host:
         )
         cause = f" ({failure.cause})" if failure else ""
         return changed(
-            card, note=f"the driver has not answered for {age}{cause}, so nothing is granted"
+            card, note=f"the driver has not answered for {age}{cause}, so it is granted to nobody"
         )
 
     def _ticked(self) -> None:
@@ -178,3 +185,11 @@ class Host:
             if now - line.heard_at >= HEARTBEAT_SECONDS and waiter.listens:
                 line.heard_at = now
                 line.send(Waiting(message=self.view.why_waiting(waiter.id, now)[1]))
+
+
+def _missing_card(number: int, error: str) -> Card:
+    note = f"it has not answered yet ({error or 'it hangs'}), and joins when it does"
+    uuid = f"unknown-{number}"
+    return Card(
+        uuid=uuid, index=number, name="unknown", state="lost", note=note, names_processes=True
+    )

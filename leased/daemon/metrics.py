@@ -112,7 +112,8 @@ class _Gauges(Collector):
                 states.add_metric([index, state], card.state == state)
             running.add_metric([index], len(leases))
             overdue.add_metric([index], max(ratios, default=0))
-            age.add_metric([index], now - host.answered_at[card.uuid])
+            if card.uuid in host.answered_at:
+                age.add_metric([index], now - host.answered_at[card.uuid])
         yield from (capacity, used, memory, states, running, overdue, age)
         waits = [waiter.waited_seconds for waiter in status.waiting]
         yield GaugeMetricFamily("leased_waiting", "Requests that wait.", len(waits))

@@ -25,6 +25,7 @@ from leased.units import MAX_SECONDS
 log = logging.getLogger(__name__)
 
 STATUS_PATIENCE_SECONDS = 0.5  # for a fresh sample; then the driver is called silent
+LISTING_PATIENCE_SECONDS = 0.8  # then it shows an older list of processes
 MAX_IMPORTED = 2_000_000
 Replies = AsyncIterator[protocol.Reply]
 
@@ -51,10 +52,14 @@ class Operations:
 
     async def status(self, caller: Caller, call: protocol.StatusCall) -> Replies:
         host, asked_at = self._host, time.monotonic()
-        host.sampler.request(host.cards)
+        host.samplers.request(host.cards)
         while time.monotonic() < asked_at + STATUS_PATIENCE_SECONDS and any(
             at < asked_at and uuid not in host.failures for uuid, at in host.answered_at.items()
         ):
+            await asyncio.sleep(0.005)
+        host.samplers.request(host.view.outdated_lists(asked_at), listed=True)
+        deadline = asked_at + LISTING_PATIENCE_SECONDS
+        while host.view.outdated_lists(asked_at) and time.monotonic() < deadline:
             await asyncio.sleep(0.005)
         yield host.status(fresh_after=asked_at)
 

@@ -9,35 +9,39 @@ from leased.text import printable
 
 
 class Owners:
-    """The loop writes `tenant_of_pid`; the sampler's thread does the rest."""
+    """The loop writes `tenant_of_pid`; the samplers' threads do the rest."""
 
     def __init__(self) -> None:
         self.tenant_of_pid: dict[int, int] = {}
         self.uid_of_tenant: dict[int, int] = {}
         # By card. It keeps a child with its tenant after the processes between them have died.
-        self._known: dict[str, dict[tuple[int, int], GpuProcess]] = {}
+        self._known: dict[str, dict[int, GpuProcess]] = {}
 
     def identify(self, card: str, listed: dict[int, int | None]) -> list[GpuProcess]:
-        before, now = self._known.get(card, {}), {}
-        for listed_id, used_bytes in listed.items():
-            family = list(lineage(_process_of(listed_id)))
-            if not family:  # it has just died, or is in a namespace that we cannot see
-                now[listed_id, 0] = GpuProcess(listed_id, "", used_bytes)
-                continue
-            pid, command = family[0].pid, printable(family[0].command)
-            key = listed_id, family[0].start_ticks
-            earlier = before.get(key)
-            tenant = self.tenant_of_pid.get(pid)
-            is_tenant = bool(tenant or (earlier and earlier.is_tenant))
-            if not tenant and earlier and earlier.tenant:
-                tenant = earlier.tenant
-            if not tenant:
-                tenant = next(filter(None, (self.tenant_of_pid.get(p.pid) for p in family)), 0)
-            if not tenant and not earlier:
-                tenant = self._named_in_environment(pid)
-            now[key] = GpuProcess(pid, command, used_bytes, tenant, is_tenant, key[1])
-        self._known[card] = now
-        return list(now.values())
+        before = self._known.get(card, {})
+        self._known[card] = {
+            listed_id: self._identify(listed_id, before.get(listed_id))._replace(used_bytes=size)
+            for listed_id, size in listed.items()
+        }
+        return list(self._known[card].values())
+
+    def _identify(self, listed_id: int, earlier: GpuProcess | None) -> GpuProcess:
+        # A thread that has ended leaves /proc, and stays in the driver's list.
+        family = list(lineage(_process_of(listed_id) or (earlier.pid if earlier else 0)))
+        if not family:  # it has just died, or is in a namespace that we cannot see
+            return GpuProcess(listed_id)
+        pid, _, start_ticks, command = family[0]
+        if earlier and (earlier.pid, earlier.start_ticks) != (pid, start_ticks):
+            earlier = None
+        tenant = self.tenant_of_pid.get(pid)
+        is_tenant = bool(tenant or (earlier and earlier.is_tenant))
+        if not tenant and earlier and earlier.tenant:
+            tenant = earlier.tenant
+        if not tenant:
+            tenant = next(filter(None, (self.tenant_of_pid.get(p.pid) for p in family)), 0)
+        if not tenant and not earlier:
+            tenant = self._named_in_environment(pid)
+        return GpuProcess(pid, printable(command), None, tenant, is_tenant, start_ticks)
 
     def _named_in_environment(self, pid: int) -> int:
         """Finds a server that detached itself, where we may read its environment."""
@@ -51,9 +55,9 @@ class Owners:
 
 
 def _process_of(thread_id: int) -> int:
-    """Some drivers list a thread's id in place of its process's."""
+    """Some drivers list a thread's id in place of its process's. 0 if /proc lacks it."""
     try:
         found = re.search(rb"^Tgid:\s*(\d+)", Path(f"/proc/{thread_id}/status").read_bytes(), re.M)
     except OSError:
-        return thread_id
+        return 0
     return int(found[1]) if found else thread_id

@@ -1,25 +1,29 @@
-"""The one thread that talks to the driver, so that a hang there never stops the loop.
+"""One thread for each card, so that a hang in the driver stops neither the loop nor other cards.
 
-A card's total takes microseconds to read and its list of processes milliseconds. So the total is
-polled fast, and the list is read when the total changes, on request, and now and then.
+A card's total takes microseconds to read, so it is polled fast. Its processes are listed when the
+total changes, on request, and now and then, all within the budget. Without a turn, the total goes
+out by itself.
 """
 
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from typing import NamedTuple
 
 from leased.core.events import CardFound
 from leased.core.metering.figures import Sample
+from leased.daemon.budget import ListingBudget
 from leased.daemon.driver import CardIsLost, Driver, ReadFailed
 from leased.daemon.owners import Owners
 
 POLL_SECONDS = 0.01
-LIST_SECONDS = 0.25
+HEARTBEAT_SECONDS = 0.25
 IDLE_SECONDS = 2.0
-STEADY_TRIES = 3
+OUTDATED_SECONDS = 1.0  # a list that may be wrong becomes urgent after this long
+RELIST_SECONDS = 4.0  # two changes can cancel out in the total
+FIRST_COST_SECONDS = 0.005
 
 
 class Failure(NamedTuple):
@@ -29,84 +33,112 @@ class Failure(NamedTuple):
     lost: bool = False
 
 
-class Sampler:
-    def __init__(self, driver: Driver, owners: Owners) -> None:
-        self.inventory: Future[list[CardFound]] = Future()
+Deliver = Callable[[Sample | Failure], object]
+
+
+class Samplers:
+    """They read nothing until `ready` is set."""
+
+    def __init__(
+        self, driver: Driver, owners: Owners, share: float, ready: threading.Event
+    ) -> None:
+        self.driver, self.owners, self.ready = driver, owners, ready
+        self.budget = ListingBudget(share)
         self.busy_until = 0.0
-        self._driver, self._owners = driver, owners
-        self._cards: list[str] = []
-        self._deliver: Callable[[Sample | Failure], object] = lambda sample: None
-        self._wanted: set[str] = set()
-        self._wake = threading.Event()
-        self._latest: dict[str, Sample | Failure] = {}
-        self._looks: dict[
-            str, tuple[float, tuple[float, float]]
-        ] = {}  # the last, and the longest gap
-        threading.Thread(target=self._run, name="sampler", daemon=True).start()
+        self._of_card: dict[str, _Sampler] = {}
 
-    def watch(self, cards: list[str], deliver: Callable[[Sample | Failure], object]) -> None:
-        self._deliver, self._cards = deliver, cards
-        self.request(cards)
+    def watch(self, card: CardFound, deliver: Deliver) -> None:
+        sampler = self._of_card[card.uuid] = _Sampler(self, card, deliver)
+        threading.Thread(target=sampler.run, name=f"card {card.number}", daemon=True).start()
 
-    def request(self, cards: Iterable[str]) -> None:
-        self._wanted.update(cards)
-        self._wake.set()
+    def request(self, cards: Iterable[str], listed: bool = False) -> None:
+        for card in cards:
+            self._of_card[card].request(listed)
 
     def stay_busy(self, now: float) -> None:
         was_idle = self.busy_until < now
         self.busy_until = now + IDLE_SECONDS
         if was_idle:
-            self._wake.set()
+            for sampler in self._of_card.values():
+                sampler.wake.set()
 
-    def _run(self) -> None:
-        try:
-            self.inventory.set_result(self._driver.discover())
-        except Exception as error:
-            self.inventory.set_exception(error)
-            return
+
+class _Sampler:
+    def __init__(self, shared: Samplers, card: CardFound, deliver: Deliver) -> None:
+        self._shared, self._card, self._deliver = shared, card, deliver
+        self.wake = threading.Event()
+        self._asked_at = self._insisted_at = time.monotonic()
+        self._sent_at = self._listed_at = -math.inf
+        self._outdated_at = math.inf  # since when the last list may be wrong
+        self._turn_at: float | None = None
+        self._costs = deque([FIRST_COST_SECONDS], maxlen=8)
+        self._failing = False
+        self._used_bytes, self._looked_at = -1, 0.0
+        self._gap = 0.0, 0.0  # the longest without a look, since the last sample
+
+    def request(self, listed: bool) -> None:
+        self._asked_at = time.monotonic()
+        if listed:
+            self._insisted_at = self._asked_at
+        self.wake.set()
+
+    def run(self) -> None:
+        self._shared.ready.wait()
         while True:
-            busy = time.monotonic() < self.busy_until
-            self._wake.wait(POLL_SECONDS if busy else IDLE_SECONDS)
-            self._wake.clear()
-            for card in self._cards:
-                while self._wanted:  # somebody waits for these
-                    self._sample(self._wanted.pop(), force=True)
-                self._sample(card, force=False)
+            began_at, uuid = time.monotonic(), self._card.uuid
+            try:
+                sample: Sample | Failure | None = self._sample(began_at)
+            except Exception as error:  # without this thread, nothing would be granted again
+                cause = str(error) if isinstance(error, ReadFailed) else repr(error)
+                sample = Failure(uuid, began_at, cause, isinstance(error, CardIsLost))
+                self._insisted_at = began_at
+            if sample:
+                self._sent_at, self._failing = began_at, isinstance(sample, Failure)
+                self._deliver(sample)
+            busy = began_at < self._shared.busy_until or self._turn_at is not None
+            self.wake.wait(POLL_SECONDS if busy else IDLE_SECONDS)
+            self.wake.clear()
 
-    def _sample(self, card: str, force: bool) -> None:
-        began_at = time.monotonic()
-        latest = self._latest.get(card, Sample(card, -math.inf))
-        due = force or began_at - latest.began_at > LIST_SECONDS
-        if not due and isinstance(latest, Failure):
-            return
-        try:
-            used = self._used_bytes(card)
-            if not due and isinstance(latest, Sample) and used == latest.used_bytes:
-                return
-            sample: Sample | Failure = self._read(card, began_at, used)
-        except CardIsLost:
-            sample = Failure(card, began_at, "it is lost", lost=True)
-        except Exception as error:  # without this thread, nothing would be granted again
-            cause = str(error) if isinstance(error, ReadFailed) else repr(error)
-            sample = Failure(card, began_at, cause)
-        self._latest[card] = sample
-        self._deliver(sample)
+    def _sample(self, now: float) -> Sample | None:
+        asked = self._asked_at >= self._sent_at
+        due = asked or now - self._sent_at > HEARTBEAT_SECONDS
+        if self._failing and not due:
+            return None
+        before, used = self._used_bytes, self._look()
+        if asked or used != before or now - self._listed_at > RELIST_SECONDS:
+            self._outdated_at = min(self._outdated_at, now)
+        if self._may_list(now):
+            return self._list(now, used)
+        if due or used != before:
+            return Sample(self._card.uuid, now, used, None, *self._take_gap())
+        return None
 
-    def _read(self, card: str, began_at: float, used: int) -> Sample:
-        """The total and the list are read at different moments. Try for a pair that agrees."""
-        totals = [used]
-        for _ in range(STEADY_TRIES):
-            listed = self._driver.processes(card)
-            totals.append(self._used_bytes(card))
-            if totals[-1] == totals[-2]:
-                break
-        processes = tuple(self._owners.identify(card, listed))
-        looked_at, gap = self._looks[card]
-        self._looks[card] = looked_at, (0, 0)
-        return Sample(card, began_at, max(totals[-2:]), processes, max(totals), *gap)
+    def _may_list(self, now: float) -> bool:
+        if self._turn_at is None and self._outdated_at <= now:
+            urgent = self._insisted_at >= self._listed_at
+            urgent |= now - self._outdated_at > OUTDATED_SECONDS
+            # The longer times include waits: for the processor, and for other cards' listings.
+            cost = sorted(self._costs)[len(self._costs) // 4]
+            self._turn_at = self._shared.budget.book(now, cost, urgent)
+        return self._turn_at is not None and self._turn_at <= now
 
-    def _used_bytes(self, card: str) -> int:
-        used, now = self._driver.used_bytes(card), time.monotonic()
-        looked_at, gap = self._looks.get(card, (0, (0, 0)))
-        self._looks[card] = now, max(gap, (looked_at, now), key=lambda span: span[1] - span[0])
-        return used
+    def _list(self, now: float, used: int) -> Sample:
+        self._turn_at, began_at = None, time.monotonic()
+        listed = self._shared.driver.processes(self._card, used)
+        self._costs.append(time.monotonic() - began_at)
+        after = self._look()
+        self._listed_at, self._outdated_at = now, math.inf
+        if after != used:  # the list may be of either moment, so take the worse, and list again
+            self._outdated_at, self._used_bytes = now, max(used, after)
+        processes = self._shared.owners.identify(self._card.uuid, listed)
+        return Sample(self._card.uuid, now, max(used, after), processes, *self._take_gap())
+
+    def _look(self) -> int:
+        self._used_bytes = self._shared.driver.used_bytes(self._card)
+        since, self._looked_at = self._looked_at, time.monotonic()
+        self._gap = max(self._gap, (since, self._looked_at), key=lambda span: span[1] - span[0])
+        return self._used_bytes
+
+    def _take_gap(self) -> tuple[float, float]:
+        gap, self._gap = self._gap, (0.0, 0.0)
+        return gap

@@ -119,9 +119,11 @@ class Tenants:
             raise Denied(f"too many tenants: the limit is {MAX_TENANTS_PER_USER} for each user")
         if not self._has_cards(hello):
             managed = ", ".join(str(card.number) for card in self._host.cards.values())
+            remedy = "change CUDA_VISIBLE_DEVICES, or `cards` in the daemon's config"
+            if self._host.missing:
+                remedy = f"card {min(self._host.missing)} does not answer. See `leasectl doctor`"
             raise BadInput(
-                f"the daemon manages card {managed}, and this job can see none of them: "
-                "change CUDA_VISIBLE_DEVICES, or `cards` in the daemon's config"
+                f"the daemon manages card {managed}, and this job can see none of them: {remedy}"
             )
         process, tenant = read_process(pid), self._host.new_id()
         ticks = process.start_ticks if process else 0

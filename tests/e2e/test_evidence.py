@@ -68,7 +68,7 @@ def test_the_daemons_own_polling_sees_what_nobody_announces(host):
     job = host.pytest()
     host.hears("held")
     listings = host.counters()[0]["listings"]
-    until(lambda: host.counters()[0]["listings"] > listings + 2)
+    until(lambda: host.counters()[0]["listings"] > listings)
     host.say("seen")
     job.has(passed=1)
     assert host.sizes()["test_it.py::test_it"]["peak_bytes"] == [15 * GIB]

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.xdist_group("installed")
 SYSTEM_PYTHON = "/usr/bin/python3"  # an unprivileged user cannot run one from a home folder
 # The oldest that pyproject.toml allows, so that the ranges are known to hold.
 OLDEST = ["click==8.0.0", "grpcio==1.60.0", "nvidia-ml-py==11.525.150", "prometheus-client==0.18.0",
-          "protobuf==4.25.0", "rich==12.0.0", "pytest==8.0.0", "pytest-xdist==3.5.0"]  # fmt: skip
+          "protobuf==3.20.0", "rich==12.0.0", "pytest==8.0.0", "pytest-xdist==3.5.0"]  # fmt: skip
 THREE_JOBS = (
     '@pytest.mark.gpu(memory="9GiB")\ndef test_it():\n with raw(9): say("in"); hear("finish")'
 )

@@ -9,13 +9,6 @@ import pytest
 from harness import GIB, MIB, TESTS
 
 
-def peaks(host):
-    """The last run's peak in GiB, by test."""
-    return {
-        name.split("::")[-1]: size["peak_bytes"][-1] / GIB for name, size in host.sizes().items()
-    }
-
-
 def test_pytorch_tests_are_measured_exactly_whatever_their_habits(host):
     host.write(
         test_habits="""
@@ -60,7 +53,7 @@ def test_pytorch_tests_are_measured_exactly_whatever_their_habits(host):
     }  # fmt: skip
     for _ in range(2):  # with a card each, and then under their learned caps
         assert "warning" not in host.pytest().has(passed=8).output
-        assert peaks(host) == pytest.approx(expected, abs=0.01)
+        assert host.peaks() == pytest.approx(expected, abs=0.01)
     assert len(host.said("built")) == 2
     assert host.sizes()["test_habits.py::test_no_gpu"]["counts"] == [0, 0]
 
@@ -107,7 +100,7 @@ def test_child_processes_count(make_host, pids):
     )
     host.pytest().has(passed=5)
     context = 450 / 1024
-    assert peaks(host) == pytest.approx(
+    assert host.peaks() == pytest.approx(
         {
             "test_ranks": 3 + context,
             "test_forks_and_kills_its_group": 5 + context,
@@ -139,7 +132,7 @@ def test_a_child_that_cannot_be_traced_leaves_the_size_unknown(host):
     """,
     )
     host.pytest().has(passed=2)
-    assert peaks(host) == {"test_starts_a_tool": 0}
+    assert host.peaks() == {"test_starts_a_tool": 0}
 
 
 def test_torchrun_is_learned_through_its_workers(host):
@@ -152,7 +145,7 @@ def test_torchrun_is_learned_through_its_workers(host):
         """,
     )
     host.pytest().has(passed=1)
-    assert peaks(host)["test_torchrun"] == pytest.approx(3 + 570 / 1024, abs=0.01)
+    assert host.peaks()["test_torchrun"] == pytest.approx(3 + 570 / 1024, abs=0.01)
 
 
 @pytest.mark.parametrize("pids", ["hidden", "unsized"])
@@ -167,7 +160,7 @@ def test_where_the_driver_gives_no_sizes_unknown_stays_unknown(make_host, pids):
     """
     )
     host.pytest("--junitxml=junit.xml").has(passed=3)
-    assert peaks(host) == {"test_cpu": 0}
+    assert host.peaks() == {"test_cpu": 0}
     assert (host.suite / "junit.xml").read_text().count('value="unknown"') == 2
 
 
@@ -255,7 +248,7 @@ def test_tests_that_outgrow_their_sizes_pass_and_are_reported_once(make_host):
     assert [len(case.findall(".//property[@name='mine']")) for case in cases].count(1) == 1
     assert (len(host.said("body")), len(host.said("never"))) == (3, 2)
     assert host.sizes()["test_grows.py::test_second_card"]["counts"][-1] == 2
-    assert peaks(host)["test_body"] == pytest.approx(5, abs=0.01)
+    assert host.peaks()["test_body"] == pytest.approx(5, abs=0.01)
 
 
 def test_a_second_run_waits_for_other_jobs_residents_if_it_must(host):

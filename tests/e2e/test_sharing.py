@@ -1,24 +1,6 @@
 """The main job, with the CUDA build of PyTorch: on the rig, and on a real card if there is one."""
 
-import pytest
-from harness import GIB, real_card_bytes, until
-
-pytestmark = pytest.mark.real_card
-
-
-@pytest.fixture(params=["rig", "real"])
-def card(request, make_host):
-    """A host with one card, whose size in GiB is `card.gib`."""
-    if request.param == "rig":
-        host = make_host()
-        host.gib = 23.6
-    elif size := real_card_bytes():
-        host = make_host(None)
-        host.env["CUDA_VISIBLE_DEVICES"] = "0"
-        host.gib = size / GIB
-    else:
-        pytest.skip("this machine has no GPU")
-    return host
+from harness import GIB, until
 
 
 def two_of_three_fit(card):

@@ -27,6 +27,9 @@ class Daemon:
         self.silent_until = 0.0
         self.machine, self.ids, self.leases = None, itertools.count(1), 0
         self._sampling, self._unseen_since = set(), {}
+        # As on a busy host, where the listings' budget is spent.
+        self.list_seconds = random.choice([0, 0, 0.3, 0.9])
+        self._listed_at, self._insisted = defaultdict(lambda: -1.0), set()
         self._delivered_at = defaultdict(float)
         self.start()
         clock.spawn(self._poll())
@@ -36,6 +39,7 @@ class Daemon:
         return self.machine._state
 
     def start(self):
+        self._listed_at.clear()
         self.machine = Machine(events.Rules())
         for number, card in enumerate(self.cards.values()):
             self.feed(events.CardFound(card.uuid, number, "card", card.capacity))
@@ -51,7 +55,7 @@ class Daemon:
 
     def _announce(self, client):
         project = client.job.project
-        self.feed(events.Joined(client.id, client.hello(), self.facts[project]))
+        self.feed(events.Joined(client.id, client.hello(), self.facts[project], start_ticks=2))
         self.feed(events.SizesRead(0, project, self.records[project]))
 
     def join(self, client):
@@ -86,13 +90,24 @@ class Daemon:
                 self.on_learned(action)
             case events.Save(tenant, saved):
                 self.saved[tenant] = structs.to_json(saved)
-            case events.SampleSoon(cards):
+            case events.SampleSoon(cards, listed):
                 for uuid in cards:
-                    self.sample(uuid)
+                    self._insist(uuid) if listed else self.sample(uuid)
             case events.Tell(tenant, reply) if tenant in self.clients:
                 mailbox, sender = self.clients[tenant].mailbox, self.machine
                 # A reply dies with the daemon that was sending it.
                 self.clock.later(0.001, lambda: self.machine is sender and mailbox.put(reply))
+
+    def _insist(self, uuid):
+        if uuid not in self._insisted:
+            self._insisted.add(uuid)
+            turn = max(self._listed_at[uuid] + self.list_seconds / 2 - self.clock.now, 0)
+            self.clock.later(turn, lambda: self._take_turn(uuid))
+
+    def _take_turn(self, uuid):
+        self._insisted.remove(uuid)
+        self._listed_at[uuid] = -1.0
+        self.sample(uuid)
 
     def sample(self, uuid):
         if uuid not in self._sampling:
@@ -109,9 +124,15 @@ class Daemon:
         processes = [
             GpuProcess(id_, "", size, id_, True) for id_, size in card.held.items() if size
         ]
-        processes += [GpuProcess(id_, "", size, id_) for id_, size in card.children.items() if size]
+        processes += [
+            GpuProcess(-id_, "", size, id_) for id_, size in card.children.items() if size
+        ]
         processes += [GpuProcess(0, "", size) for size in card.outside.values()]
-        event = Sample(card.uuid, now, card.used, processes * self.names_processes, card.used, *gap)
+        event = Sample(card.uuid, now, card.used, processes * self.names_processes, *gap)
+        if now < self._listed_at[card.uuid] + self.list_seconds:
+            event = event._replace(processes=None)
+        else:
+            self._listed_at[card.uuid] = now
         event = events.CardLost(card.uuid) if card.lost else event
         delay = self.random.uniform(0.05, 2) if self.random.random() < 0.005 else 0.003
         # One thread reads a card, so a late sample holds up those behind it.

@@ -106,7 +106,8 @@ def test_sizes_expire_by_their_last_run_and_those_of_format_1_from_the_upgrade(
 
 def test_a_job_reads_only_the_sizes_of_its_tests_and_a_few_siblings(tmp_path):
     async def read():
-        host = Host([CardFound("c", 0, "card", 2**34)], Rules(), Store(opened), mock.Mock())
+        host = Host(Rules(), Store(opened), mock.Mock())
+        host.add_card(CardFound("c", 0, "card", 2**34))
         host.lines[1] = Line("", 0, "p")
         host.feed(Joined(1, HelloCall(project="p")))
         host.read_sizes(1, ["a::t[7]", "a::t[new]", "b::t"])

@@ -8,7 +8,7 @@ from simulation import invariants
 from leased import structs
 from leased.core import events, outputs
 from leased.core.machine import Machine
-from leased.core.metering.figures import GpuProcess, Sample
+from leased.core.metering.figures import Doubts, GpuProcess, Sample
 from leased.core.needs import Test as Named
 from leased.core.queue import forecast
 from leased.core.saved import Saved
@@ -211,7 +211,7 @@ def test_a_restart_keeps_all_of_a_running_lease_and_its_fixtures_size():
     before.ask("builder", 6, seconds=99)
     [was], [adopted] = before.state.leases.values(), before.restarted().state.leases.values()
     assert adopted.need.fixture_bytes == 5 * GIB
-    assert adopted == was.doubt(float("inf"), untraced=False)
+    assert adopted == was.doubt(Doubts(float("inf")))
 
 
 def test_an_estimate_too_large_for_the_first_card_keeps_the_cards_in_cudas_order():

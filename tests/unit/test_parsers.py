@@ -126,11 +126,8 @@ def test_any_spelling_of_proto3_json_will_do_and_unknown_fields_are_ignored():
 
 
 def test_simulated_cards_are_written_like_the_rigs():
-    assert [card.capacity_bytes // GIB for card in Simulated("2 X 24gb, 80GiB").discover()] == [
-        24,
-        24,
-        80,
-    ]
+    driver = Simulated("2 X 24gb, 80GiB")
+    assert [driver.describe(n).capacity_bytes // GIB for n in range(driver.start())] == [24, 24, 80]
     for text in ("", "2x", "0x1GiB", "2x24", "2x50%", "1,5GiB", "99x1GiB"):
         with pytest.raises(BadInput):
             Simulated(text)

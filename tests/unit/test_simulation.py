@@ -52,8 +52,7 @@ def a_test_that_is_too_big_hides_the_rest(patch):
 
 
 def gaps_go_unnoticed(patch):
-    doubts = samples.doubts
-    patch.setattr(samples, "doubts", lambda *arguments: (0, doubts(*arguments)[1]))
+    patch.setattr(samples, "gap", lambda *arguments: ())
 
 
 def nobody_sheds(patch):

@@ -25,15 +25,28 @@ class Sample(NamedTuple):
     card: str
     began_at: float
     used_bytes: int = 0
-    processes: Sequence[GpuProcess] = ()
-    # Since the sample before: the most that was in use, and the longest time without a look.
-    spike_bytes: int = 0
+    processes: Sequence[GpuProcess] | None = ()  # None if they were not listed
+    # The longest time without a look, since the sample before.
     gap_from: float = 0.0
     gap_to: float = 0.0
 
 
+class Unlisted(NamedTuple):
+    """What a card's total has done since its processes were last listed."""
+
+    since: float = math.inf  # when it first rose
+    risen_bytes: int = 0  # all its rises together
+    highest_bytes: int = 0
+    above_lowest_bytes: int = 0
+    climb_bytes: int = 0  # the most that it has been above an earlier low
+
+
 class CardUse(NamedTuple):
     sampled_at: float = -math.inf  # when the newest sample began
+    latest_bytes: int = 0
+    unlisted: Unlisted = Unlisted()
+    # The rest is as of the last list, with what tenants' own figures have told since.
+    listed_at: float = -math.inf
     used_bytes: int = 0
     named_bytes: int = 0  # the part for which NVML names a process
     processes: Sequence[GpuProcess] = ()
@@ -44,6 +57,10 @@ class CardUse(NamedTuple):
     @property
     def unnamed_bytes(self) -> int:
         return max(self.used_bytes - self.named_bytes, 0)
+
+    @property
+    def has_moved(self) -> bool:
+        return self.unlisted.risen_bytes > 0 or self.latest_bytes != self.used_bytes
 
 
 class Share(NamedTuple):
@@ -86,6 +103,16 @@ class Watch(NamedTuple):
     # Its residents that are not this test's, and how much of them the test has freed to reuse.
     base_bytes: int = 0
     freed_bytes: int = 0
+    children_at_start_bytes: int = 0
+    beside_allocator_bytes: int = 0  # what its process held at the start, other than in PyTorch
+
+
+class Doubts(NamedTuple):
+    """Why the samples may not have shown all that a run used."""
+
+    gap_seconds: float = 0.0  # the longest time without one
+    untraced: bool = False  # memory appeared that may be a child's
+    unlisted_seconds: float = 0.0  # the longest time in which memory came and went unnamed
 
 
 class Known(Enum):

@@ -1,10 +1,21 @@
 """What one sample, or a tenant's word, changes in the figures."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 from leased.core.lease import Lease
-from leased.core.metering.figures import NOISE_BYTES, CardUse, Sample, Share, Watch
+from leased.core.metering.figures import (
+    NOISE_BYTES,
+    CardUse,
+    Doubts,
+    GpuProcess,
+    Sample,
+    Share,
+    Unlisted,
+    Watch,
+)
 from leased.core.state import Card, Holding, Tenant
+from leased.terms import MPS_COMMAND
 from leased.units import GIB
 
 # A process that holds more than this holds data too. PyTorch's libraries make a context larger.
@@ -13,20 +24,35 @@ LINGER_SECONDS = 5.0
 LEAST_GAP_SECONDS = 0.15  # a busy host delays any thread for less
 
 
-def card_use(before: CardUse, sample: Sample, now: float) -> CardUse:
-    named = sum(process.used_bytes or 0 for process in sample.processes)
+def with_total(before: CardUse, sample: Sample) -> CardUse:
+    since, risen, highest, above, climb = before.unlisted
+    change = sample.used_bytes - before.latest_bytes
+    if change > 0:
+        since, risen = min(since, sample.began_at), risen + change
+        highest = max(highest, sample.used_bytes)
+    above = max(above + change, 0)
+    unlisted = Unlisted(since, risen, highest, above, max(climb, above))
+    return before._replace(
+        sampled_at=sample.began_at, latest_bytes=sample.used_bytes, unlisted=unlisted
+    )
+
+
+def with_list(before: CardUse, processes: Sequence[GpuProcess], now: float) -> CardUse:
+    """`before` has the total of the same sample already."""
+    at, used = before.sampled_at, before.latest_bytes
+    named = sum(process.used_bytes or 0 for process in processes)
     until, above = before.lingering_until, before.lingering_above_bytes
-    unnamed = max(sample.used_bytes - named, 0)
+    unnamed = max(used - named, 0)
     if unnamed > before.unnamed_bytes + NOISE_BYTES:
         if named < before.named_bytes:
             until, above = now + LINGER_SECONDS, before.unnamed_bytes if now >= until else above
     elif unnamed <= above + NOISE_BYTES:
         until = min(until, now)
-    return CardUse(sample.began_at, sample.used_bytes, named, sample.processes, until, above)
+    return CardUse(at, used, Unlisted(), at, used, named, processes, until, above)
 
 
-def shares(card: Card, use: CardUse, sample: Sample) -> Iterator[tuple[Holding, Share, Watch]]:
-    """Each holding's new figures, where `card` is still as it was before the sample."""
+def shares(card: Card, use: CardUse) -> Iterator[tuple[Holding, Share, Watch]]:
+    """Each holding's new figures, where `card` is still as it was before the list."""
     named: dict[int, tuple[int, int]] = {}
     for process in use.processes:
         size, (total, children) = process.used_bytes or 0, named.get(process.tenant, (0, 0))
@@ -43,50 +69,90 @@ def shares(card: Card, use: CardUse, sample: Sample) -> Iterator[tuple[Holding, 
             guess = min(guess, (total or context + held.allocator_bytes) * held.context + unclaimed)
         share, watch = Share(held, total, children, guess, context), holding.watch
         lease = holding.lease or holding.tenant.lease
-        if lease and sample.began_at >= lease.granted_at:
-            watch = _watched(holding, share, use, sample)
+        if lease and use.listed_at >= lease.granted_at:
+            watch = watched(holding, share, use)
         yield holding, share, watch
 
 
-def first_watch(holding: Holding, reused_bytes: int) -> Watch:
-    card, base = holding.card, max(holding.share.named_bytes - reused_bytes, 0)
+def first_watch(holding: Holding, leased: bool) -> Watch:
+    card, share = holding.card, holding.share
+    beside = max(share.process_bytes - share.held.allocator_bytes, 0)
+    if not leased:
+        return Watch(children_at_start_bytes=share.child_bytes, beside_allocator_bytes=beside)
     busy = any(other.lease and other.lease.kind.is_work for other in card.holdings.values())
-    return Watch(0, False, not busy, card.use.unnamed_bytes, base_bytes=base)
-
-
-def _watched(holding: Holding, share: Share, use: CardUse, sample: Sample) -> Watch:
-    watch, before, had = holding.watch, holding.card.use, holding.share.named_bytes
-    others_moved = abs(use.named_bytes - share.named_bytes - (before.named_bytes - had))
-    undisturbed = watch.undisturbed and others_moved <= NOISE_BYTES
-    # Only a rise of the total counts, since memory also loses its name when a process dies.
-    spike = had + sample.spike_bytes - max(before.used_bytes, before.named_bytes)
-    unnamed = undisturbed and spike > max(had, share.named_bytes) + NOISE_BYTES
-    freed = max(watch.freed_bytes, watch.base_bytes - share.named_bytes)
+    unsettled = card.use.unlisted.risen_bytes + abs(card.use.latest_bytes - card.use.used_bytes)
     return Watch(
-        max(watch.peak_bytes, share.named_bytes + freed),
-        watch.children_seen or share.child_bytes > 0,
-        undisturbed,
-        watch.unnamed_at_start_bytes,
-        max(watch.spike_bytes, (spike + freed) * unnamed),
-        watch.base_bytes,
-        freed,
+        undisturbed=not busy and unsettled <= NOISE_BYTES,
+        unnamed_at_start_bytes=card.use.unnamed_bytes,
+        base_bytes=max(share.named_bytes - holding.reused_bytes, 0),
+        children_at_start_bytes=share.child_bytes,
+        beside_allocator_bytes=beside,
     )
 
 
-def doubts(
-    tenant: Tenant, lease: Lease, card: Card, use: CardUse, sample: Sample
-) -> tuple[float, bool]:
-    """For how long the run went unseen, and whether it shows memory that is untraced."""
-    end = sample.gap_to if lease.is_running else min(sample.gap_to, lease.told_at)
-    unseen = end - max(sample.gap_from, lease.granted_at)
-    gap = unseen * (unseen > LEAST_GAP_SECONDS and card in tenant.cards_at_stake())
-    unowned, before = _unowned_bytes(use), _unowned_bytes(card.use)
-    untraced = sample.began_at >= lease.granted_at and unowned > before + NOISE_BYTES
-    return gap, untraced and card in tenant.order
+def watched(holding: Holding, share: Share, use: CardUse) -> Watch:
+    watch, before, had = holding.watch, holding.card.use, holding.share.named_bytes
+    others_moved = abs(use.named_bytes - share.named_bytes - (before.named_bytes - had))
+    undisturbed = watch.undisturbed and others_moved <= NOISE_BYTES
+    freed = max(watch.freed_bytes, watch.base_bytes - share.named_bytes)
+    children_gain = share.child_bytes - watch.children_at_start_bytes
+    by_children = (watch.base_bytes + children_gain) * (children_gain > 0)
+    peak = max(watch.peak_bytes, share.named_bytes + freed, by_children)
+    # Only a rise of the total counts, since memory also loses its name when a process dies.
+    rise = before.unlisted.highest_bytes - max(before.used_bytes, before.named_bytes)
+    spike = max(had + rise + watch.freed_bytes, watch.base_bytes + before.unlisted.climb_bytes)
+    return watch._replace(
+        peak_bytes=peak,
+        children_seen=watch.children_seen or share.child_bytes > 0,
+        undisturbed=undisturbed,
+        spike_bytes=max(watch.spike_bytes, spike * (undisturbed and spike > peak + NOISE_BYTES)),
+        freed_bytes=freed,
+    )
 
 
-def _unowned_bytes(use: CardUse) -> int:
-    return max(use.used_bytes - sum(p.used_bytes or 0 for p in use.processes if p.tenant), 0)
+def gap(tenant: Tenant, lease: Lease, card: Card, sample: Sample) -> Doubts:
+    unseen = _part_of_run(lease, sample.gap_from, sample.gap_to)
+    return Doubts(gap_seconds=unseen * (unseen > 0 and card in tenant.cards_at_stake()))
+
+
+def _part_of_run(lease: Lease, start: float, end: float) -> float:
+    seconds = (end if lease.is_running else min(end, lease.told_at)) - max(start, lease.granted_at)
+    return seconds if seconds > LEAST_GAP_SECONDS else 0.0
+
+
+def unexplained_bytes(before: CardUse, use: CardUse) -> int:
+    """How much the total has risen between two lists, beyond what they show."""
+    had = {process.pid: process.used_bytes or 0 for process in before.processes}
+    shown = sum(max((p.used_bytes or 0) - had.get(p.pid, 0), 0) for p in use.processes)
+    return before.unlisted.risen_bytes - shown
+
+
+def doubts(tenant: Tenant, lease: Lease, card: Card, before: CardUse) -> Doubts:
+    """Those that a new list raises. `before` is the card's use just before it."""
+    use, holding = card.use, card.holdings.get(tenant.id)
+    if use.listed_at < lease.granted_at or card not in tenant.order:
+        return Doubts()
+    untraced = _strangers_bytes(tenant, use) > _strangers_bytes(tenant, before) + NOISE_BYTES
+    if unexplained_bytes(before, use) <= NOISE_BYTES:
+        return Doubts(untraced=untraced)
+    untraced |= not (tenant.joined.start_ticks and (use.named_bytes or before.named_bytes))
+    if card not in tenant.cards_at_stake() or (holding and holding.watch.undisturbed):
+        return Doubts(untraced=untraced)
+    # With nobody else to have caused it, the rise was the run's own, however short.
+    its_own = lease.exclusive and all(p.tenant for p in (*before.processes, *use.processes))
+    seconds = math.inf if its_own else _part_of_run(lease, before.unlisted.since, use.listed_at)
+    return Doubts(untraced=untraced, unlisted_seconds=seconds)
+
+
+def _strangers_bytes(tenant: Tenant, use: CardUse) -> int:
+    """Held by processes that could be the tenant's detached children, or could act for them."""
+    return sum(
+        process.used_bytes or 0
+        for process in use.processes
+        if not process.tenant
+        if not 0 < process.start_ticks < tenant.joined.start_ticks
+        or process.command.startswith(MPS_COMMAND)
+    )
 
 
 def shown_context_bytes(holding: Holding) -> int:

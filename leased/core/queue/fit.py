@@ -62,8 +62,11 @@ class Round:
                     return Choice(test, need, cards)
                 obstacles.insert(0, Blocked.ADMISSION)
                 open_.remove(cards[0])
-            found = [obstacle for obstacle in obstacles if obstacle]
-            reasons.append(next((o for o in found if o is not Blocked.DRAINED), Blocked.DRAINED))
+            found = [obstacle for obstacle in obstacles if obstacle] or [Blocked.DRAINED]
+            if len(possible) - found.count(Blocked.DRIVER) < need.count:
+                found = [Blocked.DRIVER]
+            # A card that is out of service is the reason only if no other could serve.
+            reasons.append(min(found, key=lambda o: (o is Blocked.DRAINED, o is Blocked.DRIVER)))
         if caution is Caution.FULL and reasons[0] in (Blocked.MEMORY, Blocked.SAMPLE, Blocked.TURN):
             return self._reservations.reserve(request, reasons[0])
         return reasons[0]
@@ -102,12 +105,17 @@ class Round:
     ) -> Blocked | None:
         if card.drained_by:
             return Blocked.DRAINED
-        if self.now - max(card.use.sampled_at, request.sample_after) > FRESH_SECONDS:
+        if request.awaits_driver(card, self.now):
             return Blocked.DRIVER
         tenant, room = request.tenant, self.rooms[card]
         own = tenant.holdings.get(card.uuid)
         stale = card.use.sampled_at < max(request.sample_after, self.now - FRESH_SECONDS)
-        if stale or self.now < self.state.frozen_until or (own and own.lease):
+        if (
+            stale
+            or request.awaits_list(card)
+            or self.now < self.state.frozen_until
+            or (own and own.lease)
+        ):
             return Blocked.SAMPLE
         wanted = ledger.wanted_bytes(self.state, tenant, card, test, need)
         extra = wanted - (own.charged_bytes if own else 0)

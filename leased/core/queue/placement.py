@@ -12,12 +12,12 @@ from leased.core.needs import Need
 from leased.core.state import Card, State, Tenant
 
 
-def first_order(state: State, tenant: Tenant) -> list[Card]:
+def first_order(state: State, tenant: Tenant, now: float) -> list[Card]:
     """The order for a new tenant: homes are spread evenly over the cards that could be one."""
     homed = Counter(other.order[0] for job in state.jobs.values() for other in job.workers)
     home = min(
         homes(tenant, [card for card in tenant.order if not card.lost] or tenant.order),
-        key=lambda card: (bool(card.drained_by), homed[card], card.use.used_bytes, card.number),
+        key=lambda c: (bool(c.drained_by), c.is_silent(now), homed[c], c.use.used_bytes, c.number),
     )
     return order_after(tenant, [home])
 

@@ -61,7 +61,7 @@ class Reservations:
         outlooks = {
             card: outlook
             for card in possible
-            if not card.drained_by
+            if not (card.drained_by or request.awaits_driver(card, self._now))
             and card not in self._made
             and (outlook := self._outlook(tenant, card, test, need))
         }

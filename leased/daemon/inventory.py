@@ -1,0 +1,120 @@
+"""Which cards there are. At boot the driver, or any one card, may be late, and any may hang."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from leased.core.events import CardFound
+from leased.daemon.driver import Driver, ReadFailed, find_card, is_named, no_driver
+from leased.errors import BadInput, NoDriver
+from leased.settings import Settings
+from leased.units import format_size
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.5
+DRIVER_SECONDS = 25.0  # then the daemon exits. A new one also gets device files that were missing
+STRAGGLER_SECONDS = 3.0  # once there is a card to serve, for each further one
+
+T = TypeVar("T")
+
+
+class Inventory:
+    """`known` are the cards of this boot's last daemon: its tenants know them by their UUIDs."""
+
+    def __init__(self, driver: Driver, settings: Settings, known: Sequence[CardFound]) -> None:
+        self._driver, self._settings = driver, settings
+        self.started = threading.Event()
+        self._cards = {card.number: card for card in known}
+        self._asking: dict[int | None, str] = {None: ""}  # by card, or the driver: the last error
+        self._fatal: Exception | None = None
+        self._began_at = self._heard_at = time.monotonic()
+        threading.Thread(target=self._start, name="driver", daemon=True).start()
+
+    def _start(self) -> None:
+        try:
+            count = self._persist(None, self._driver.start)
+        except Exception as error:
+            self._fatal = error
+            return
+        self.started.set()
+        self._asking = dict.fromkeys(range(count), "")
+        for number in range(count):
+            threading.Thread(target=self._describe, args=[number], daemon=True).start()
+
+    def _describe(self, number: int) -> None:
+        self._cards[number] = self._persist(number, lambda: self._driver.describe(number))
+        self._heard_at = time.monotonic()
+        del self._asking[number]
+
+    def _persist(self, number: int | None, ask: Callable[[], T]) -> T:
+        while True:
+            try:
+                return ask()
+            except ReadFailed as error:
+                if not self._asking[number]:
+                    subject = "the driver" if number is None else f"card {number}"
+                    log.error("waiting for %s: %s", subject, error)
+                self._asking[number] = str(error)
+            time.sleep(RETRY_SECONDS)
+
+    def wait(self) -> None:
+        """Until there is a card to serve, and the others have had their chance to answer."""
+        while True:
+            asking, now = dict(self._asking), time.monotonic()
+            self.check()
+            if not asking:
+                self._check_names()
+            all_heard = None not in asking and all(asking.values())
+            if self.managed() and (all_heard or now > self._heard_at + STRAGGLER_SECONDS):
+                return
+            if not asking or now > self._began_at + DRIVER_SECONDS:
+                raise _no_card(asking)
+            time.sleep(0.005)
+
+    def check(self) -> None:
+        """Raises if there is no driver to wait for any longer."""
+        if self._fatal:
+            raise self._fatal
+        if self._asking.get(None) and time.monotonic() > self._began_at + DRIVER_SECONDS:
+            raise _no_card(self._asking)
+
+    def _check_names(self) -> None:
+        try:
+            for name in self._settings.cards:
+                find_card(self.cards(), name)
+        except BadInput as error:
+            raise BadInput(f"the config's cards: {error}") from None
+
+    def cards(self) -> list[CardFound]:
+        return sorted(self._cards.copy().values(), key=lambda card: card.number)
+
+    def managed(self) -> list[CardFound]:
+        names, headroom = self._settings.cards, self._settings.headroom_bytes
+        cards = [c for c in self.cards() if not names or any(is_named(c, n) for n in names)]
+        for card in cards:
+            if 0 < card.capacity_bytes < 2 * headroom:
+                raise BadInput(
+                    f"a headroom of {format_size(headroom)} is over half of card "
+                    f"{card.number}: lower `headroom` in the config"
+                )
+        return cards
+
+    def missing(self) -> dict[int, str]:
+        """The cards that have never answered, and may be ours to manage, with their errors."""
+        names = [name.strip() for name in self._settings.cards]
+        unfound = [n for n in names if not any(is_named(card, n) for card in self.cards())]
+        return {
+            number: error
+            for number, error in self._asking.copy().items()
+            if number is not None and number not in self._cards
+            if not names or any(n == str(number) or not n.isdecimal() for n in unfound)
+        }
+
+
+def _no_card(errors: dict[int | None, str]) -> NoDriver:
+    if not errors:
+        return NoDriver("the NVIDIA driver has no GPU: see `nvidia-smi`")
+    return no_driver(next(filter(None, errors.values()), "it does not answer"))
