@@ -1,14 +1,23 @@
-# Each target sets up its own virtual environment. Only `test` needs PyTorch.
+# Each target sets up its own virtual environment. Only the tests need PyTorch.
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.14
 export PYTHONPATH := tests
 
-.PHONY: demo test check proto bench simulate chaos
+.PHONY: demo test test-versions check proto bench simulate chaos
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/python examples/demo.py
 
 test: .venv-test/ready
 	.venv-test/bin/pytest -n 3 $(ARGS)
+
+# The ends of the supported range: the oldest Python with the oldest PyTorch, and the newest of both.
+.venv-oldest/ready: PYTHON = $(OLDEST_PYTHON)
+.venv-newest/ready: PYTHON = $(NEWEST_PYTHON)
+test-versions: .venv-oldest/ready .venv-newest/ready
+	for venv in $(^D); do $$venv/bin/pytest -n 3 --ignore tests/e2e/test_installed.py \
+	  --ignore tests/e2e/test_reports.py $(ARGS) || exit; done
 
 check: .venv-check/ready .venv-proto/ready
 	.venv-check/bin/ruff check .

@@ -41,6 +41,13 @@ class Lease:
     port: int  # a TCP port that no other lease has
 
 
+def mode() -> str:
+    chosen = os.environ.get("LEASED_MODE", "").strip().lower() or "auto"
+    if chosen not in MODES:
+        raise BadInput(f"LEASED_MODE: {chosen!r} is not one of {', '.join(MODES)}")
+    return chosen
+
+
 def describe(tenant: Tenant, grant: Grant, waited_seconds: float, port: int) -> Lease:
     numbers = tuple(tenant.card(uuid).index for uuid in grant.cards)
     return Lease(numbers, tuple(grant.cards), grant.memory_bytes, waited_seconds, port)
@@ -92,8 +99,10 @@ def _taking_turn() -> Iterator[None]:
 @dataclass
 class Block:
     lease: Lease
+    id: int = 0
     outcome: str = "passed"
     overrun: str = ""
+    peak_bytes: int | None = None
     name_heir: Callable[[], None] = lambda: None
 
 
@@ -118,15 +127,12 @@ def holding(
     """Behind `lease` and `leasectl run`."""
     if demand.count == 0:
         raise BadInput("a lease needs at least one card: write a count of 1 or more")
-    mode = os.environ.get("LEASED_MODE", "").strip().lower() or "auto"
-    if mode not in MODES:
-        raise BadInput(f"LEASED_MODE: {mode!r} is not one of {', '.join(MODES)}")
-    if mode == "off":
+    if mode() == "off":
         yield Block(Lease((), (), 0, 0.0, free_port(0)))
         return
     project = wire_name(project) or naming.project_name(Path.cwd())
     hello = HelloCall(project=project, job_name=naming.job_name(), priority=PRIORITIES[priority])
-    with contextlib.closing(Tenant(hello, require=mode == "require")) as tenant:
+    with contextlib.closing(Tenant(hello, require=mode() == "require")) as tenant:
         if shared := tenant.welcome.shared:
             yield Block(describe(tenant, shared, 0.0, free_port(0)))
             return
@@ -137,7 +143,7 @@ def holding(
         if isinstance(grant, Refusal):
             raise refusal_error(grant)
         port = free_port(tenant.enter(grant, only_leased=for_child))
-        block = Block(describe(tenant, grant, monotonic() - began_at, port))
+        block = Block(describe(tenant, grant, monotonic() - began_at, port), grant.lease)
         block.name_heir = tenant.name_heir
         meter.begin(grant.workspace_bytes)
         try:
@@ -151,6 +157,5 @@ def holding(
                 # The work is done, and a daemon that has gone holds nothing against it.
                 with contextlib.suppress(Unreachable):
                     activity = meter.activity({})
-                    block.overrun = tenant.release(
-                        grant, block.outcome, activity, meter.is_blind
-                    ).overrun
+                    usage = tenant.release(grant, block.outcome, activity, meter.is_blind)
+                    block.overrun, block.peak_bytes = usage.overrun, usage.peak_bytes

@@ -57,7 +57,7 @@ def real_card_bytes():
         ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
         return 0
-    from leased.daemon.driver import Nvml, ReadFailed
+    from leased.driver import Nvml, ReadFailed
 
     try:
         driver = Nvml()

@@ -191,6 +191,17 @@ def doctor() -> None:
 
 
 @main.command()
+@click.option("--card", default="", help="By index or UUID. Default: the emptiest of each model.")
+@click.option("--timeout", default="5m", metavar="DURATION", help="For each lease. Default: 5m.")
+@_json
+def selftest(card: str, timeout: str, as_json: bool) -> None:
+    """Measure what leased assumes of this host's cards, and run competing jobs."""
+    from leased.client.cli.selftest import examine
+
+    sys.exit(examine(card.strip(), parse_duration(timeout), as_json))
+
+
+@main.command()
 @click.option(
     "--root",
     type=click.Path(file_okay=False, path_type=Path),

@@ -208,7 +208,8 @@ class Runner:
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._attempts:
+        # A retry plugin's own kind of report stands for no outcome.
+        if self._attempts and (report.passed or report.failed or report.skipped):
             self._attempts.reported[rerun.kind_of(report)] += 1
 
     def _measure_other(self) -> Counter[str]:

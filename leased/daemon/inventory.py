@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from leased.core.events import CardFound
-from leased.daemon.driver import Driver, ReadFailed, find_card, is_named, no_driver
+from leased.driver import Driver, ReadFailed, find_card, is_named, no_driver
 from leased.errors import BadInput, NoDriver
 from leased.settings import Settings
 from leased.units import format_size

@@ -50,8 +50,8 @@ def main(
         state_dir = state_dir or paths.user_state_dir() / ("simulated" if simulate else "")
         _claim(path, state_dir)
         # These load gRPC, which must not come before the fork.
-        from leased.daemon.driver import Nvml, Simulated
         from leased.daemon.serve import Options, serve
+        from leased.driver import Nvml, Simulated
 
         driver = Nvml() if simulate is None else Simulated(simulate)
         leave_after = parse_duration(idle_limit) if idle_limit else None

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from leased import protocol, structs
 from leased.core import events
 from leased.daemon import wire
-from leased.daemon.driver import find_card
 from leased.daemon.host import Host
 from leased.daemon.store import SIZES_AT_ONCE, NamedSize
 from leased.daemon.tenants import Tenants, user_name
+from leased.driver import find_card
 from leased.errors import BadInput, Denied, LeasedError
 from leased.protocol import Done, LearnedSize, Sizes
 from leased.text import name_pattern

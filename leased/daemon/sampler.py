@@ -15,15 +15,14 @@ from typing import NamedTuple
 from leased.core.events import CardFound
 from leased.core.metering.figures import Sample
 from leased.daemon.budget import ListingBudget
-from leased.daemon.driver import CardIsLost, Driver, ReadFailed
 from leased.daemon.owners import Owners
+from leased.driver import USUAL_LISTING_SECONDS, CardIsLost, Driver, ReadFailed
 
 POLL_SECONDS = 0.01
 HEARTBEAT_SECONDS = 0.25
 IDLE_SECONDS = 2.0
 OUTDATED_SECONDS = 1.0  # a list that may be wrong becomes urgent after this long
 RELIST_SECONDS = 4.0  # two changes can cancel out in the total
-FIRST_COST_SECONDS = 0.005
 
 
 class Failure(NamedTuple):
@@ -71,7 +70,7 @@ class _Sampler:
         self._sent_at = self._listed_at = -math.inf
         self._outdated_at = math.inf  # since when the last list may be wrong
         self._turn_at: float | None = None
-        self._costs = deque([FIRST_COST_SECONDS], maxlen=8)
+        self._costs = deque([USUAL_LISTING_SECONDS], maxlen=8)
         self._failing = False
         self._used_bytes, self._looked_at = -1, 0.0
         self._gap = 0.0, 0.0  # the longest without a look, since the last sample

@@ -16,7 +16,6 @@ from typing import NamedTuple
 from leased import __version__
 from leased.core.events import CardFound, Rules
 from leased.daemon.database import Database
-from leased.daemon.driver import Driver
 from leased.daemon.grpc_socket import serve_grpc
 from leased.daemon.handler import Handler
 from leased.daemon.host import Host
@@ -26,6 +25,7 @@ from leased.daemon.owners import Owners
 from leased.daemon.sampler import Samplers
 from leased.daemon.store import Store
 from leased.daemon.tenants import Tenants, boot_id
+from leased.driver import Driver
 from leased.rpc.paths import grpc_socket
 from leased.settings import Settings
 from leased.text import plural

@@ -3,9 +3,9 @@ import random
 import threading
 
 from leased.daemon.budget import SAVED_SECONDS, ListingBudget
-from leased.daemon.driver import Simulated
 from leased.daemon.owners import Owners
 from leased.daemon.sampler import Samplers
+from leased.driver import Simulated
 
 
 class FailsOnce(Simulated):

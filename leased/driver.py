@@ -19,6 +19,7 @@ UNLISTED_BYTES = 16 * MIB
 # From compute capability 9.0, cuBLAS has 32 MiB for each of a forward pass, a backward pass and
 # a side stream. Before that, its workspaces fit within the tolerance.
 WORKSPACES_BYTES = 96 * MIB
+USUAL_LISTING_SECONDS = 0.0045
 _MOST_PROCESSES = 4096
 _NO_SIZE = 2**64 - 1
 

@@ -1,0 +1,104 @@
+"""`leasectl selftest`: what leased assumes of a card, against what it finds there."""
+
+import contextlib
+import json
+import os
+import platform
+import textwrap
+from collections.abc import Sequence
+
+from leased import __version__, nvml
+from leased.client import cards
+from leased.client.api import mode
+from leased.client.cli import output
+from leased.client.cli.selftest.checks import Checks, Finding
+from leased.client.tenant import Tenant
+from leased.core.events import CardFound
+from leased.driver import Nvml, ReadFailed, find_card
+from leased.errors import BadInput, NoDriver
+from leased.protocol import HelloCall, Status, StatusCall
+from leased.units import format_size
+
+_STYLES = {"ok": "green", "skipped": "dim", "differs": "yellow", "FAIL": "bold red"}
+
+
+def examine(card_name: str, timeout_seconds: float, as_json: bool) -> int:
+    status, allowed = _survey()
+    usable = [c for c in status.cards if c.uuid in allowed and c.state in ("ok", "unmetered")]
+    try:
+        driver = Nvml()
+        found = {card.uuid: card for card in _describe(driver)}
+        if card_name:
+            named = find_card(found.values(), card_name)
+            usable = [card for card in usable if card.uuid == named.uuid]
+        # The emptiest of each model, since a context's size goes with the model.
+        chosen = {card.name: card for card in sorted(usable, key=lambda card: card.free_bytes)}
+        if not chosen:
+            raise NoDriver("there is no card in service to test: see `leasectl status`")
+        results = []
+        for card in sorted(chosen.values(), key=lambda card: card.index):
+            os.environ[cards.VISIBLE] = card.uuid
+            size = format_size(card.capacity_bytes) if card.capacity_bytes else card.note
+            if not as_json:
+                output.console().print(
+                    output.line(f"Card {card.index}: {card.name}, {size}", "bold")
+                )
+            findings = list(Checks(driver, found[card.uuid], status, timeout_seconds).run())
+            results.append((card, findings))
+            if not as_json:
+                _show(findings)
+    except ReadFailed as error:
+        raise NoDriver(f"the driver failed ({error}): see `leasectl doctor`") from None
+    safe = all(finding.verdict != "FAIL" for _, findings in results for finding in findings)
+    versions = {
+        "leased": __version__,
+        "daemon": status.version,
+        "driver": nvml.load().nvmlSystemGetDriverVersion(),
+        "kernel": platform.release(),
+        "python": platform.python_version(),
+    }
+    if as_json:
+        entries = [
+            {"index": c.index, "name": c.name, "capacity_bytes": c.capacity_bytes,
+             "checks": [finding._asdict() for finding in findings]}
+            for c, findings in results
+        ]  # fmt: skip
+        print(json.dumps({"safe": safe, "versions": versions, "cards": entries}, indent=2))
+    else:
+        verdict = "Nothing was found that" if safe else "What is marked FAIL"
+        print(f"{verdict} could oversubscribe a card. Driver {versions['driver']}.")
+    return int(not safe)
+
+
+def _survey() -> tuple[Status, list[str]]:
+    if mode() == "off":
+        raise BadInput("the selftest is safe only under leases: unset LEASED_MODE")
+    with contextlib.closing(Tenant(HelloCall(), require=mode() == "require")) as tenant:
+        if tenant.welcome.shared:
+            raise BadInput("the selftest needs leases of its own: start it outside any lease")
+        if tenant.welcome.simulated:
+            raise NoDriver("the daemon's cards are simulated, so there is nothing to measure")
+        return tenant.ask(StatusCall(), Status), list(tenant.welcome.order)
+
+
+def _describe(driver: Nvml) -> list[CardFound]:
+    found = []
+    for number in range(driver.start()):
+        with contextlib.suppress(ReadFailed):
+            found.append(driver.describe(number))
+    return found
+
+
+def _show(findings: Sequence[Finding]) -> None:
+    console = output.console()
+    rows = [
+        ("", "CHECK", "ASSUMED", "FOUND"),
+        *((f.verdict, f.title, f.assumed, f.found) for f in findings),
+    ]
+    widths = [max(len(row[column]) for row in rows) for column in range(3)]
+    for row, advice in zip(rows, ["", *(finding.advice for finding in findings)], strict=True):
+        verdict, *cells = (cell.ljust(width) for cell, width in zip(row, [*widths, 0], strict=True))
+        line = output.line(f"  {verdict}  ", _STYLES.get(row[0], ""))
+        console.print(line.append_text(output.line("  ".join(cells), "default")), soft_wrap=True)
+        for text in textwrap.wrap(advice, max(console.width - 14, 30), break_on_hyphens=False):
+            console.print(output.line(" " * (widths[0] + 6) + text, "dim"), soft_wrap=True)

@@ -1,0 +1,252 @@
+"""The measurements. Each takes a lease that covers all that it may use, even if it fails.
+
+Others may be at work on the card, so what rests on its total is tried several times.
+"""
+
+import contextlib
+import importlib.util
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, NamedTuple
+
+from leased.client.api import Block, holding
+from leased.client.cli.selftest.child import Child
+from leased.client.cli.selftest.subject import PROJECT
+from leased.client.discovery import Daemon
+from leased.core.events import CardFound
+from leased.core.metering.samples import LINGER_SECONDS
+from leased.driver import USUAL_LISTING_SECONDS, Driver
+from leased.protocol import Card, Demand, Status, StatusCall
+from leased.terms import DEFAULT_CONTEXT_BYTES, TOLERANCE_BYTES
+from leased.units import GIB, MIB, format_size
+
+TRIES = 5
+HELD_BYTES = 512 * MIB
+LEASE_BYTES = 2 * GIB + HELD_BYTES  # the child's context is part of it
+SPIKE_SECONDS = 0.05
+SLOWEST_LISTING_SECONDS = 1.5  # for each card's turn to come; a test gives up soon after
+JOBS, ROUNDS, JOB_SHARE, JOB_SECONDS = 3, 2, 0.4, 0.5
+_SET = "Set `{}` in /etc/leased/config.toml, and restart the daemon."
+
+Verdict = Literal["ok", "skipped", "differs", "FAIL"]
+
+
+class Finding(NamedTuple):
+    check: str
+    title: str
+    verdict: Verdict
+    assumed: str
+    found: str
+    advice: str = ""
+
+
+_Result = tuple[Verdict, str, str]  # what was found, and the advice
+
+
+class Checks:
+    def __init__(self, driver: Driver, card: CardFound, status: Status, timeout: float) -> None:
+        self._driver, self._card, self._status, self._timeout = driver, card, status, timeout
+        self._assumed_bytes = status.context_bytes or DEFAULT_CONTEXT_BYTES
+        self._context_bytes = 0
+        self._is_named = False
+        self._cap: _Result = "skipped", "this Python has no PyTorch with CUDA", ""
+
+    def run(self) -> Iterator[Finding]:
+        context, listing = format_size(self._assumed_bytes), _time(USUAL_LISTING_SECONDS)
+        checks: list[tuple[str, str, str, Callable[[], _Result]]] = [
+            ("total", "Memory in use", "shows in the total", self._total),
+            ("processes", "Processes", "named, with sizes", self._processes),
+            ("listing", "Listing them", listing, self._listing),
+            ("context", "A context", f"at most {context}", self._context),
+            ("linger", "After a kill", f"free within {LINGER_SECONDS:g} s", self._linger),
+            ("spike", f"A spike of {_time(SPIKE_SECONDS)}", "seen", self._spike),
+            ("cap", "PyTorch's cap", "holds", lambda: self._cap),
+            ("jobs", "Competing jobs", "none is refused", self._jobs),
+        ]
+        for name, title, assumed, check in checks:
+            try:
+                if self._card.unmetered and name != "jobs":
+                    result: _Result = "skipped", "the card takes one lease at a time", ""
+                else:
+                    result = check()
+            except MemoryError as error:
+                advice = "See what `leasectl status` lists as outside, or raise `headroom`."
+                result = "FAIL", f"refused ({error})", advice
+            verdict, found, advice = result
+            yield Finding(name, title, verdict, assumed, found, advice * (verdict != "ok"))
+
+    @contextlib.contextmanager
+    def _lease(self, name: str) -> Iterator[Block]:
+        size = min(LEASE_BYTES, self._card.capacity_bytes or LEASE_BYTES)
+        with holding(
+            f"selftest: {name}",
+            Demand(memory_bytes=size),
+            self._timeout,
+            project=PROJECT,
+            for_child=True,
+        ) as block:
+            block.outcome = "unused"  # so that it is in no report, and teaches nothing
+            yield block
+
+    def _used(self) -> int:
+        return self._driver.used_bytes(self._card)
+
+    def _as_daemon_sees(self) -> Card:
+        with contextlib.closing(Daemon().connect(time.monotonic())) as connection:
+            return next(
+                c for c in connection.ask(StatusCall(), Status).cards if c.uuid == self._card.uuid
+            )
+
+    def _named_bytes(self, block: Block) -> int:
+        """What the daemon puts down to the lease. On a busy host, only a second answer is new."""
+        self._as_daemon_sees()
+        return sum(h.used_bytes or 0 for h in self._as_daemon_sees().holders if h.id == block.id)
+
+    def _total(self) -> _Result:
+        rises = []
+        with self._lease("total"), Child() as child:
+            child.ask("enter")
+            for _ in range(2 * TRIES):
+                before = self._used()
+                child.ask("take", HELD_BYTES)
+                rises.append(self._used() - before)
+                child.ask("give")
+        rise = min(rises, key=lambda rise: abs(rise - HELD_BYTES))
+        found = f"{format_size(HELD_BYTES)} showed as {format_size(max(rise, 0))}"
+        advice = "leased cannot tell what is free here. Declare every test exclusive."
+        return "ok" if rise >= HELD_BYTES - TOLERANCE_BYTES else "FAIL", found, advice
+
+    def _processes(self) -> _Result:
+        with self._lease("processes") as block, Child() as child:
+            child.ask("enter")
+            child.ask("take", HELD_BYTES)
+            listed = self._driver.processes(self._card, self._used())
+            self._is_named = self._named_bytes(block) > HELD_BYTES
+        if self._is_named:
+            return (
+                "ok",
+                "by " + ("pid" if child.pid in listed else "another id") + ", with sizes",
+                "",
+            )
+        found = "without sizes" if child.pid in listed and not listed[child.pid] else "not named"
+        advice = (
+            "That is safe, but running tests count twice, and only PyTorch's sizes are learned. "
+            "Run the daemon in the host's pid namespace, without MPS, or declare sizes."
+        )
+        return "differs", found, advice
+
+    def _listing(self) -> _Result:
+        times = []
+        with self._lease("listing"), Child() as child:
+            child.ask("enter")
+            for _ in range(TRIES):
+                used, began_at = self._used(), time.monotonic()
+                self._driver.processes(self._card, used)
+                times.append(time.monotonic() - began_at)
+                time.sleep(min(10 * times[-1], 1))  # it holds up others' allocations
+        cost, cards = statistics.median(times), len(self._status.cards)
+        if not self._status.listing_share:  # a daemon without a budget
+            return "ok", _time(cost), ""
+        interval = cost * cards / self._status.listing_share
+        share = min(math.ceil(cost * cards * 100), 100)
+        advice = (
+            f"With every card busy, tests that use more than PyTorch wait {_time(interval)} to be "
+            "measured. To shorten that, at the cost of slower allocations: "
+        ) + _SET.format(f'listing_share = "{share}%"')
+        is_slow = interval > SLOWEST_LISTING_SECONDS
+        return "differs" if is_slow else "ok", _time(cost), advice
+
+    def _context(self) -> _Result:
+        sizes = []
+        with self._lease("context") as block:
+            for _ in range(1 if self._is_named else TRIES):
+                with Child() as child:
+                    child.ask("wake")
+                    before = self._used()
+                    child.ask("enter")
+                    sizes.append(
+                        self._named_bytes(block) if self._is_named else self._used() - before
+                    )
+        self._context_bytes = max(int(statistics.median(sizes)), 0)
+        found = format_size(self._context_bytes)
+        if with_pytorch := self._try_pytorch():
+            self._context_bytes = max(self._context_bytes, with_pytorch)
+            found += f", or {format_size(with_pytorch)} with PyTorch"
+        fits = self._context_bytes <= self._assumed_bytes + TOLERANCE_BYTES
+        setting = f'context = "{math.ceil(self._context_bytes / MIB / 50) * 50}MiB"'
+        advice = "New projects that start together would take more than their leases. "
+        return "ok" if fits else "FAIL", found, advice + _SET.format(setting)
+
+    def _try_pytorch(self) -> int:
+        """Tests the cap. Returns the size of PyTorch's context, or 0 if that is unknown."""
+        if not importlib.util.find_spec("torch"):
+            return 0
+        with self._lease("PyTorch") as block, Child() as child:
+            if not (version := child.ask("load_pytorch")):
+                return 0
+            reserved = child.ask("use_pytorch")
+            context = max(self._named_bytes(block) - reserved, 0) * self._is_named
+            allows = child.ask("fits_under_cap", HELD_BYTES // 4, HELD_BYTES // 4)
+            stops = not child.ask("fits_under_cap", HELD_BYTES // 4, HELD_BYTES)
+        found = "holds" if allows and stops else "refuses what fits" if stops else "does not hold"
+        advice = (
+            "A test that overruns can hurt its neighbours. Unset PYTORCH_NO_CUDA_MEMORY_CACHING "
+            "and PYTORCH_CUDA_ALLOC_CONF. If it still fails, report this with --json."
+        )
+        self._cap = "ok" if allows and stops else "FAIL", f"{found} (PyTorch {version})", advice
+        return int(context)
+
+    def _linger(self) -> _Result:
+        with self._lease("kill"), Child() as child:
+            child.ask("enter")
+            child.ask("take", HELD_BYTES)
+            used, fallen, killed_at = self._used(), 0, time.monotonic()
+            child.kill()
+            while fallen < HELD_BYTES and time.monotonic() < killed_at + 2 * LINGER_SECONDS:
+                time.sleep(0.002)
+                before, used = used, self._used()
+                fallen += max(before - used, 0)
+            seconds = time.monotonic() - killed_at
+        found = f"{'free' if fallen >= HELD_BYTES else 'still held'} after {_time(seconds)}"
+        advice = (
+            "That is safe, since it stays charged. But a new test that follows a kill may start "
+            "with less than a whole card, and run twice."
+        )
+        return "ok" if seconds <= LINGER_SECONDS else "differs", found, advice
+
+    def _spike(self) -> _Result:
+        if not self._is_named:
+            return "skipped", "the daemon learns no size from samples here", ""
+        for _ in range(TRIES):
+            with self._lease("spike") as block, Child() as child:
+                child.ask("enter")
+                context = self._named_bytes(block)
+                child.ask("hold", HELD_BYTES, SPIKE_SECONDS)
+            if (block.peak_bytes or 0) >= context + HELD_BYTES - TOLERANCE_BYTES:
+                return "ok", "seen", ""
+        advice = (
+            "Outside PyTorch, a size that is learned on a card as busy as this one can be too low. "
+            "Declare such tests, or raise `listing_share` in the config."
+        )
+        return "differs", f"missed {TRIES} times", advice
+
+    def _jobs(self) -> _Result:
+        """Two fit in what is free now, and three do not."""
+        size = max(int(self._as_daemon_sees().free_bytes * JOB_SHARE), HELD_BYTES)
+        lease = size + max(self._context_bytes - self._assumed_bytes, 0)
+
+        def job(child: Child) -> list[float]:
+            call = "compete", size, lease, JOB_SECONDS, self._timeout
+            return [child.ask(*call, extra_seconds=self._timeout) for _ in range(ROUNDS)]
+
+        with ThreadPoolExecutor(JOBS) as pool, contextlib.ExitStack() as stack:
+            children = [stack.enter_context(Child()) for _ in range(JOBS)]
+            longest = max(map(max, pool.map(job, children)))
+        return "ok", f"none of {JOBS} x {format_size(size)}; longest wait {_time(longest)}", ""
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"

@@ -1,0 +1,100 @@
+"""The process that the selftest measures. It needs only the driver, or PyTorch for the cap.
+
+It obeys one JSON list on each line of its input, and answers each with a line.
+"""
+
+import ctypes
+import json
+import os
+import sys
+import time
+from typing import Any
+
+from leased.client.api import holding
+from leased.client.cuda import Cuda
+from leased.client.meter import Meter
+from leased.errors import LeasedError
+from leased.protocol import Demand
+
+PROJECT = "leased-selftest"
+_OUT_OF_MEMORY = 2
+
+
+class Subject:
+    def __init__(self) -> None:
+        self._cuda = ctypes.CDLL("libcuda.so.1")
+        self._pointer = ctypes.c_void_p()
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if code := getattr(self._cuda, name)(*arguments):
+            raise (MemoryError if code == _OUT_OF_MEMORY else OSError)(f"{name} gave error {code}")
+
+    def wake(self) -> None:
+        self._call("cuInit", 0)
+
+    def enter(self) -> None:
+        context = ctypes.c_void_p()
+        self.wake()
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+        self._call("cuCtxSetCurrent", context)
+
+    def take(self, size_bytes: int) -> None:
+        self._call("cuMemAlloc_v2", ctypes.byref(self._pointer), ctypes.c_size_t(size_bytes))
+
+    def give(self) -> None:
+        self._call("cuMemFree_v2", self._pointer)
+
+    def hold(self, size_bytes: int, seconds: float) -> None:
+        self.take(size_bytes)
+        time.sleep(seconds)
+        self.give()
+
+    def compete(self, size_bytes: int, lease_bytes: int, seconds: float, timeout: float) -> float:
+        """Returns how long it waited."""
+        demand = Demand(memory_bytes=lease_bytes)
+        with holding("selftest: competing job", demand, timeout, project=PROJECT) as block:
+            block.outcome = "unused"
+            self.enter()
+            self.hold(size_bytes, seconds)
+        return block.lease.waited_seconds
+
+    def load_pytorch(self) -> str:
+        """Returns its version, or nothing if it is missing or has no CUDA."""
+        self._meter = Meter(Cuda())
+        self._meter.allocator.install()
+        try:
+            self._torch: Any = __import__("torch")
+        except Exception:
+            return ""
+        return str(self._torch.__version__) if self._torch.cuda.is_available() else ""
+
+    def use_pytorch(self) -> int:
+        """Loads the usual kernels, which a context grows by. Returns what PyTorch has reserved."""
+        matrix = self._torch.ones(64, 64, device="cuda", requires_grad=True)
+        (matrix @ matrix).sum().backward()
+        self._torch.cuda.synchronize()
+        return int(self._torch.cuda.memory_reserved())
+
+    def fits_under_cap(self, cap_bytes: int, size_bytes: int) -> bool:
+        self._meter.hand_back(thorough=True)
+        self._meter.begin()
+        self._meter.cap(1, cap_bytes, {})
+        try:
+            self._torch.empty(size_bytes, dtype=self._torch.uint8, device="cuda")
+        except self._torch.cuda.OutOfMemoryError:
+            return False
+        return True
+
+
+def serve() -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # libraries may print
+    subject = Subject()
+    for line in sys.stdin:
+        name, *arguments = json.loads(line)
+        try:
+            answer = ["", getattr(subject, name)(*arguments)]
+        except Exception as error:
+            known = isinstance(error, LeasedError | MemoryError)
+            answer = [type(error).__name__, str(error) if known else repr(error)]
+        answers.write(json.dumps(answer) + "\n")
