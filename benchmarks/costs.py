@@ -25,6 +25,15 @@ EMPTY = """
     @pytest.mark.parametrize("n", range(2000))
     def test_empty(n): pass
 """
+UNANNOUNCED = """
+    import rawcuda, time
+
+    @pytest.mark.parametrize("n", range({tests}))
+    def test_it(n):
+        with rawcuda.hold(1 + n % 5):
+            n or say("began")
+            time.sleep({seconds})
+"""
 # The plugin has its tests sized as collection finishes. Timed within one process, drift cancels.
 TIMED_COLLECTION = """
     import time
@@ -108,6 +117,46 @@ def collection() -> Figures:
         shares = [float(share) * 100 for share in host.said("sizing")]
     name = f"fetching their sizes, % added to collection (at most {max(shares):.1f})"
     return {**figures, name: median(shares)}
+
+
+def stale_sizes() -> Figures:
+    with Host() as stale, Host() as fresh:
+        size = {"project": "suite", "peak_bytes": [GIB], "counts": [1], "seconds": 1}
+        with stale.connect() as line:
+            for start in range(0, 300_000, 10_000):
+                names = (f"test_it.py::test_old[{n}]" for n in range(start, start + 10_000))
+                line.ask(import_sizes={"sizes": [{**size, "name": name} for name in names]})
+        for host in (stale, fresh):
+            host.write(test_it="def test_it(): pass")
+        runs = {"fresh": fresh.pytest, "a job beside 300,000 stale sizes, over none": stale.pytest}
+        return _ratios(runs, 7, passed=1)
+
+
+def listing_lock() -> Figures:
+    """Eight busy cards, where a listing holds up every allocation for 4.5 ms."""
+    figures = {}
+    for load, seconds in (("steady", 15), ("changing", 0.3)):
+        with Host("8x24GiB", "--list-ms", "4.5") as host:
+            host.write(test_it=UNANNOUNCED.format(tests=int(15 / seconds), seconds=seconds))
+            jobs = [
+                host.pytest(f"--leased-project={card}", env={"CUDA_VISIBLE_DEVICES": card})
+                for card in range(8)
+            ]
+            host.hears("began", 8)
+            began_at, before = time.monotonic(), sum(c["listing_ms"] for c in host.counters())
+            until(lambda jobs=jobs: any(job.popen.poll() is not None for job in jobs))
+            locked = sum(card["listing_ms"] for card in host.counters()) - before
+            elapsed = time.monotonic() - began_at
+            tests = sum(job.outcomes()["passed"] for job in jobs)
+            sizes = json.loads(host.ctl("sizes", "export"))["sizes"]
+        exact = sum(s["peak_bytes"] == [(1 + int(s["name"][-2]) % 5) * GIB] for s in sizes)
+        figures |= {
+            f"the driver's lock under a {load} load, % of the time": locked / elapsed / 10,
+            f"  the {load} tests' time over their sleep": elapsed / 15,
+            f"  % of its {tests} sizes learned exactly": exact / tests * 100,
+            f"  % of its {tests} sizes learned wrongly": (len(sizes) - exact) / tests * 100,
+        }
+    return figures
 
 
 def loading() -> Figures:
@@ -230,4 +279,13 @@ def large_report() -> Figures:
         }
 
 
-COSTS = (empty_tests, handover, loading, footprint, collection, large_report)
+COSTS = (
+    empty_tests,
+    handover,
+    loading,
+    footprint,
+    collection,
+    stale_sizes,
+    listing_lock,
+    large_report,
+)

@@ -10,7 +10,7 @@ spec:
     metadata:
       labels: {app: leased}
     spec:
-      hostPID: true # the driver lists the host's pids
+      hostPID: true # the driver lists the host's pids, or only those of this namespace
       runtimeClassName: nvidia
       nodeSelector: {nvidia.com/gpu.present: "true"}
       tolerations:

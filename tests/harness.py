@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import importlib.metadata
 import json
 import os
 import re
@@ -44,6 +45,11 @@ def needs(*programs):
     """Skips where a program is missing. In CI, where all are installed, that is a failure."""
     missing = [program for program in programs if not shutil.which(program)]
     return pytest.mark.skipif(bool(missing) and not os.environ.get("CI"), reason=f"needs {missing}")
+
+
+def needs_pytorch(*version):
+    installed = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
+    return pytest.mark.skipif(installed < version, reason=f"needs PyTorch {version}")
 
 
 def free_port():

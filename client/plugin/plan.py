@@ -1,10 +1,12 @@
 """Tell the daemon what the job has yet to run, so that it admits only what can finish."""
 
-from collections.abc import Callable, Iterable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pytest
 
 from leased.client.connection import Connection
+from leased.client.plugin.declarations import UNDECLARED
 from leased.client.plugin.fixtures import WideFixtures
 from leased.client.tenant import Tenant
 from leased.protocol import Demand, Done, PlanCall, PlanCallBatch
@@ -43,6 +45,16 @@ def send_plan(
         connection.await_answer(Done)
 
     tenant.converse(send)
+
+
+def send_ahead(tenant: Tenant, items: Sequence[pytest.Item]) -> None:
+    """Has the daemon read these tests' sizes while collection goes on.
+
+    It is a part of a plan that was never begun, so the daemon does no more with it. The answer is
+    passed over on the way to the next one that matters.
+    """
+    for batches, _ in _chunks(((0, item, UNDECLARED) for item in items), None):
+        tenant.converse(operator.methodcaller("send", PlanCall(batches=batches)))
 
 
 def _chunks(

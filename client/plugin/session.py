@@ -16,7 +16,7 @@ from leased.client.compat import pluggy
 from leased.client.compat import pytest as private_pytest
 from leased.client.plugin import options, shield
 from leased.client.plugin.declarations import NO_GPU, Declaration, Declarations
-from leased.client.plugin.plan import Planned, send_plan
+from leased.client.plugin.plan import TESTS_AT_ONCE, Planned, send_ahead, send_plan
 from leased.client.plugin.runner import Runner
 from leased.client.plugin.summary import warn
 from leased.client.ports import free_port
@@ -49,6 +49,7 @@ class Session:
         self._collected: list[pytest.Item] = []
         self._declared: dict[int, Declaration] = {}  # by a test's id, which is far faster to hash
         self._dispatched = False
+        self._unsent: list[pytest.Item] = []
         self.runner: Runner | None = None
         config.pluginmanager.register(self, "leased-session")
         try:
@@ -139,6 +140,15 @@ class Session:
             inherited = {"job_id": self._job_id, "cards": runner.tenant.local}
             runner.tenant.environment.set(_FROM_CONTROLLER, json.dumps(inherited))
             config.pluginmanager.register(Controller(config, runner.summary))
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        is_first = getattr(self._config, "workerinput", {}).get("workerid", "gw0") == "gw0"
+        if self.runner and self._startup and is_first:
+            self._unsent += [node for node in report.result if isinstance(node, pytest.Item)]
+            if len(self._unsent) >= TESTS_AT_ONCE:
+                items, self._unsent = self._unsent, []
+                with _stopping_on_errors():
+                    send_ahead(self.runner.tenant, items)
 
     # Not tryfirst: after the conftests have added their marks, and before -m reads them.
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:

@@ -75,15 +75,13 @@ class Store:
     def _sizes(self, rows: Sequence[Any]) -> list[NamedSize]:
         sizes = []
         for uid, project, name, peaks, counts, seconds, fixture_bytes, only, *_ in rows:
-            with self.database.decoding("sizes", uid=uid, project=project, name=name):
+            try:
                 runs = tuple(map(int, peaks.split(","))), tuple(map(int, counts.split(",")))
-                sizes.append(
-                    (
-                        project,
-                        name,
-                        checked_record(Record(*runs, seconds, fixture_bytes, bool(only))),
-                    )
-                )
+                record = checked_record(Record(*runs, seconds, fixture_bytes, bool(only)))
+                sizes.append((project, name, record))
+            except Exception:  # around each row, `decoding` would cost more than the rest
+                with self.database.decoding("sizes", uid=uid, project=project, name=name):
+                    raise
         return sizes
 
     def sizes_named(self, uid: int, project: str, names: list[str]) -> dict[str, Record | None]:

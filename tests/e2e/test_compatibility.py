@@ -24,17 +24,18 @@ from leased.rpc import leased_pb2
 FORMATS = TESTS / "formats"
 
 
-@pytest.fixture
-def stored(make_host):
-    """A host with format 1's database, and no daemon yet."""
+def with_database(make_host, version):
+    """A host with no daemon yet."""
     host = make_host(daemon=False)
     host.state.mkdir()
     with closing(sqlite3.connect(host.state / "leased.db")) as connection:
-        connection.executescript((FORMATS / "state-1.sql").read_text())
+        connection.executescript((FORMATS / f"state-{version}.sql").read_text())
     return host
 
 
-def test_what_format_1_stored_still_opens(stored):
+@pytest.mark.parametrize("version", [1, 2])
+def test_what_each_format_stored_still_opens(make_host, version):
+    stored = with_database(make_host, version)
     stored.start_daemon("--config", FORMATS / "config-1.toml")
     exported = json.loads((FORMATS / "sizes-1.json").read_text())["sizes"]
     for source in ("database", "export"):
@@ -46,7 +47,8 @@ def test_what_format_1_stored_still_opens(stored):
     assert json.loads(stored.ctl("report", "--json", "--since=3000d"))["requests"] == 2
 
 
-def test_a_lease_of_format_1_survives_the_upgrade(stored):
+def test_a_lease_of_format_1_survives_the_upgrade(make_host):
+    stored = with_database(make_host, 1)
     row, process = json.loads((FORMATS / "tenant-1.json").read_text()), read_process(os.getpid())
     row["identity"].update(boot=boot_id(), pid=process.pid, start_ticks=process.start_ticks)
     with closing(sqlite3.connect(stored.state / "leased.db")) as database, database:

@@ -133,7 +133,14 @@ sed -i -E '/^(User|Protect|Private|Restrict|SystemCall|Capability|Lock|RemoveIPC
 sed -i 's|/var/lib/leased|/run/state|' /run/units/leased.service
 env | grep -E '^(GPURIG|LD_)' > /run/rig.env
 systemctl daemon-reload
-systemctl start leased
+# The driver comes only after the first daemon has ended.
+python {rig} unload
+systemctl start --no-block leased
+until [ "$(systemctl show --value -p MainPID leased)" != 0 ]; do sleep 0.05; done
+kill -KILL "$(systemctl show --value -p MainPID leased)"
+until [ "$(systemctl show --value -p NRestarts leased)" != 0 ]; do sleep 0.05; done
+python {rig} heal
+until systemctl is-active --quiet leased; do sleep 0.05; done
 cd {suite}
 python -m pytest -p no:cacheprovider -p leased.client --leased-mode require
 systemctl stop leased
@@ -182,7 +189,7 @@ def test_systemd_starts_the_installed_unit_and_restarts_it(place, from_wheel):
         "24GiB",
         "--",
     ]
-    script = SESSION.format(venv=from_wheel.parent, suite=suite)
+    script = SESSION.format(venv=from_wheel.parent, suite=suite, rig=rig[1])
     output = run(TESTS / "with-systemd", units, *rig, "bash", "-c", script, cwd="/", timeout=200)
     assert "through /run/leased/leased.sock" in output
     assert "1 passed" in output

@@ -6,7 +6,7 @@ import subprocess
 import xml.etree.ElementTree as ElementTree
 
 import pytest
-from harness import GIB, MIB, TESTS
+from harness import GIB, MIB, TESTS, needs_pytorch
 
 
 def test_pytorch_tests_are_measured_exactly_whatever_their_habits(host):
@@ -22,7 +22,7 @@ def test_pytorch_tests_are_measured_exactly_whatever_their_habits(host):
             tensor(4)
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-            torch.accelerator.reset_peak_memory_stats()
+            if hasattr(torch, "accelerator"): torch.accelerator.reset_peak_memory_stats()
             assert torch.cuda.max_memory_allocated() == 0
             tensor(1)
 
@@ -41,7 +41,8 @@ def test_pytorch_tests_are_measured_exactly_whatever_their_habits(host):
             torch.cuda.set_per_process_memory_fraction(0.3)
             with pytest.raises(torch.OutOfMemoryError):
                 tensor(4)
-            assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(0.3)
+            if hasattr(torch.cuda, "get_per_process_memory_fraction"):
+                assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(0.3)
             torch.cuda.set_per_process_memory_fraction(1.0)
             tensor(6)
     """
@@ -202,6 +203,7 @@ def test_parameters_share_the_card_on_their_first_run(host):
     assert host.said("leased") == ["22"] + ["1"] * 5
 
 
+@needs_pytorch(2, 10)
 def test_tests_that_outgrow_their_sizes_pass_and_are_reported_once(make_host):
     host = make_host("2x24GiB")
     host.write(

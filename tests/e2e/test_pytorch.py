@@ -1,9 +1,10 @@
 """PyTorch's habits: faults, graphs, other allocators, workspaces and other cards."""
 
 import pytest
-from harness import GIB, MIB, until
+from harness import GIB, MIB, needs_pytorch, until
 
 ASYNC = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
+caps_other_cards = needs_pytorch(2, 10)
 
 
 @pytest.mark.parametrize("workers", [(), ("-n1", "--dist=loadfile")], ids=["serial", "xdist"])
@@ -110,6 +111,7 @@ def test_cublass_workspaces_are_a_cost_of_the_process(card):
     assert card.peaks()["test_trains"] == pytest.approx(1, abs=32 * MIB / GIB)
 
 
+@caps_other_cards
 def test_a_new_test_that_takes_a_second_card_waits_for_it_and_for_no_third(make_host):
     host = make_host("3x24GiB")
     host.write(
@@ -147,6 +149,7 @@ def test_a_new_test_that_takes_a_second_card_waits_for_it_and_for_no_third(make_
     assert "run again" not in host.pytest().has(passed=1).output
 
 
+@caps_other_cards
 def test_a_two_card_test_that_cannot_run_twice_has_both_in_the_next_job(make_host):
     host = make_host("2x24GiB")
     host.write(

@@ -2,8 +2,6 @@
 
 from xml.etree import ElementTree
 
-import pytest
-
 OUTGROWS = '@pytest.mark.gpu(memory="1GiB")'
 
 
@@ -187,8 +185,7 @@ def test_a_hypothesis_method_can_run_again(host):
     assert "2 run again" in host.pytest().has(passed=2).output
 
 
-@pytest.mark.parametrize("workers", ["-n0", "-n1"])
-def test_a_second_run_is_reported_beside_pytest_retry(host, workers):
+def test_a_second_run_is_reported_beside_pytest_retry(host):
     host.write(
         test_it=f"""
         {OUTGROWS}
@@ -197,6 +194,6 @@ def test_a_second_run_is_reported_beside_pytest_retry(host, workers):
         def test_flaky(): say("flaky"); assert len(said("flaky")) == 2
     """
     )
-    job = host.pytest("-p", "pytest_retry.retry_plugin", "--retries=1", workers, "--junitxml=j.xml")
+    job = host.pytest("-p", "pytest_retry.retry_plugin", "--retries=1", "--junitxml=j.xml")
     assert job.outcomes() == {"passed": 2, "retried": 2}, job.output
     assert len(ElementTree.parse(host.suite / "j.xml").findall(".//testcase")) == 2

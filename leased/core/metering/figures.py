@@ -34,7 +34,7 @@ class Sample(NamedTuple):
 class Unlisted(NamedTuple):
     """What a card's total has done since its processes were last listed."""
 
-    since: float = math.inf  # when it first rose
+    since: float = math.inf  # when it first changed
     risen_bytes: int = 0  # all its rises together
     highest_bytes: int = 0
     above_lowest_bytes: int = 0

@@ -53,7 +53,13 @@ def as_told(holding: Holding, lease: Lease) -> tuple[Share, Watch, CardUse] | No
     is_counted = activity.allocator or not share.held.context
     told = use._replace(used_bytes=use.used_bytes + change, named_bytes=use.named_bytes + change)
     if only_it_moved and abs(use.latest_bytes - told.used_bytes) <= DRIFT_BYTES:
-        told = told._replace(unlisted=Unlisted())
+        processes = [
+            p._replace(used_bytes=p.used_bytes + change)
+            if p.used_bytes and p.is_tenant and p.tenant == holding.tenant.id
+            else p
+            for p in use.processes
+        ]
+        told = told._replace(unlisted=Unlisted(), processes=processes)
     elif watch.undisturbed or not (is_counted and record and record.allocator_only):
         return None
     share = share._replace(named_bytes=share.named_bytes + change)
@@ -131,15 +137,16 @@ def _had_a_gap(tenant: Tenant, lease: Lease, counted: bool) -> bool:
 def _went_unlisted(tenant: Tenant, lease: Lease, named: bool) -> bool:
     """Whether memory that came and went between two lists may have been the run's."""
     activity, record = lease.activity, tenant.project.records.get(lease.name)
-    if activity.children:  # one that still lives would be listed, with its context
-        may_be_its = named or not activity.same_children
-    else:
-        may_be_its = named and not (activity.allocator and (not record or record.allocator_only))
-    return may_be_its and _matters(lease.doubts.unlisted_seconds, lease)
+    seconds = lease.doubts.unlisted_seconds
+    if seconds and activity.children and not activity.same_children:
+        return True  # a whole child may have been missed. One that still lives would be listed
+    is_counted = activity.allocator and (not record or record.allocator_only)
+    return named and (activity.children or not is_counted) and _matters(seconds, lease)
 
 
 def _matters(gap_seconds: float, lease: Lease) -> bool:
-    return gap_seconds > min(GAP_SECONDS, GAP_SHARE * (lease.told_at - lease.granted_at))
+    bearable = min(GAP_SECONDS, GAP_SHARE * (lease.told_at - lease.granted_at))
+    return gap_seconds > max(bearable, samples.LEAST_GAP_SECONDS)
 
 
 def _tolerance(card: Card) -> int:

@@ -27,9 +27,10 @@ LEAST_GAP_SECONDS = 0.15  # a busy host delays any thread for less
 def with_total(before: CardUse, sample: Sample) -> CardUse:
     since, risen, highest, above, climb = before.unlisted
     change = sample.used_bytes - before.latest_bytes
+    if change:
+        since = min(since, sample.began_at)
     if change > 0:
-        since, risen = min(since, sample.began_at), risen + change
-        highest = max(highest, sample.used_bytes)
+        risen, highest = risen + change, max(highest, sample.used_bytes)
     above = max(above + change, 0)
     unlisted = Unlisted(since, risen, highest, above, max(climb, above))
     return before._replace(
@@ -112,15 +113,17 @@ def watched(holding: Holding, share: Share, use: CardUse) -> Watch:
 
 def gap(tenant: Tenant, lease: Lease, card: Card, sample: Sample) -> Doubts:
     unseen = _part_of_run(lease, sample.gap_from, sample.gap_to)
-    return Doubts(gap_seconds=unseen * (unseen > 0 and card in tenant.cards_at_stake()))
+    return Doubts(
+        gap_seconds=unseen * (unseen > LEAST_GAP_SECONDS and card in tenant.cards_at_stake())
+    )
 
 
 def _part_of_run(lease: Lease, start: float, end: float) -> float:
     seconds = (end if lease.is_running else min(end, lease.told_at)) - max(start, lease.granted_at)
-    return seconds if seconds > LEAST_GAP_SECONDS else 0.0
+    return max(seconds, 0.0)
 
 
-def unexplained_bytes(before: CardUse, use: CardUse) -> int:
+def _unexplained_bytes(before: CardUse, use: CardUse) -> int:
     """How much the total has risen between two lists, beyond what they show."""
     had = {process.pid: process.used_bytes or 0 for process in before.processes}
     shown = sum(max((p.used_bytes or 0) - had.get(p.pid, 0), 0) for p in use.processes)
@@ -133,15 +136,18 @@ def doubts(tenant: Tenant, lease: Lease, card: Card, before: CardUse) -> Doubts:
     if use.listed_at < lease.granted_at or card not in tenant.order:
         return Doubts()
     untraced = _strangers_bytes(tenant, use) > _strangers_bytes(tenant, before) + NOISE_BYTES
-    if unexplained_bytes(before, use) <= NOISE_BYTES:
-        return Doubts(untraced=untraced)
-    untraced |= not (tenant.joined.start_ticks and (use.named_bytes or before.named_bytes))
+    is_unexplained = _unexplained_bytes(before, use) > NOISE_BYTES
+    is_blind = not (tenant.joined.start_ticks and (use.named_bytes or before.named_bytes))
+    untraced |= is_unexplained and is_blind
     if card not in tenant.cards_at_stake() or (holding and holding.watch.undisturbed):
         return Doubts(untraced=untraced)
-    # With nobody else to have caused it, the rise was the run's own, however short.
-    its_own = lease.exclusive and all(p.tenant for p in (*before.processes, *use.processes))
-    seconds = math.inf if its_own else _part_of_run(lease, before.unlisted.since, use.listed_at)
-    return Doubts(untraced=untraced, unlisted_seconds=seconds)
+    seconds = _part_of_run(lease, before.unlisted.since, use.listed_at)
+    outsiders = any(not process.tenant for process in (*before.processes, *use.processes))
+    if is_unexplained and lease.exclusive and not outsiders:  # so it was the run's, however short
+        seconds = math.inf
+    # Over a longer time, one process's rise can hide behind another's fall.
+    matters = is_unexplained or seconds > LEAST_GAP_SECONDS
+    return Doubts(untraced=untraced, unlisted_seconds=seconds * matters)
 
 
 def _strangers_bytes(tenant: Tenant, use: CardUse) -> int:
