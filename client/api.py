@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from leased.client import naming
-from leased.client.demand import demand_of
+from leased.client.demand import beyond, demand_of
 from leased.client.meter import Meter
 from leased.client.ports import free_port
 from leased.client.tenant import Tenant, Waiter, refusal_error
@@ -134,6 +134,8 @@ def holding(
     hello = HelloCall(project=project, job_name=naming.job_name(), priority=PRIORITIES[priority])
     with contextlib.closing(Tenant(hello, require=mode() == "require")) as tenant:
         if shared := tenant.welcome.shared:
+            if complaint := beyond(demand, shared, tenant.card(shared.cards[0]).capacity_bytes):
+                Waiter().tell(f"{wire_name(name)} {complaint}")
             yield Block(describe(tenant, shared, 0.0, free_port(0)))
             return
         meter, began_at = Meter(tenant.cuda), monotonic()

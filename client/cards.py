@@ -44,6 +44,10 @@ class Cards:
         self.local = local
         self._environment, self._driver = environment, driver
         self._written: str | None = None
+        self._shown: list[str] = []
+        self.worker: int | None = None  # its number under xdist
+        self.expects_pick = False  # the project's worker N is known to use cuda:N
+        self.is_given = False  # a launcher has chosen them for this process alone
         self.allowed = self._named(os.environ[VISIBLE]) if VISIBLE in os.environ else local
         if not self.allowed:
             raise BadInput(
@@ -68,11 +72,44 @@ class Cards:
         return list(dict.fromkeys(named))
 
     def pinned(self) -> list[str] | None:
-        """The order, if CUDA or the suite has fixed it."""
+        """The order for leases, once that is fixed: CUDA's, with a worker's own card first."""
+        fixed, picks = self.fixed(), self.picks()
+        if not (self.expects_pick if picks is None else picks) or self._is_chosen():
+            return fixed
+        order = self.visible()
+        own = order[(self.worker or 0) % len(order) :][:1] if order else []
+        return [*own, *(uuid for uuid in order if uuid not in own)] if order else fixed
+
+    def picks(self) -> bool | None:
+        """Whether this worker uses the card that has its number. None until that shows."""
+        place = self.worker and self._shown and self.worker % len(self._shown)
+        if not place:
+            return None
+        if self._is_chosen():
+            return self.fixed() == [self._shown[place]]
+        try:
+            if len(self._driver.devices() or []) <= place:
+                return None
+            own, first = self._driver.has_context(place), self._driver.has_context(0)
+        except cuda.CudaError:
+            return None
+        return own and (not first or self._driver.current() == place) if own or first else None
+
+    def visible(self) -> list[str]:
+        """By ordinal."""
+        fixed = self.fixed()
+        return self._shown if fixed is None else fixed
+
+    def fixed(self) -> list[str] | None:
+        """The order of the ordinals, if CUDA or the suite has fixed it."""
         started = self._started()
         if started is not None:
             return started
-        return self._named(os.environ[VISIBLE]) if self._is_chosen() else None
+        return (
+            self._named(os.environ.get(VISIBLE, "")) or self.allowed * self.is_given
+            if self._is_chosen()
+            else None
+        )
 
     def _started(self) -> list[str] | None:
         try:
@@ -83,14 +120,16 @@ class Cards:
     def _is_chosen(self) -> bool:
         """Whether the variable is the program's own, and so not ours to write."""
         text = os.environ.get(VISIBLE, self._written)
-        return _names_mig() or (self._written is not None and text != self._written)
+        return (
+            self.is_given or _names_mig() or (self._written is not None and text != self._written)
+        )
 
     def show(self, order: Sequence[str]) -> None:
         """Make `order` this process's and its children's. A test may have cleared the variables."""
         self._environment.set_default(ORDER, "PCI_BUS_ID")
         if self._is_chosen():
             return
-        order = self._started() or order
+        order = self._shown = list(self._started() or (self.expects_pick and self._shown) or order)
         self._written = ",".join(
             str(self.local.index(uuid)) for uuid in order if uuid in self.local
         )

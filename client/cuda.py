@@ -57,6 +57,12 @@ class Cuda:
         )
         return bool(active.value and not forked)
 
+    def current(self) -> int | None:
+        """This thread's device, if it has a context."""
+        ordinal = ctypes.c_int()
+        failed = not self._driver or self._driver.cuCtxGetDevice(ctypes.byref(ordinal))
+        return None if failed else ordinal.value
+
     def fault(self) -> str:
         """What has broken the process, if anything has. It waits for no kernel."""
         sizes = ctypes.byref(ctypes.c_size_t()), ctypes.byref(ctypes.c_size_t())

@@ -1,10 +1,11 @@
 """What users declare, as the Demand message. Only the fields that they give are set."""
 
 from leased.errors import BadInput
-from leased.protocol import Demand
+from leased.protocol import Demand, Grant
 from leased.structs import changed
 from leased.terms import MAX_CARDS
-from leased.units import as_text, parse_size
+from leased.text import plural
+from leased.units import as_text, format_size, parse_size
 
 
 def demand_of(memory: object = None, count: object = None, exclusive: object = None) -> Demand:
@@ -32,3 +33,13 @@ def has_size(demand: Demand) -> bool:
 
 def says_anything(demand: Demand) -> bool:
     return bool(vars(demand))
+
+
+def beyond(demand: Demand, shared: Grant, capacity_bytes: int) -> str:
+    """What to tell one who asks for more than the lease that it must share."""
+    size = demand.memory_bytes or int((demand.memory_fraction or 0) * capacity_bytes)
+    has_enough = shared.exclusive or not (demand.exclusive or size > shared.memory_bytes)
+    if has_enough and (demand.count or 1) <= len(shared.cards):
+        return ""
+    has = f"{format_size(shared.memory_bytes)} on {plural(len(shared.cards), 'card')}"
+    return f"asks for more than the lease inside which it runs, and has only that: {has}. Raise the outer one."

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from leased.client.compat.torch import Allocator, Counters
 from leased.client.cuda import Cuda, CudaError
@@ -60,6 +60,8 @@ class Meter:
 
     def begin(self, workspace_bytes: int = 0) -> None:
         self.is_blind, self._workspace_bytes = bool(self.fault), workspace_bytes
+        self.allocator.refusals.clear()
+        self.allocator.looks = 0
         self._start = self.now()
         self._children_at_start = _children()
         if self._counts:
@@ -67,14 +69,14 @@ class Meter:
                 if uuid in self._start:
                     self.allocator.reset_peak(ordinal)
 
-    def cap(self, count: int, memory_bytes: int, fixtures: Bytes) -> None:
+    def cap(self, ordinals: Collection[int], memory_bytes: int, fixtures: Bytes) -> None:
         """Let PyTorch have the lease on its cards, on top of what is there and is not the test's."""
-        devices = self._devices() or [""] * count
+        devices = self._devices() or [""] * (max(ordinals, default=-1) + 1)
         limits = []
         for ordinal, uuid in enumerate(devices):
             start = self._start.get(uuid, Counters())
             limit = start.reserved
-            if ordinal < count:
+            if ordinal in ordinals:
                 kept = max(start.reserved - start.cache - fixtures.get(uuid, 0), 0)
                 limit = kept + memory_bytes + TOLERANCE_BYTES + self._workspace_bytes
             limits.append(limit)
@@ -129,24 +131,10 @@ class Meter:
         self.free_cache()
         return Counter({uuid: c.allocated + c.stuck for uuid, c in self.now().items()})
 
-    def allocated(self) -> int:
-        return max((counters.allocated for counters in self.now().values()), default=0)
-
     def has_faulted(self) -> bool:
         if not self.fault and self._devices() and (fault := self._cuda.fault()):
             self.fault, self.is_blind = fault, True
         return bool(self.fault)
-
-    def failed_ordinals(self) -> list[int]:
-        """The cards on which PyTorch has refused an allocation since `begin`."""
-        if not self.allocator.is_started:
-            return []
-        return [
-            ordinal
-            for ordinal, uuid in enumerate(self._devices() or [])
-            if (counters := self.allocator.counters(ordinal))
-            and counters.failures > self._start.get(uuid, Counters()).failures
-        ]
 
     def hand_back(self, fixture_bytes: int = 0, thorough: bool = False) -> None:
         """Free garbage and PyTorch's cache, where they are large or if `thorough`."""

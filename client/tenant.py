@@ -23,6 +23,7 @@ from leased.protocol import (
     Card,
     Grant,
     HelloCall,
+    MeasureCall,
     Refusal,
     ReleaseCall,
     Usage,
@@ -61,6 +62,10 @@ class Waiter:
 
 
 class Tenant:
+    has_ranks = False  # it is one of several processes that lease as one
+    sends_plans = True
+    can_repeat = True
+
     def __init__(
         self, hello: HelloCall, local: Sequence[str] | None = None, require: bool = False
     ) -> None:
@@ -77,6 +82,7 @@ class Tenant:
         self._pid = getpid()
         self.cuda, self.environment = Cuda(), Environment()
         self.connections = 0
+        self._has_launcher = "RANK" in os.environ and "MASTER_PORT" in os.environ
         self._lease_environment = Environment()
         self._connection: Connection | None = None
         self._sequence = 0
@@ -119,10 +125,18 @@ class Tenant:
             known = self.local or [card.uuid for card in self.welcome.cards]
             self.cards = cards.Cards(known, self.environment, self.cuda)
             hello = changed(hello, cards=self.cards.allowed)
-        self._hello = hello
-        self.say_hello(hello.supervisor)
+        self._introduce(hello)
         if not self.welcome.shared:
             self._show(self.welcome.order)
+        if self.cards and hello.worker is not None:
+            self.cards.worker, self.cards.expects_pick = hello.worker, self.welcome.picks_cards
+
+    def _introduce(self, hello: HelloCall) -> None:
+        self._hello = hello
+        self.say_hello(hello.supervisor)
+
+    def pinned_order(self) -> list[str] | None:
+        return self.cards.pinned() if self.cards else None
 
     def say_hello(self, supervisor: bool) -> None:
         self._hello = changed(self._hello, supervisor=supervisor)
@@ -175,7 +189,7 @@ class Tenant:
         next_notice = began_at + FIRST_NOTICE_SECONDS
 
         def send(connection: Connection) -> None:
-            whole, pinned = waiter.complete(call), self.cards and self.cards.pinned()
+            whole, pinned = waiter.complete(call), self.pinned_order()
             if connection is not self._connection:
                 raise ConnectionLost("it restarted")
             connection.send(
@@ -217,8 +231,12 @@ class Tenant:
         port = grant.port
         if len(grant.cards) > 1:
             port = free_port(port)
-            self._lease_environment.set("MASTER_PORT", str(port))
-            for name, value in {"MASTER_ADDR": "127.0.0.1", **grant.environment}.items():
+            defaults = {"MASTER_ADDR": "127.0.0.1", **grant.environment}
+            if self._has_launcher or self.has_ranks:
+                del defaults["MASTER_ADDR"]
+            else:
+                self._lease_environment.set("MASTER_PORT", str(port))
+            for name, value in defaults.items():
                 self._lease_environment.set_default(name, value)
         return port
 
@@ -228,6 +246,23 @@ class Tenant:
         self.environment.set("LEASED_TENANT", str(self.welcome.tenant))
         for name, value in NO_PREALLOCATION.items():
             self.environment.set_default(name, value)
+
+    def measure(self, activity: Activity) -> Usage:
+        try:
+            return self.ask(MeasureCall(activity=activity), Usage)
+        except Unreachable:  # the release will report it
+            return Usage()
+
+    def weigh(self, activity: Callable[[], Activity], in_doubt: bool, failed: bool) -> Usage:
+        """The run's use so far, if its outcome is in doubt."""
+        return self.measure(activity()) if in_doubt else Usage()
+
+    def agree(self, wish: T | None) -> T | None:
+        """On another run. Ranks have it if any of them wants it."""
+        return wish
+
+    def finish(self) -> None:
+        """After its last test, unless it has stopped early."""
 
     def release(
         self, grant: Grant, outcome: str, activity: Activity, forget: bool = False

@@ -28,6 +28,9 @@ class HelloCall(Message):
     parent: int = 0
     supervisor: bool = False
     heir: bool = False
+    worker: int | None = None
+    ranks: int = 0
+    rank: bool = False
 
 
 class Welcome(Message):
@@ -39,6 +42,7 @@ class Welcome(Message):
     simulated: bool = False
     shared: Grant | None = None
     sees_caller: bool = False
+    picks_cards: bool = False
 
 
 class Demand(Message):
@@ -117,6 +121,7 @@ class Grant(Message):
     environment: Mapping[str, str] = {}
     index: int | None = None
     workspace_bytes: int = 0
+    has_passed: bool = False
 
 
 class Refusal(Message):
@@ -132,6 +137,11 @@ class Activity(Message):
     allocator: bool = False
     fixture_bytes: int = 0
     same_children: bool = False
+    child_peak_bytes: int = 0
+    crowded_out: bool = False
+    needs: str = ""
+    picks_cards: bool | None = None
+    pinned_order: Sequence[str] = ()
 
 
 class MeasureCall(Message):
@@ -151,6 +161,9 @@ class Usage(Message):
     allocator_only: bool = False
     overrun: str = ""
     other_bytes: Mapping[str, int] = {}
+    alone: bool | None = None
+    others_bytes: int = 0
+    others_elsewhere: bool = False
 
 
 class StatusCall(Message):
@@ -239,6 +252,11 @@ class LearnedSize(Message):
     seconds: float | None = None
     fixture_bytes: int = 0
     allocator_only: bool = False
+    pooled_bytes: int = 0
+    served_bytes: int = 0
+    total_bytes: int = 0
+    leaves_bytes: int = 0
+    needs: str = ""
 
 
 class Sizes(Message):

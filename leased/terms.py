@@ -7,6 +7,7 @@ MAX_NAME_LENGTH = 1024
 MAX_CARDS = 64
 PORTS_PER_LEASE = 4
 MPS_COMMAND = "nvidia-cuda-mps"  # as /proc shortens its server's and its controller's names
+SMALLEST_CONTEXT_BYTES = 250 * 2**20
 DEFAULT_CONTEXT_BYTES = 600 * 2**20
 # PyTorch reserves in blocks, so the cap lies this far above a lease, and so does an overrun.
 TOLERANCE_BYTES = 32 * 2**20

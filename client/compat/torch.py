@@ -15,10 +15,13 @@ from typing import Any, NamedTuple
 from leased.client.compat import Feature, probe
 from leased.client.cuda import Cuda, CudaError
 from leased.client.unmocked import getpid
+from leased.terms import SMALLEST_CONTEXT_BYTES
 
 # Before this version, setting a card's cap creates a context on it, and makes it the current one.
 # The cudaMallocAsync backend creates one in every version.
 _CAPS_WITHOUT_CONTEXT = (2, 10)
+_BLOCK_BYTES = 20 * 2**20
+_REFUSALS_KEPT = 100
 
 
 @functools.cache
@@ -32,6 +35,7 @@ def _is_usable() -> bool:
         "_cuda_emptyCache",
         "_cuda_setMemoryFraction",
         "_cuda_getAllocatorBackend",
+        "_cuda_attach_out_of_memory_observer",
         "_cuda_getDevice",
         "_cuda_maybeExchangeDevice",
     )
@@ -49,7 +53,14 @@ class Counters(NamedTuple):
     peak_reserved: int = 0
     peak_allocated: int = 0
     allocations: int = 0
-    failures: int = 0
+
+
+class Refused(NamedTuple):
+    """An allocation that would have succeeded on an empty card, with no cap of ours."""
+
+    ordinal: int
+    wanted_bytes: int  # with all that was allocated
+    by_cap: bool
 
 
 class Allocator:
@@ -57,6 +68,9 @@ class Allocator:
         self._cuda, self._pid = cuda, getpid()
         self._banked: dict[int, Counters] = {}  # peaks from before the suite's resets
         self._stuck: dict[int, int] = {}
+        self.refusals: list[Refused] = []  # whether or not the suite caught them
+        self.is_observed = False
+        self.looks = 0  # at the card's free memory
         self._limits: list[int] | None = None
         self._suite_fractions: dict[int, float] = {}
         self._applied: dict[int, float] = {}
@@ -103,7 +117,6 @@ class Allocator:
             max(reserved["peak"], banked.peak_reserved),
             max(allocated["peak"], banked.peak_allocated),
             stats["allocation"]["all"]["allocated"],
-            stats["num_ooms"],
         )
 
     def reset_peak(self, ordinal: int) -> None:
@@ -120,7 +133,7 @@ class Allocator:
                     self._stuck[ordinal] = counters.cache + counters.stuck
 
     def limit(self, bytes_by_ordinal: list[int] | None) -> None:
-        """Cards past the end of the list get nothing. None lifts the cap."""
+        """A card with 0, or past the end of the list, gets nothing. None lifts the cap."""
         self._limits = bytes_by_ordinal
         if self.is_loaded and self.is_started:
             self._apply()
@@ -174,7 +187,34 @@ class Allocator:
             if hasattr(native, name):
                 self._originals[name] = original = getattr(native, name)
                 setattr(native, name, _wrap(original, wrapper))
-        sys.modules["torch.cuda"]._lazy_call(self._apply)
+        cuda: Any = sys.modules["torch.cuda"]
+        cuda.mem_get_info = cuda.memory.mem_get_info = _wrap(cuda.mem_get_info, self._suite_looks)
+        cuda._lazy_call(self._observe)
+        cuda._lazy_call(self._apply)
+
+    def _observe(self) -> None:
+        with contextlib.suppress(RuntimeError):  # only the native backend has observers
+            sys.modules["torch._C"]._cuda_attach_out_of_memory_observer(self._refused)
+            self.is_observed = True
+
+    def _refused(self, ordinal: int, size_bytes: int, *figures: int) -> None:
+        counters = self.counters(ordinal) or _ZERO
+        try:
+            total = self._cuda.total_bytes(ordinal)
+        except CudaError:
+            return
+        own_cap = self._suite_fractions.get(ordinal, 1.0)
+        wanted = counters.allocated + size_bytes
+        # Tests run out of memory on purpose, and tuners start from sizes that no card has.
+        if wanted <= min(total * own_cap, total - SMALLEST_CONTEXT_BYTES):
+            cap = self._applied.get(ordinal, own_cap)
+            # A request is rounded up to a block before it meets the cap.
+            by_cap = cap < own_cap and counters.reserved + size_bytes + _BLOCK_BYTES > total * cap
+            self.refusals[_REFUSALS_KEPT:] = [Refused(ordinal, wanted, by_cap)]
+
+    def _suite_looks(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
+        self.looks += 1
+        return original(*arguments, **keywords)
 
     def _suite_resets(self, original: Any, ordinal: int) -> Any:
         if self.is_started and ordinal >= 0:
@@ -195,8 +235,8 @@ _ZERO = Counters()
 
 def _wrap(original: Any, wrapper: Callable[..., Any]) -> Any:
     @functools.wraps(original)
-    def wrapped(*arguments: Any) -> Any:
-        return wrapper(original, *arguments)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(original, *arguments, **keywords)
 
     return wrapped
 

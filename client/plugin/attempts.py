@@ -11,35 +11,56 @@ from leased.client.plugin.declarations import UNDECLARED, Declaration
 from leased.client.plugin.options import Options
 from leased.client.plugin.run import Run
 from leased.client.plugin.summary import Large, Summary, marker_for, warn
+from leased.client.plugin.verdict import Again, Cause, SecondRuns
+from leased.client.tenant import Tenant
 from leased.protocol import Usage
+from leased.terms import TOLERANCE_BYTES
 from leased.units import format_size
+
+_DISCARDED, _CHILD_PEAK = "leased runs it again", "leased_child_peak"
 
 
 class Attempts:
-    def __init__(self, item: pytest.Item, options: Options, summary: Summary) -> None:
+    def __init__(
+        self,
+        item: pytest.Item,
+        options: Options,
+        summary: Summary,
+        tenant: Tenant,
+        second_runs: SecondRuns,
+    ) -> None:
         self.item, self.declared = item, UNDECLARED
         self._options, self._summary = options, summary
+        self._tenant, self._second_runs = tenant, second_runs
         self.run: Run | None = None  # the latest, unless that was refused
         self.in_body = False  # a report that is made meanwhile is a subtest's
         self.reported: Counter[str] = Counter()
         self._runs: list[Run] = []
         self._refusal = ""
-        self._too_big = False
+        self._skips = False
+        self.falls_back = False  # to the discarded run's outcome
+        self._has_voted = False
+        self._judged: list[pytest.TestReport] = []
         self._mute: rerun.Mute | None = None
-        self._discarded_failure = ""
+        self._discarded_failure = self._first_error = ""
         self._as_found = rerun.AsFound(item)
 
     def declare(self, declaration: Declaration) -> None:
         self.declared, self._refusal = declaration.demand, declaration.error
 
     def granted(self, run: Run) -> None:
-        self.run = run
+        self.run, self._has_voted = run, False
         self._runs.append(run)
         self._summary.counts["leases"] += bool(run.grant.cards)
 
     def refused(self, message: str, cause: str = "") -> None:
-        self._too_big = cause == "too_big" and not (self._runs or self._options.strict)
-        if self._runs:
+        again = self._runs[-1].again if self._runs else None
+        self._skips = cause == "stopped" or (
+            cause == "too_big" and not (again or self._options.strict)
+        )
+        self._summary.counts["too_big"] += self._skips and cause == "too_big"
+        if again and not self._skips:
+            self.falls_back = again.is_optional
             opening = "the test seemed to lack GPU memory, and cannot run again."
             message = f"{opening}\n{self._discarded_failure}\n\n{message}"
         if cause == "timeout":
@@ -47,47 +68,117 @@ class Attempts:
         self._refusal = message
 
     def raise_refusal(self) -> None:
-        if self._too_big:
-            self._summary.counts["too_big"] += 1
+        if self._skips:
             raise skip_at_the_test(f"leased: {self._refusal}")
         if self._refusal:
             pytest.fail(f"leased: {self._refusal}", pytrace=False)
 
+    def report_discarded_run(self) -> None:
+        """There was no room to run it again, so its outcome stands."""
+        assert self._mute
+        self.close()
+        self._second_runs.confirmed += 1
+        warn(
+            self.item, "the test may have lacked GPU memory, and there was no room to run it again."
+        )
+        for report in self._mute.discarded:
+            if getattr(report, "wasxfail", None) == _DISCARDED:
+                del report.wasxfail
+            self.item.ihook.pytest_runtest_logreport(report=report)
+        self.item.ihook.pytest_runtest_logfinish(
+            nodeid=self.item.nodeid, location=self.item.location
+        )
+
     def judge(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
         run = self.run
+        self._judged.append(report)
         if run is None:
-            if self._refusal and not self._too_big and hasattr(report, "wasxfail"):
+            if self._refusal and not self._skips and hasattr(report, "wasxfail"):
                 report.outcome = "failed"  # a refusal is not the failure that xfail expects
                 del report.wasxfail
             return
         last = report.when == "teardown"
-        if not report.passed and (not last or run.outcome == "passed"):
-            self._consider_another_run(run, report, call)
-        elif report.when == "call" and not self.in_body and (breach := run.breach(self._options)):
-            report.outcome, report.longrepr = "failed", breach
-            vars(report).pop("wasxfail", None)
-        if last and getattr(self.item.config.option, "xmlpath", None) and not run.next_demand:
+        is_outcome = report.when == "call" and not self.in_body
+        if is_outcome or (not report.passed and (not last or run.outcome == "passed")):
+            self._consider_another_run(run, report, call.excinfo.value if call.excinfo else None)
+        if is_outcome and report.passed and not run.again:
+            self._check_size(run, report)
+            if self._tenant.is_forked:  # the report is all that reaches the parent
+                vars(report)[_CHILD_PEAK] = run.counted_bytes()
+            elif len(self._runs) > 1:
+                run.needs = self._lesson(run)
+        if last and getattr(self.item.config.option, "xmlpath", None) and not run.again:
             report.user_properties += _properties(run)
         run.note(report)
 
+    def judge_forked(self, report: pytest.TestReport) -> None:
+        """A report that was made in a forked child arrives only as it is logged."""
+        if self.run and not any(report is judged for judged in self._judged):
+            self.run.child_peak_bytes |= (counted := vars(report).pop(_CHILD_PEAK, 0))
+            if rerun.kind_of(report) == "call" and report.passed and not counted:
+                self._check_size(self.run, report)
+            self.run.note(report)
+
+    def _check_size(self, run: Run, report: pytest.TestReport) -> None:
+        if breach := run.breach(self._options):
+            report.outcome, report.longrepr = "failed", breach
+            vars(report).pop("wasxfail", None)
+
     def _consider_another_run(
-        self, run: Run, report: pytest.TestReport, call: pytest.CallInfo[None]
+        self, run: Run, report: pytest.TestReport, error: BaseException | None
     ) -> None:
-        config = self.item.config
-        held_to_its_word = self._options.strict and run.is_declared and run.is_capped
-        if not (run.next_demand or held_to_its_word or config.getoption("usepdb", False)):
-            run.next_demand = run.after_shortage(report, call, len(self._runs))
-        if run.next_demand:
-            self._discarded_failure = self._discarded_failure or report.longreprtext
-            report.wasxfail = ""  # so that pytest-rerunfailures does not try it under this cap
-            self._mute = self._mute or rerun.Mute(config, self.reported)
-            self._mute.discarding = True
+        has_ranks = self._tenant.has_ranks
+        # Ranks must all ask at one point of a run, and once.
+        if not (run.again or (has_ranks and (self._has_voted or self.in_body))):
+            self._has_voted = True
+            run.again = self._tenant.agree(self._wish(run, report, error))
+            if run.again and run.again.cause is Cause.TOO_LITTLE:
+                run.needs = "card"  # at once, in case it cannot run twice
+        if run.again:
+            if not (self._discarded_failure or report.passed):
+                self._discarded_failure = report.longreprtext
+                self._first_error = f"{error!r:.200}"
+            vars(report).setdefault("wasxfail", _DISCARDED)  # or pytest-rerunfailures would try it
+            self._mute = self._mute or rerun.Mute(self.item.config, self.reported)
+            self._mute.discard()
+        elif report.passed:
+            return
         elif note := run.cap_note():
             report.sections.append(("leased", note))
         elif self._discarded_failure:  # that run may have changed a parameter or a global
             report.sections.append(
                 ("leased: an earlier run lacked memory", self._discarded_failure)
             )
+
+    def _wish(
+        self, run: Run, report: pytest.TestReport, error: BaseException | None
+    ) -> Again | None:
+        evidence = run.evidence(report, error, self._options.wordings)
+        is_strict = self._options.strict and run.is_declared and evidence and evidence.met_cap
+        if is_strict or self.item.config.getoption("usepdb", False):
+            evidence = None
+        usage = self._tenant.weigh(run.activity, bool(evidence), report.failed)
+        if not evidence or not self._tenant.can_repeat:
+            return None
+        return self._second_runs.wanted(
+            evidence, run.grant, usage, len(self._runs), run.capacity_bytes
+        )
+
+    def _lesson(self, run: Run) -> str:
+        """What a test that has passed with more must have from now on, if a size will not do."""
+        first, again = self._runs[0], self._runs[-2].again
+        if (
+            not again
+            or again.cause is Cause.LEASE
+            or (first.grant.exclusive and not again.demand.alone)
+        ):
+            return ""
+        outgrew = (run.measure().peak_bytes or 0) > first.grant.memory_bytes + TOLERANCE_BYTES
+        if outgrew:  # which is learned, unless it has declared less
+            return "card" * first.is_declared
+        if again.cause is Cause.RAN_OUT:  # within its lease, so a neighbour took the memory
+            return ""
+        return "alone" if again.demand.alone else "card"
 
     def misleads(self) -> bool:
         """Whether the latest run says nothing of the test's size."""
@@ -112,13 +203,26 @@ class Attempts:
         first, last, summary = self._runs[0], self._runs[-1], self._summary
         marker = marker_for(usage)
         remedy = f" Declare {marker}" if has_size(self.declared) and usage.peak_bytes else ""
-        if first is not last:
+        if first is not last and first.again:
             summary.counts["reruns"] += 1
+            self._second_runs.left -= 1
+            is_unsure = first.again.cause in (Cause.TOO_LITTLE, Cause.UNSURE)
+            self._second_runs.confirmed += is_unsure and last.outcome != "passed"
             had = f"{format_size(first.grant.memory_bytes)} ({first.grant.source})"
             had = f"its lease of {had}" if first.grant.cards else "no lease"
-            warn(self.item, f"the test lacked GPU memory with {had}, and was run again.{remedy}")
+            outgrew = (usage.peak_bytes or 0) > first.grant.memory_bytes + TOLERANCE_BYTES
+            if first.again.cause is Cause.LEASE:
+                warn(
+                    self.item, f"the test lacked GPU memory with {had}, and was run again.{remedy}"
+                )
+            elif last.outcome == "passed":
+                error = f" The first error was {self._first_error}." if self._first_error else ""
+                text = "the test did not pass beside others, and was run again with more room."
+                warn(self.item, text + error + remedy * outgrew)
         elif usage.overrun:
             warn(self.item, f"the test {usage.overrun}.{remedy}")
+        if last.is_unchecked:
+            warn(self.item, "the test could not be measured, so its size was not checked.")
         if self._options.report:
             figure = last.figure(usage)
             summary.counts["unmeasured"] += figure is None

@@ -1,7 +1,10 @@
 """What a test says that it needs. Each field comes from the first source that gives it."""
 
+import contextlib
+import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import unittest
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pytest
@@ -13,11 +16,12 @@ from leased.errors import BadInput
 from leased.protocol import Demand
 from leased.structs import changed
 from leased.terms import MAX_CARDS
+from leased.text import wire_name
 
 MARKERS = (
     "gpu(memory=None, count=None, exclusive=False): lease this much on each of so many cards",
     "no_gpu: the test needs no GPU, and never waits for one",
-    "multi_gpu: the test needs several GPUs: two, unless something else gives the count",
+    "multi_gpu(count): the test needs several GPUs: two, unless this or something else gives the count",
 )
 UNDECLARED, NO_GPU = Demand(), Demand(count=0)
 _SOME_GPU = Demand(exclusive=False)  # gives no figure, but outranks a farther no_gpu
@@ -28,6 +32,44 @@ _GPUS = r"(?:(?:cuda |nvidia )?gpus|(?:cuda|gpu) devices)"
 _COUNT_IN_REASON = re.compile(
     rf"(?:at least|requires?|needs?) ?{_N} {_GPUS}|(?<!than )\b{_N} {_GPUS} (?:are )?(?:required|needed)"
 )
+_COUNT_KEYWORDS = ("gpu_num", "num_gpus", "gpus", "count", "n")
+_REASON = "_leased_reason"
+_reasons_noted: list[str] = []
+# In hexadecimal, or as `id()` gives one of Linux's heap or mappings.
+_ADDRESS = re.compile(
+    r"0x[0-9a-f]{9,16}|(?<=at )0x[0-9a-f]+|(?<!\d)(?:9\d{13}|1[0-4]\d{13}|28\d{13})(?!\d)"
+)
+
+
+def name_of(item: pytest.Item) -> str:
+    """The node id, unless that holds an object's address, which differs in each run."""
+    function, bracket, parameters = item.nodeid.partition("[")
+    if len(parameters) > 9 and _ADDRESS.search(parameters):
+        place = ",".join(map(str, getattr(getattr(item, "callspec", None), "indices", {}).values()))
+        parameters = f"{_ADDRESS.sub('0x', parameters)}#{place}"
+    return wire_name(function + bracket + parameters)
+
+
+def note_unittest_reasons() -> Callable[[], None]:
+    """A `skipUnless` that lets its test run leaves no trace. Returns the function that undoes this."""
+    originals = {name: getattr(unittest, name) for name in ("skipIf", "skipUnless")}
+
+    def noting(original: Callable[[object, str], Any]) -> Any:
+        @functools.wraps(original)
+        def skip(condition: object, reason: str) -> Any:
+            decorate = original(condition, reason)
+            return functools.partial(note, decorate, reason) if _count_in(reason) else decorate
+
+        return skip
+
+    def note(decorate: Any, reason: str, test: Any) -> Any:
+        with contextlib.suppress(AttributeError, TypeError):
+            setattr(test, _REASON, reason)
+            _reasons_noted.append(reason)
+        return decorate(test)
+
+    vars(unittest).update({name: noting(original) for name, original in originals.items()})
+    return lambda: vars(unittest).update(originals)
 
 
 class Declaration(NamedTuple):
@@ -58,7 +100,7 @@ class Declarations:
     def of_each(self, items: Iterable[pytest.Item]) -> Iterator[Declaration]:
         hooked = bool(self._hook.get_hookimpls())
         for item in items:
-            key = (id(item.parent), *map(id, item.own_markers))
+            key = (id(item.parent), id(_noted_reason(item)), *map(id, item.own_markers))
             if not (known := self._by_marks.get(key)):
                 kept = item.parent, *item.own_markers  # so that their ids stay theirs
                 known = self._by_marks[key] = _read_marks(item, self.cards), kept
@@ -146,7 +188,9 @@ def _read_marks(item: pytest.Item, cards: int) -> _Marks:
             elif mark.name == "no_gpu":
                 own.append(NO_GPU)
             elif mark.name == "multi_gpu":
-                own.append(_SOME_GPU)
+                given = [*mark.args[:1], *(mark.kwargs.get(name) for name in _COUNT_KEYWORDS)]
+                count = next((value for value in given if type(value) is int and value > 0), None)
+                own.append(_SOME_GPU if count is None else demand_of(count=count))
                 last_resort = Demand(count=2)
             else:
                 foreign.append(_foreign(mark, cards))
@@ -155,6 +199,8 @@ def _read_marks(item: pytest.Item, cards: int) -> _Marks:
             return _Marks(
                 UNDECLARED, UNDECLARED, Declaration(NO_GPU, f"@pytest.mark.{mark.name}: {error}")
             )
+    if count := min(_count_in(_noted_reason(item)), cards):
+        foreign.append(Demand(count=count) if count > 1 else UNDECLARED)
     declared, borrowed = _merge(own), _merge([*foreign, last_resort])
     return _Marks(
         declared, borrowed, Declaration(_merge([declared, borrowed]), "", warning, may_skip)
@@ -173,13 +219,27 @@ def _foreign(mark: pytest.Mark, cards: int) -> Demand:
     if mark.name == "serial" and first is not False:
         return Demand(exclusive=True)
     if mark.name == "skipif":
-        reason = " ".join(str(mark.kwargs.get("reason", "")).lower().split())
-        if found := _COUNT_IN_REASON.search(reason):
-            number = found[1] or found[2]
-            # If the condition lets the test run here, the cards that are here will do.
-            count = min(_NUMBERS.get(number) or int(number), MAX_CARDS if first is True else cards)
-            return Demand(count=count) if count > 1 else UNDECLARED
+        # If the condition lets the test run here, the cards that are here will do.
+        count = min(_count_in(mark.kwargs.get("reason")), MAX_CARDS if first is True else cards)
+        return Demand(count=count) if count > 1 else UNDECLARED
     return UNDECLARED
+
+
+def _count_in(reason: object) -> int:
+    found = _COUNT_IN_REASON.search(" ".join(str(reason).lower().split()))
+    number = (found[1] or found[2]) if found else "0"
+    return _NUMBERS.get(number) or int(number)
+
+
+def _noted_reason(item: pytest.Item) -> object:
+    """The function's, or else its class's."""
+    if not _reasons_noted:
+        return None
+    owner = getattr(item.parent, "obj", None)
+    function = getattr(owner, getattr(item, "originalname", ""), None)
+    return getattr(function, _REASON, None) or (
+        isinstance(owner, type) and getattr(owner, _REASON, None)
+    )
 
 
 def _will_not_run(item: pytest.Item, declaration: Declaration) -> bool:

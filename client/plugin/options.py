@@ -1,6 +1,7 @@
 """The command-line options, each of which is an ini key too."""
 
 import argparse
+import math
 import os
 import re
 from collections.abc import Callable, Collection
@@ -30,7 +31,9 @@ class Options(NamedTuple):
     limit: Size | None
     report: Size | None
     project: str
+    reruns: float
     strict: bool
+    wordings: list[str]
 
 
 def _one_of(words: Collection[str]) -> Callable[[str], str]:
@@ -48,6 +51,12 @@ def _default(text: str) -> Demand:
     return demand_of(memory=text)
 
 
+def _reruns(text: str) -> float:
+    if text.isdecimal() and len(text) < 10:
+        return int(text)
+    return math.inf if _one_of(["off", "any", "a number such as 5"])(text) == "any" else 0
+
+
 _OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
     "mode": ("auto|require|off", "auto", _one_of(MODES),
              "require: the host's daemon or an error. off: markers only. Also LEASED_MODE."),
@@ -57,6 +66,7 @@ _OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
     "limit": ("SIZE", "", parse_size, "Fail tests that declare no size and peak above SIZE."),
     "report": ("SIZE", "", parse_size, "List the tests that peak above SIZE."),
     "project": ("NAME", "", wire_name, "The namespace of learned sizes. Default: the repository."),
+    "reruns": ("N|off|any", "any", _reruns, "How many tests each process may run again."),
 }  # fmt: skip
 _STRICT = "Fail a test that overruns its declared size, or is too big for this host."
 
@@ -70,6 +80,7 @@ def add_to(parser: pytest.Parser) -> None:
     group.addoption("--leased-strict", action="store_true", help=_STRICT)
     parser.addini("leased_strict", _STRICT, type="bool", default=False)
     parser.addini("leased_rules", "A node id pattern and a size on each line.", type="linelist")
+    parser.addini("leased_wordings", "Words that mean a lack of GPU memory.", type="linelist")
 
 
 def read(config: pytest.Config, given: argparse.Namespace) -> Options:
@@ -90,7 +101,8 @@ def read(config: pytest.Config, given: argparse.Namespace) -> Options:
                     raise BadInput(f"{source}: {error}") from None
                 break
     strict = getattr(given, "leased_strict", False) or ini(config, "leased_strict")
-    return Options(**values, strict=strict)
+    wordings = [str(line).strip().strip("\"'") for line in ini(config, "leased_wordings")]
+    return Options(**values, strict=strict, wordings=[w for w in wordings if w.strip("*? ")])
 
 
 def _bare(value: object) -> str:

@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import pytest
 
 from leased.client.connection import Connection
-from leased.client.plugin.declarations import UNDECLARED
+from leased.client.plugin.declarations import UNDECLARED, name_of
 from leased.client.plugin.fixtures import WideFixtures
 from leased.client.tenant import Tenant
 from leased.protocol import Demand, Done, PlanCall, PlanCallBatch
-from leased.text import wire_name
 
 # Short enough that the daemon reads one between two grants, and that any name fits the limit.
 CHARACTERS_AT_ONCE = 200_000
@@ -76,7 +75,7 @@ def _chunks(
                 PlanCallBatch(demand=demand, fixtures=list(used), names=names, indexes=indexes)
             )
             characters += sum(map(len, used))
-        names.append(wire_name(item.nodeid))
+        names.append(name_of(item))
         indexes.append(index)
         count, characters = count + 1, characters + len(names[-1])
     yield batches, True

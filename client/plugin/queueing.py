@@ -1,11 +1,11 @@
 """A test's wait for its lease: what it tells the daemon and the user, and what it gives up."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import pytest
 
-from leased.client import compat
 from leased.client.meter import Meter
 from leased.client.plugin.fixtures import WideFixtures
 from leased.client.tenant import Tenant, Waiter
@@ -43,10 +43,11 @@ class Queueing(Waiter):
         self._has_freed = False
         self._planned_on_connection = 0
         self.blamed: pytest.Item | None = None  # for errors in fixtures that are shed
+        self.can_repeat: Callable[[], bool] = lambda: False
         self.send_plan: Callable[[], None] = lambda: None
         self.should_stop: Callable[[], bool] = lambda: False
 
-    def wait(self, call: AcquireCall) -> Answer:
+    def wait(self, call: AcquireCall, at_most_seconds: float = math.inf) -> Answer:
         given_up = self._timeouts_in_a_row >= TIMEOUTS_BEFORE_GIVING_UP
         timeout = (
             min(self._timeout_seconds, GIVEN_UP_SECONDS) if given_up else self._timeout_seconds
@@ -54,9 +55,9 @@ class Queueing(Waiter):
         if self._has_freed:  # the daemon must look again at what this process holds
             call, self._has_freed = changed(call, shed=Shed.CACHES), False
         began_at = monotonic()
-        reply = self._tenant.acquire(call, timeout, self)
+        reply = self._tenant.acquire(call, min(timeout, at_most_seconds), self)
         if isinstance(reply, Refusal):
-            self._timeouts_in_a_row += reply.cause == "timeout"
+            self._timeouts_in_a_row += reply.cause == "timeout" and timeout < at_most_seconds
         elif reply.cards:
             self._timeouts_in_a_row = 0
         return Answer(reply, monotonic() - began_at)
@@ -71,13 +72,13 @@ class Queueing(Waiter):
         self._keep_planned()
 
     def _keep_planned(self) -> None:
-        if self._planned_on_connection != self._tenant.connections:
+        if self._planned_on_connection != self._tenant.connections and self._tenant.sends_plans:
             self._planned_on_connection = self._tenant.connections
             self.send_plan()
 
     def complete(self, call: AcquireCall) -> AcquireCall:
         self._keep_planned()
-        capped = self._meter.allocator.is_loaded and compat.works(compat.Feature.SECOND_RUNS)
+        capped = self._meter.allocator.is_loaded and self.can_repeat()
         return changed(
             call,
             held=self._meter.held(),

@@ -2,22 +2,23 @@
 
 import sys
 from collections import Counter
+from collections.abc import Sequence
 
 import pytest
 
-from leased.client import compat
 from leased.client.api import Lease, describe
 from leased.client.compat.pytest import requested_names
 from leased.client.demand import has_size, says_anything
 from leased.client.meter import Meter
-from leased.client.plugin import rerun
+from leased.client.plugin import shortage
 from leased.client.plugin.fixtures import WideFixtures, on_each_card
 from leased.client.plugin.options import Options
 from leased.client.plugin.summary import exact, marker_for
+from leased.client.plugin.verdict import Again, Cause, Evidence
 from leased.client.ports import free_port
 from leased.client.tenant import Tenant
-from leased.errors import Unreachable
-from leased.protocol import Activity, Demand, Grant, MeasureCall, Usage
+from leased.protocol import Activity, Demand, Grant, Usage
+from leased.structs import changed
 from leased.units import MAX_BYTES, Size, format_size
 
 _NO_USE = Usage(peak_bytes=0)
@@ -33,13 +34,17 @@ class Run:
         tenant: Tenant,
         meter: Meter,
         fixtures: WideFixtures,
+        can_repeat: bool,
     ) -> None:
         self.item, self.grant, self.waited_seconds = item, grant, waited_seconds
         self._is_sized = has_size(declared)
         self.is_declared = self._is_sized or declared.count == 0
         self.outcome = "skipped"  # until its body has passed
-        self.next_demand: Demand | None = None
-        self._is_final = tenant.welcome.simulated or not compat.works(compat.Feature.SECOND_RUNS)
+        self.again: Again | None = None
+        self.needs = ""  # as in `Activity`
+        self.child_peak_bytes = 0
+        self.is_unchecked = False  # it has a limit, and no figure to compare with that
+        self.is_final = not can_repeat
         self._tenant, self._meter, self._fixtures = tenant, meter, fixtures
         self._port = tenant.enter(grant)
         self._found = list(fixtures.live.values())
@@ -47,11 +52,15 @@ class Run:
         self._fixture_bytes = 0
         meter.begin(grant.workspace_bytes)
         unguarded = not grant.cards and grant.source == "default" and not says_anything(declared)
-        self.is_capped = not (unguarded or self._is_final)
+        # A cap on one rank would leave the others waiting for it in a collective.
+        may_cap = not (unguarded or tenant.has_ranks or tenant.welcome.simulated)
+        self.is_capped = may_cap and (can_repeat or (self._is_sized and not grant.exclusive))
         if self.is_capped:
             own = on_each_card(fixtures.among(fixtures.used_by(item)), "allocated")
             # One that has its cards to itself is kept only off the others.
-            meter.cap(len(grant.cards), MAX_BYTES if grant.exclusive else grant.memory_bytes, own)
+            visible = tenant.cards.visible() if tenant.cards else []
+            ordinals = [at for at, uuid in enumerate(visible) if uuid in grant.cards]
+            meter.cap(ordinals, MAX_BYTES if grant.exclusive else grant.memory_bytes, own)
         else:
             meter.allocator.limit(None)
 
@@ -61,7 +70,7 @@ class Run:
 
     def make_final(self) -> None:
         """What other tests left in a wide fixture ends with it. So no second run, and no cap."""
-        self._is_final = True
+        self.is_final = True
         self._meter.allocator.limit(None)
 
     def note(self, report: pytest.TestReport) -> None:
@@ -87,19 +96,28 @@ class Run:
         )
         return on_each_card(found, field)
 
-    def _activity(self) -> Activity:
+    def activity(self) -> Activity:
         own = self._own("total") if self._found else Counter()
-        return self._meter.activity(own, self._fixture_bytes)
+        activity, cards = self._meter.activity(own, self._fixture_bytes), self._tenant.cards
+        if cards and (picks := cards.picks()) is not None:
+            activity = changed(activity, picks_cards=picks, pinned_order=cards.pinned() or ())
+        return (
+            changed(activity, child_peak_bytes=self.child_peak_bytes)
+            if self.child_peak_bytes
+            else activity
+        )
 
     def measure(self) -> Usage:
         if self._meter.is_idle:
             return _NO_USE
-        if self._tenant.is_forked:
-            return Usage()
-        try:
-            return self._tenant.ask(MeasureCall(activity=self._activity()), Usage)
-        except Unreachable:  # the release will report it
-            return Usage()
+        usage = Usage() if self._tenant.is_forked else self._tenant.measure(self.activity())
+        if (self._tenant.is_forked or self._tenant.has_ranks) and (peak := self.counted_bytes()):
+            return changed(usage, peak_bytes=peak, count=usage.count or 1, allocator_only=True)
+        return usage
+
+    def counted_bytes(self) -> int:
+        """The peak so far in this process's PyTorch."""
+        return max((held.peak_bytes for held in self.activity().held), default=0)
 
     def figure(self, usage: Usage) -> int | None:
         """The peak as people know it."""
@@ -119,6 +137,7 @@ class Run:
             return ""
         usage = self.measure()
         figure, marker = self.figure(usage), marker_for(usage)
+        self.is_unchecked = figure is None and not self._tenant.has_ranks
         if strict and usage.overrun:
             return f"leased: the test {usage.overrun} (--leased-strict). Declare {marker}"
         if limit and self.exceeds(figure, limit):
@@ -128,37 +147,58 @@ class Run:
             )
         return ""
 
-    def after_shortage(
-        self, report: pytest.TestReport, call: pytest.CallInfo[None], number: int
-    ) -> Demand | None:
-        """The demand for another run, if this one lacked memory that it would have had alone."""
-        if self._is_final or self._tenant.is_forked or self._meter.has_faulted():
+    def evidence(
+        self, report: pytest.TestReport, error: BaseException | None, wordings: Sequence[str]
+    ) -> Evidence | None:
+        """None where the outcome stands, whoever else was on the card."""
+        meter, cards = self._meter, self._tenant.cards
+        refusals = meter.allocator.refusals
+        if report.passed and not refusals:
             return None
-        failed_on, count = self._meter.failed_ordinals(), len(self.grant.cards)
-        children = self._meter.had_children()
-        text = rerun.failure_text(report, call, with_output=children)
-        # Under -s, what a child said as it failed is not ours to read.
-        unheard = (
-            children
-            and not self.grant.exclusive
-            and self.item.config.getoption("capture", "no") == "no"
+        if self.is_final or self._tenant.is_forked or not cards or meter.has_faulted():
+            return None
+        children = meter.had_children()
+        text = "" if report.passed else shortage.text_of(report, error, with_output=children)
+        least = max((refusal.wanted_bytes for refusal in refusals), default=0)
+        least = least or shortage.refused_bytes(text)
+        # PyTorch's own error, with no refusal noted, is one that an empty card would have given.
+        is_hopeless = least > self.capacity_bytes > 0 or (
+            meter.allocator.is_observed
+            and not (refusals or children)
+            and shortage.refused_bytes(text) > 0
         )
-        if report.skipped and not failed_on:
-            looked = number == 1 and not self.grant.exclusive and rerun.found_too_little(text)
-            return Demand(exclusive=True, count=count or 1) if looked else None
-        if not (failed_on or rerun.ran_out(text) or (unheard and self.measure().count)):
+        if is_hopeless:
             return None
-        capacity = max(self._tenant.card(uuid).capacity_bytes for uuid in self.grant.order)
-        refused = rerun.refused_bytes(text)
-        if refused > capacity > 0:
+        visible, order = cards.visible(), cards.pinned() or self.grant.order
+        tried = [visible[r.ordinal] for r in refusals if visible[r.ordinal] in order]
+        met_cap = any(refusal.by_cap for refusal in refusals) or shortage.met_a_cap(text)
+        held_to_its_word = self.is_declared and set(tried) <= set(self.grant.cards)
+        if report.passed and held_to_its_word and not self.grant.exclusive:
             return None
-        wanted = max([self.measure().count, *(ordinal + 1 for ordinal in failed_on)])
-        # The peak may lie before the refusal, so their sum could be too much to ask for.
-        least = min(self._meter.allocated() + refused, capacity)
-        return rerun.larger_demand(self.grant, number, least, wanted)
+        return Evidence(
+            outcome="passed" if report.passed else "failed" if report.failed else "skipped",
+            met_cap=met_cap and self.is_capped,
+            ran_out=bool(refusals) or shortage.ran_out(text),
+            looked=bool(meter.allocator.looks) or shortage.found_too_little(text, wordings),
+            asserted=isinstance(error, AssertionError | pytest.fail.Exception),
+            children=children,
+            least_bytes=least,
+            cards=max((order.index(uuid) + 1 for uuid in tried), default=0),
+        )
+
+    @property
+    def capacity_bytes(self) -> int:
+        return max(
+            card.capacity_bytes
+            for card in self._tenant.welcome.cards
+            if card.uuid in self.grant.order
+        )
 
     def cap_note(self) -> str:
-        failed_on, grant = self._meter.failed_ordinals() * self.is_capped, self.grant
+        failed_on, grant = (
+            [r.ordinal for r in self._meter.allocator.refusals if r.by_cap],
+            self.grant,
+        )
         if grant.cards and max(failed_on, default=0) >= len(grant.cards):
             return f"PyTorch was kept off cuda:{max(failed_on)}, which this test had not leased."
         if grant.exclusive or not failed_on:
@@ -174,8 +214,11 @@ class Run:
                 vars(sys).pop(name, None)
         uncounted = self.outcome == "failed" and not self._meter.allocator.is_started
         self._meter.hand_back(self._fixtures.allocated_bytes(), thorough=uncounted)
-        outcome = "retried" if self.next_demand else self.outcome
-        activity = self._activity()
+        outcome, activity = "retried" if self.again else self.outcome, self.activity()
+        if crowded_out := bool(self.again and self.again.cause is not Cause.LEASE):
+            activity = changed(activity, crowded_out=crowded_out)
+        if self.needs:
+            activity = changed(activity, needs=self.needs)
         self._tenant.release_later(self.grant, outcome, activity, forget or self._meter.is_blind)
         if another_follows and activity.idle:  # the daemon has nothing to add
             return _NO_USE

@@ -1,24 +1,30 @@
 """The hooks around each test: wait for its lease, run it, and run it again if it must."""
 
 import contextlib
+import math
+import os
 from collections import Counter
 from collections.abc import Generator
 
 import pytest
 
+from leased.client import compat
 from leased.client.meter import Meter
 from leased.client.plugin import rerun, shield
 from leased.client.plugin.attempts import Attempts
-from leased.client.plugin.declarations import NO_GPU, Declarations
+from leased.client.plugin.declarations import NO_GPU, Declarations, name_of
 from leased.client.plugin.fixtures import WideFixtures
 from leased.client.plugin.options import Options
-from leased.client.plugin.queueing import Answer, Queueing
+from leased.client.plugin.queueing import Answer, Queueing, Retire
 from leased.client.plugin.run import Run
 from leased.client.plugin.summary import Summary
+from leased.client.plugin.verdict import SecondRuns
 from leased.client.tenant import Tenant, Waiter
 from leased.errors import LeasedError, Unreachable
 from leased.protocol import AcquireCall, Activity, Demand, Grant, Refusal, Usage
-from leased.text import wire_name
+
+# For a run that is only to confirm an outcome, or to better a pass.
+OPTIONAL_RUN_SECONDS = 300.0
 
 
 @shield.shielded
@@ -30,7 +36,9 @@ class Runner:
         self.tenant, self.meter = tenant, Meter(tenant.cuda)
         self.fixtures = WideFixtures(self.meter, self._measure_other)
         self.queueing = Queueing(config, tenant, self.meter, self.fixtures, options.timeout)
+        self.queueing.can_repeat = self._can_repeat
         self.summary = Summary(options.report)
+        self._second_runs = SecondRuns(options.reruns)
         # From a worker that was given its test with an answer: that, and the demand that it met.
         self.prepared: tuple[Answer, Demand | None] | None = None
         self.started: set[pytest.Item] = set()
@@ -39,6 +47,14 @@ class Runner:
     @property
     def run(self) -> Run | None:
         return self._attempts.run if self._attempts else None
+
+    def _run_is_stopping(self) -> bool:
+        flag = getattr(self._config, "workerinput", {}).get("leased_stop", "")
+        return os.path.exists(flag) and os.path.getsize(flag) > 0
+
+    def _can_repeat(self) -> bool:
+        is_possible = self.tenant.can_repeat and compat.works(compat.Feature.SECOND_RUNS)
+        return is_possible and self._second_runs.left > 0 and not self.tenant.welcome.simulated
 
     # Outside pytest-timeout's clock. Each step is shielded by itself, so that the test still runs.
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_protocol")
@@ -49,15 +65,22 @@ class Runner:
         if self._attempts or self.tenant.is_forked:  # our own second run, or a test's child
             return (yield)
         self.started.add(item)
-        attempts = self._attempts = Attempts(item, self._options, self.summary)
+        attempts = self._attempts = Attempts(
+            item, self._options, self.summary, self.tenant, self._second_runs
+        )
         try:
             self._begin(attempts)
             try:
                 result = yield
             finally:
                 usage = self._end(attempts, nextitem)
-            while attempts.run and attempts.run.next_demand:
+            while attempts.run and attempts.run.again:
                 self._begin(attempts)
+                if attempts.falls_back:
+                    with shield.contained():
+                        attempts.report_discarded_run()
+                        self.fixtures.leave_scopes(item, keep=nextitem)
+                    return result
                 try:
                     item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
                 finally:
@@ -97,8 +120,10 @@ class Runner:
         item, declaration = attempts.item, self._declarations.of(attempts.item)
         attempts.declare(declaration)
         demand = self._declarations.demand_for(item, declaration)
-        if demand and self.tenant.cards and self.tenant.cards.pinned() == []:
+        if demand and self.tenant.cards and self.tenant.cards.fixed() == []:
             demand = NO_GPU  # the suite has hidden every card
+        if self.tenant.has_ranks:  # the others may not skip it
+            demand = demand or NO_GPU
         if demand and self.fixtures.end_outdated(item):
             self.queueing.fixtures_have_ended()
             planned = None
@@ -116,21 +141,36 @@ class Runner:
         if self.fixtures.end_failed(attempts.item):
             self.queueing.fixtures_have_ended()
         attempts.reset_item()
-        self._take_lease(attempts, discarded.next_demand, None, discarded.waited_seconds)
+        assert discarded.again
+        demand, _, is_optional = discarded.again
+        usual, self.queueing.should_stop = self.queueing.should_stop, self._run_is_stopping
+        try:
+            answer = self._wait(
+                attempts.item, demand, OPTIONAL_RUN_SECONDS if is_optional else math.inf
+            )
+        except Retire:
+            return attempts.refused(
+                "the run stopped while this test waited to run again.", "stopped"
+            )
+        finally:
+            self.queueing.should_stop = usual
+        self._take_lease(attempts, demand, answer, discarded.waited_seconds)
+
+    def _wait(self, item: pytest.Item, demand: Demand, at_most_seconds: float = math.inf) -> Answer:
+        self.queueing.blamed, fixtures = item, list(self.fixtures.used_by(item))
+        call = AcquireCall(name=name_of(item), demand=demand, fixtures=fixtures)
+        return self.queueing.wait(call, at_most_seconds)
 
     def _take_lease(
-        self, attempts: Attempts, demand: Demand | None, answer: Answer | None, waited: float
+        self, attempts: Attempts, demand: Demand, answer: Answer | None, waited: float
     ) -> None:
         item = self.queueing.blamed = attempts.item
         self.fixtures.failed.clear()
-        name, fixtures = wire_name(item.nodeid), list(self.fixtures.used_by(item))
-        reply, seconds = answer or self.queueing.wait(
-            AcquireCall(name=name, demand=demand, fixtures=fixtures)
-        )
-        self.summary.note_wait(name, seconds)
+        reply, seconds = answer or self._wait(item, demand)
+        self.summary.note_wait(item.nodeid, seconds)
         if isinstance(reply, Refusal):
             return attempts.refused(reply.message, reply.cause)
-        parts = self.tenant, self.meter, self.fixtures
+        parts = self.tenant, self.meter, self.fixtures, self._can_repeat()
         attempts.granted(Run(item, attempts.declared, reply, waited + seconds, *parts))
 
     def _begin_plainly(self, attempts: Attempts) -> None:
@@ -143,9 +183,7 @@ class Runner:
                 attempts.item, self._declarations.of(attempts.item)
             )
             count = demand.count if demand else 0
-        call = AcquireCall(
-            name=wire_name(attempts.item.nodeid), demand=Demand(exclusive=True, count=count)
-        )
+        call = AcquireCall(name=name_of(attempts.item), demand=Demand(exclusive=True, count=count))
         reply = self.tenant.acquire(call, self._options.timeout, Waiter())
         if isinstance(reply, Refusal):
             return attempts.refused(reply.message, reply.cause)
@@ -207,7 +245,10 @@ class Runner:
             self._attempts.judge(report, call)
         return report
 
+    @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if self._attempts and report.nodeid == self._attempts.item.nodeid:
+            self._attempts.judge_forked(report)
         # A retry plugin's own kind of report stands for no outcome.
         if self._attempts and (report.passed or report.failed or report.skipped):
             self._attempts.reported[rerun.kind_of(report)] += 1

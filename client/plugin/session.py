@@ -5,7 +5,7 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import pytest
@@ -14,15 +14,22 @@ from leased.client import compat, naming
 from leased.client.api import PRIORITIES, Lease, describe
 from leased.client.compat import pluggy
 from leased.client.compat import pytest as private_pytest
+from leased.client.demand import beyond
 from leased.client.plugin import options, shield
-from leased.client.plugin.declarations import NO_GPU, Declaration, Declarations
+from leased.client.plugin.declarations import (
+    NO_GPU,
+    Declaration,
+    Declarations,
+    note_unittest_reasons,
+)
 from leased.client.plugin.plan import TESTS_AT_ONCE, Planned, send_ahead, send_plan
 from leased.client.plugin.runner import Runner
 from leased.client.plugin.summary import warn
 from leased.client.ports import free_port
+from leased.client.ranks import launch
 from leased.client.tenant import NoGpu, Tenant, refusal_error
 from leased.errors import LeasedError
-from leased.protocol import AcquireCall, Grant, HelloCall, Refusal
+from leased.protocol import AcquireCall, Demand, Grant, HelloCall, Refusal
 from leased.text import plural
 from leased.units import format_size
 
@@ -45,6 +52,7 @@ class Session:
         self._config, self._given = config, given
         self._header: list[str] = []
         self._shared: Lease | None = None
+        self._beyond_shared: Callable[[Demand], str] = lambda demand: ""
         self._startup: Grant | None = None
         self._collected: list[pytest.Item] = []
         self._declared: dict[int, Declaration] = {}  # by a test's id, which is far faster to hash
@@ -55,6 +63,7 @@ class Session:
         try:
             self._options = options.read(config, given)
             self._declarations = Declarations(config, self._options.default)
+            config.add_cleanup(note_unittest_reasons())
             if self._options.mode != "off" and not any(
                 getattr(given, name, None) for name in _RUNS_NO_TEST
             ):
@@ -73,6 +82,7 @@ class Session:
         project = chosen.project or naming.project_name(config.rootpath)
         each = getattr(self._given, "dist", "") == "each"  # every worker runs it all
         self._supervises = not inherited and bool(getattr(self._given, "numprocesses", 0))
+        worker = os.environ.get("PYTEST_XDIST_WORKER", "").removeprefix("gw")
         hello = HelloCall(
             project=project,
             job_id=self._job_id + (str(os.getpid()) if each else ""),
@@ -80,14 +90,27 @@ class Session:
             priority=PRIORITIES[chosen.priority],
             default=chosen.default,
             supervisor=self._supervises,
+            worker=int(worker) if inherited and worker.isdecimal() else None,
         )
-        tenant = Tenant(hello, inherited.get("cards"), require=chosen.mode == "require")
+        require, is_nested = chosen.mode == "require", "LEASED_TENANT" in os.environ
+        if ranks := not (inherited or self._supervises or is_nested) and launch.find():
+            from leased.client.ranks.tenant import Rank
+
+            tenant: Tenant = Rank(hello, ranks, require, chosen.timeout)
+        else:
+            tenant = Tenant(hello, inherited.get("cards"), require)
         if shared := tenant.welcome.shared:
             self._shared = describe(tenant, shared, 0.0, 0)
+            capacity = tenant.card(shared.cards[0]).capacity_bytes
+            self._beyond_shared = lambda demand: beyond(demand, shared, capacity)
             self._header = [f"leased: sharing lease {shared.lease}, inside which this run started"]
             return tenant.close()
         self._declarations.cards = len(tenant.welcome.order)
         self._header = _header(tenant, project)
+        if ranks and not tenant.has_ranks:
+            self._header.append(
+                f"leased: none of the other {ranks.size - 1} local ranks came, so this one leases by itself"
+            )
         runner = self.runner = Runner(config, chosen, self._declarations, tenant)
         config.add_cleanup(self._leave)
         runner.meter.allocator.install()
@@ -135,15 +158,19 @@ class Session:
         if supervises:
             from leased.client.plugin.xdist_controller import Controller
 
-            with _stopping_on_errors():
-                self._end_startup("unused")  # it collects nothing, so it has nothing to teach
             inherited = {"job_id": self._job_id, "cards": runner.tenant.local}
             runner.tenant.environment.set(_FROM_CONTROLLER, json.dumps(inherited))
             config.pluginmanager.register(Controller(config, runner.summary))
 
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_xdist_setupnodes(self) -> None:
+        """The conftests have started their servers, which the daemon learns as the job ends."""
+        with _stopping_on_errors():
+            self._end_startup("unused")
+
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         is_first = getattr(self._config, "workerinput", {}).get("workerid", "gw0") == "gw0"
-        if self.runner and self._startup and is_first:
+        if self.runner and self._startup and is_first and self.runner.tenant.sends_plans:
             self._unsent += [node for node in report.result if isinstance(node, pytest.Item)]
             if len(self._unsent) >= TESTS_AT_ONCE:
                 items, self._unsent = self._unsent, []
@@ -159,6 +186,8 @@ class Session:
                 item.add_marker("multi_gpu")
             if declaration.warning:
                 warn(item, declaration.warning)
+            if self._shared and (complaint := self._beyond_shared(declaration.demand)):
+                warn(item, f"the test {complaint}")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_collection_modifyitems")
     def pytest_probe_libraries(
@@ -207,10 +236,13 @@ class Session:
                 yield index, item, self._declarations.demand_for(item, declared) or NO_GPU
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionfinish(self) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         output: Any = getattr(self._config, "workeroutput", None)
         if self.runner:
             self.runner.send_release()
+            if exitstatus != pytest.ExitCode.INTERRUPTED and not session.shouldfail:
+                with contextlib.suppress(LeasedError):
+                    self.runner.tenant.finish()
             if output is not None:
                 output["leased"] = self.runner.summary.export()
             self.runner.meter.allocator.limit(None)

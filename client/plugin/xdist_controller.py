@@ -20,7 +20,10 @@ class Controller:
         self._config, self._summary = config, summary
         self._taken_path = ""
         self._running: set[Any] = set()
-        self._workers_started = 0
+        self._workers_started = self._failures = 0
+        # xdist tells its workers to stop in the same way under -x and when no test is left.
+        self._stop_flag = tempfile.NamedTemporaryFile(prefix="leased-stop-")  # noqa: SIM115
+        config.add_cleanup(self._stop_flag.close)
 
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
         config = self._config
@@ -42,8 +45,14 @@ class Controller:
     def pytest_configure_node(self, node: Any) -> None:
         self._running.add(node)
         self._workers_started += 1
+        node.workerinput["leased_stop"] = self._stop_flag.name
         if self._taken_path:
             node.workerinput["leased_taken"] = [self._taken_path, self._workers_started]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._failures += report.failed
+        if 0 < (self._config.getoption("maxfail") or 0) <= self._failures:
+            self._stop_flag.truncate(1)
 
     def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
         return xdist.LeasedScheduling(config, log, self._taken_path) if self._taken_path else None

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from leased.core.lease import Lease
 from leased.core.metering.figures import Sample
 from leased.core.needs import Test
+from leased.core.records import Facts, Record
 from leased.core.saved import Saved
-from leased.core.sizing import Facts, Record
 from leased.protocol import AcquireCall, HelloCall, MeasureCall, PlanCall, ReleaseCall, Reply
 from leased.terms import DEFAULT_CONTEXT_BYTES
 from leased.units import MIB
@@ -18,6 +18,7 @@ class Rules(NamedTuple):
     multi_gpu_environment: Mapping[str, str] = {}
     simulated: bool = False  # the cards are imaginary, so nothing is measured or learned
     context_bytes: int = DEFAULT_CONTEXT_BYTES  # until a project has shown its own
+    epoch: float = 0.0  # the Unix time at which the machine's clock read 0
 
 
 class CardFound(NamedTuple):

@@ -35,6 +35,8 @@ class Before(NamedTuple):
 
     kept_bytes: int = 0  # beside the context, and not this test's
     resident_bytes: int = 0
+    leftover_bytes: int = 0  # the part of `kept_bytes` that is no fixture's
+    pool_bytes: int = 0  # the part of that which PyTorch does not count
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,7 @@ class Lease:
     before: Mapping[str, Before]
     tenant: int = 0
     kind: Kind = Kind.TEST
+    served_bytes: int = 0  # when it began, by the children of the job's other workers
     phase: Phase = Phase.RUNNING
     # From the tenant's last measure or release:
     told_at: float = 0.0
@@ -109,8 +112,9 @@ class Lease:
         """By a new daemon. A tenant that awaited an answer will ask again."""
         return replace(self, tenant=tenant, cards=tuple(cards), phase=Phase.RUNNING, doubts=_UNSEEN)
 
-    def doubt(self, more: Doubts) -> "Lease":
-        return replace(self, doubts=Doubts._make(map(max, self.doubts, more)))
+    def doubt(self, *more: Doubts) -> "Lease":
+        doubts = Doubts._make(map(max, self.doubts, *more))
+        return self if doubts == self.doubts else replace(self, doubts=doubts)
 
 
 def free_port(lease_id: int, taken: set[int]) -> int:

@@ -10,6 +10,7 @@ as outside. So is what a card has gained since its processes were last listed.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from leased.core.metering.figures import Doubts
 from leased.core.needs import Need, Test
 from leased.core.state import Card, Holding, State, Tenant
 from leased.terms import TOLERANCE_BYTES
@@ -103,9 +104,8 @@ def staying_bytes(holding: Holding) -> int:
     lease, card = holding.lease, holding.card
     if lease is None:
         return holding.share.resident_bytes
-    return (
-        context_bytes(holding.tenant, card) + lease.kept_bytes(card.uuid) + lease.need.fixture_bytes
-    )
+    stays = lease.kept_bytes(card.uuid) + lease.need.fixture_bytes + lease.need.leaves_bytes
+    return context_bytes(holding.tenant, card) + stays
 
 
 def is_exclusive(state: State, card: Card, need: Need, wanted: int) -> bool:
@@ -134,7 +134,31 @@ def is_alone(tenant: Tenant, room: Room, now: float) -> bool:
     for holding in room.card.holdings.values():
         other = holding.tenant
         if other is not tenant and holding.charged_bytes:
-            if not (other.is_dormant(now) or other in tenant.job.supervisors):
+            if not _is_fixed(other, tenant, now):
                 return False
             others += holding.charged_bytes
     return others <= room.card.size_bytes * IDLE_OUTSIDE_SHARE
+
+
+def _is_fixed(other: Tenant, tenant: Tenant, now: float) -> bool:
+    """Whether the tenant would meet the other's memory however long it waited."""
+    return other.is_dormant(now) or other in tenant.job.supervisors
+
+
+def company(tenant: Tenant, card: Card, outside_bytes: int, now: float) -> Doubts:
+    """What others have on the card, or may take at any moment."""
+    data, fixed, crowded = outside_bytes, outside_bytes, False
+    for holding in card.holdings.values():
+        other, at_work = holding.tenant, holding.lease and holding.lease.kind.is_work
+        size = holding.charged_bytes if at_work else holding.share.resident_bytes
+        if other is not tenant and size and other not in tenant.job.supervisors:
+            data += max(size - context_bytes(other, card), 0)
+            fixed += size
+            crowded |= not _is_fixed(other, tenant, now)
+    crowded |= fixed > card.size_bytes * IDLE_OUTSIDE_SHARE
+    return Doubts(crowded=crowded, others_bytes=data * crowded)
+
+
+def strangers_bytes(card: Card) -> int:
+    """Outside memory that is surely no running lease's own."""
+    return sum(p.used_bytes or 0 for p in card.use.processes if p.start_ticks and not p.tenant)

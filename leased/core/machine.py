@@ -4,6 +4,7 @@ What to write is decided elsewhere, by functions that only read: `sizing.py`, `q
 `ledger.py` and `metering/`.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from leased import protocol
 from leased.core import events, explain, ledger, outputs
 from leased.core.events import Action, Event, Learned, SampleSoon, Tell
 from leased.core.lease import UNTOLD, Before, Lease, Phase, free_port
-from leased.core.metering import runs, samples
+from leased.core.metering import residents, runs, samples
 from leased.core.metering.figures import (
     NOTHING_HELD,
     CardUse,
@@ -21,11 +22,12 @@ from leased.core.metering.figures import (
     Sample,
     Share,
 )
-from leased.core.needs import Test, asked_for
+from leased.core.needs import CONTROLLER, Test, asked_for
 from leased.core.plan import Plan
 from leased.core.queue import options, order, placement
 from leased.core.queue.fit import Choice
-from leased.core.sizing import Facts, Project, Record, record_after
+from leased.core.records import WEEK_SECONDS, Facts, Most, Record, record_after
+from leased.core.sizing import Project
 from leased.core.snapshot import Snapshots
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Holding, Job, Request, State, Tenant
 from leased.protocol import Activity, Held, Refusal, ReleaseCall, Usage
@@ -111,14 +113,16 @@ class Machine:
         card.use = before = samples.with_total(card.use, sample)
         if sample.processes is not None:
             self._listed(card, sample.processes)
+        strangers = ledger.strangers_bytes(card)
         for lease in list(state.leases.values()):
             tenant = state.tenants[lease.tenant]
-            if any(gap := samples.gap(tenant, lease, card, sample)):
-                lease = self._put(lease.doubt(gap))
-            if card.use is not before and any(
-                doubts := samples.doubts(tenant, lease, card, before)
-            ):
-                self._put(lease.doubt(doubts))
+            doubts = [samples.gap(tenant, lease, card, sample)]
+            if card.use is not before:
+                doubts.append(samples.doubts(tenant, lease, card, before))
+            if card in tenant.cards_at_stake():
+                doubts.append(ledger.company(tenant, card, strangers, self._now))
+            if (doubted := lease.doubt(*doubts)) is not lease:
+                self._put(doubted)
 
     def _listed(self, card: Card, processes: Sequence[GpuProcess]) -> None:
         named = {process.tenant for process in processes if process.used_bytes}
@@ -126,7 +130,9 @@ class Machine:
             self._holding(self._state.tenants[tenant_id], card)
         use = samples.with_list(card.use, processes, self._now)
         for holding, share, watch in samples.shares(card, use):
-            holding.share, holding.watch = share, watch
+            holding.share, holding.watch, tenant = share, watch, holding.tenant
+            if tenant in tenant.job.supervisors:
+                tenant.most_seen_bytes = max(tenant.most_seen_bytes, share.child_bytes)
         card.use = use
         for holding in card.holdings.values():
             request = holding.tenant.request
@@ -175,6 +181,8 @@ class Machine:
             job = state.jobs.setdefault(job_key, Job(job_key, hello.job_name or hello.project))
             cards = [c for c in state.cards.values() if not hello.cards or c.uuid in hello.cards]
             tenant = Tenant(event.tenant, event, project, job, cards, idle_since=self._now)
+            if hello.worker is not None and not job.numbering:
+                job.numbering = placement.numbering(state, tenant, self._now)
             tenant.order = placement.first_order(state, tenant, self._now)
             state.tenants[tenant.id] = tenant
         (tenant.job.supervisors if hello.supervisor else tenant.job.workers).append(tenant)
@@ -204,6 +212,10 @@ class Machine:
         tenant = self._state.tenants[event.tenant]
         self._withdraw(tenant)
         self._abandon(tenant, "died")
+        if tenant in tenant.job.supervisors:
+            self._learn_servers(tenant)
+        else:
+            tenant.job.leavers.append(tenant)
         self._leave_job(tenant)
         tenant.gone, tenant.idle_since, tenant.fixtures, job = True, self._now, (), tenant.job
         if job.uploader is tenant:
@@ -268,6 +280,18 @@ class Machine:
             project.keep({name: record} if record else {})
             self._actions.append(Learned(project.uid, project.name, facts, name, record))
 
+    def _learn_servers(self, supervisor: Tenant) -> None:
+        """They may come up at any time, so this waits for the job's end."""
+        project, size = supervisor.project, supervisor.most_seen_bytes
+        known = project.records.get(CONTROLLER)
+        if size or known:
+            week = int((self._state.rules.epoch + self._now) // WEEK_SECONDS)
+            most = Most(size, 1, leaves_bytes=size)
+            run = Record((size,), (1,), 0.0, week=week, this_week=most)
+            self._learn(
+                project, project.facts, CONTROLLER, known.followed_by(run) if known else run
+            )
+
     def _planned(self, event: events.Planned) -> None:
         tenant = self._state.tenants[event.tenant]
         job, project = tenant.job, tenant.project
@@ -313,9 +337,13 @@ class Machine:
         if stale := [card.uuid for card in tenant.order if card.use.sampled_at < after]:
             self._actions.append(SampleSoon(stale))
 
+    def _pin(self, tenant: Tenant, order: Sequence[str]) -> None:
+        cards = self._state.cards
+        if managed := list(itertools.takewhile(cards.__contains__, dict.fromkeys(order))):
+            tenant.order, tenant.pinned = [cards[uuid] for uuid in managed], True
+
     def _note_call(self, tenant: Tenant, call: protocol.AcquireCall, recent: bool) -> None:
-        if call.pinned_order:
-            tenant.order, tenant.pinned = [self._state.cards[u] for u in call.pinned_order], True
+        self._pin(tenant, call.pinned_order)
         project, declared = tenant.project, (call.demand and call.demand.memory_bytes) or 0
         fits = any(declared <= card.size_bytes for card in tenant.order)
         if fits and project.facts.largest_bytes is not None:
@@ -388,7 +416,12 @@ class Machine:
             if holding.card not in cards and not holding.lease:
                 holding.watch = samples.first_watch(holding, leased=False)
         before = {
-            uuid: Before(ledger.kept_bytes(holding, test), holding.share.resident_bytes)
+            uuid: Before(
+                ledger.kept_bytes(holding, test),
+                holding.share.resident_bytes,
+                residents.leftover_bytes(holding),
+                residents.pool_bytes(holding),
+            )
             for uuid, holding in tenant.holdings.items()
         }
         port = free_port(request.id, {other.port for other in state.leases.values()})
@@ -396,7 +429,11 @@ class Machine:
             request.id, request.call.sequence, test.name, test.index, need,
             tuple(card.uuid for card in cards), terms.memory_bytes, terms.exclusive, terms.alone, port,
             self._now, self._now - request.arrived_at, before, tenant.id, test.kind,
+            residents.served_bytes(tenant),
         )  # fmt: skip
+        for card in cards or tenant.cards_at_stake():
+            outside = ledger.room_on(state, card).outside_bytes
+            lease = lease.doubt(ledger.company(tenant, card, outside, self._now))
         tenant.order = placement.order_after(tenant, cards)
         self._put(lease)
         self._unsaved.add(tenant.id)
@@ -449,6 +486,7 @@ class Machine:
 
     def _ask(self, tenant: Tenant, lease: Lease) -> None:
         self._note_held(tenant, self._put(lease).activity.held)
+        self._pin(tenant, lease.activity.pinned_order)
         tenant.has_allocator |= lease.activity.allocator
         if lease.activity.held and not lease.kind.is_work:
             for holding in tenant.holdings.values():
@@ -465,7 +503,7 @@ class Machine:
                 holding.share = samples.with_context(holding)
             used = runs.measure(tenant, lease)
         if lease.owes_answer and (sampled or self._now - lease.told_at > ANSWER_SECONDS):
-            self._actions.append(Tell(tenant.id, outputs.usage(used)))
+            self._actions.append(Tell(tenant.id, outputs.usage(tenant, lease, used)))
             self._put(lease.answer() if sampled else lease.give_up())
         if sampled and not lease.is_running:
             self._close(tenant, lease, used)
@@ -476,7 +514,12 @@ class Machine:
         if any(held.context for held in lease.activity.held):  # else data would pass for context
             facts = facts.raised(context=max(map(samples.shown_context_bytes, holdings), default=0))
         if lease.teaches:
-            record = record_after(project.records.get(lease.name), lease, used)
+            at = self._state.rules.epoch + self._now
+            record = record_after(project.records.get(lease.name), lease, used, at)
+        if lease.kind.is_work and not used.allocator_only:
+            tenant.most_seen_bytes = max(tenant.most_seen_bytes, used.peak_bytes)
+        if lease.activity.picks_cards is not None:
+            facts = facts._replace(picks_cards=int(lease.activity.picks_cards))
         if record and lease.kind.is_work:
             facts = facts.raised(largest=record.peak_bytes[-1])
         self._learn(project, facts, lease.name, record)

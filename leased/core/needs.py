@@ -32,6 +32,7 @@ class Test(NamedTuple):
 
 
 COLLECTION = Test("", kind=Kind.COLLECTION)
+CONTROLLER = "(xdist controller)"  # the name under which the servers that it starts are learned
 
 
 def asked_for(call: AcquireCall) -> Test | None:
@@ -53,6 +54,11 @@ class Need(NamedTuple):
     exclusive: bool = False
     alone: bool = False
     optional: bool = False  # it goes on without a card unless one is free at once
+    # What its job accumulates, as in `LearnedSize`:
+    pooled_bytes: int = 0
+    served_bytes: int = 0
+    total_bytes: int = 0
+    leaves_bytes: int = 0
 
     @property
     def size(self) -> Size:
@@ -61,8 +67,12 @@ class Need(NamedTuple):
     def on(self, capacity_bytes: int) -> int:
         return self.bytes or int(self.fraction * capacity_bytes)
 
+    @property
+    def is_estimate(self) -> bool:
+        return self.source != "declared" or self.alone
+
     def whatever_is_left(self) -> "Need":
-        return self._replace(bytes=0, fraction=0.0, exclusive=True)
+        return self._replace(bytes=0, fraction=0.0, exclusive=True, alone=False)
 
 
 NO_CARD = Need(source="default")

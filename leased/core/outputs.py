@@ -27,12 +27,17 @@ def grant(state: State, tenant: Tenant, lease: Lease) -> Grant:
         port=lease.port,
         environment=state.rules.multi_gpu_environment if len(lease.cards) > 1 else {},
         index=lease.index,
+        has_passed=lease.need.seconds is not None,
         workspace_bytes=min((state.cards[u].workspace_bytes for u in lease.cards), default=0),
     )
 
 
-def usage(used: Measurement) -> Usage:
+def usage(tenant: Tenant, lease: Lease, used: Measurement) -> Usage:
+    elsewhere = (card for card in tenant.order if card not in tenant.cards_at_stake())
     return Usage(
+        alone=not lease.doubts.crowded,
+        others_bytes=lease.doubts.others_bytes,
+        others_elsewhere=any(card.use.latest_bytes > card.size_bytes / 2 for card in elsewhere),
         peak_bytes=_peak_bytes(used),
         count=used.cards,
         allocator_only=used.allocator_only,

@@ -15,6 +15,9 @@ from leased.protocol import PlanCall
 
 SIZE_CLASS_RATIO = 1.2
 SHELVES_OFFERED = 8
+# A suite that is mostly new is admitted as if a test might need this much of a card. That leaves
+# room for a few other jobs' contexts.
+NEW_SUITE_SHARE = 0.93
 
 
 class Shelf:
@@ -37,7 +40,9 @@ class Plan:
         self.has_unknown = any(need.source == "default" and need.count for _, need in options)
         self.left = {test.index: test for test, _ in options}
         self._by_name = {test.name: test for test, _ in options}
-        self._largest = _largest_first(options, sorted(card_sizes))
+        unknown = sum(need.source == "default" and need.exclusive for _, need in options)
+        feared = map(_feared, options) if unknown > len(options) / 2 else options
+        self._largest = _largest_first(list(feared), sorted(card_sizes))
         self._in_order: deque[Test] = deque()
         self._shelves: dict[frozenset[str], Shelf] = {}
         self._using: dict[str, list[Shelf]] = defaultdict(list)
@@ -105,6 +110,13 @@ class Plan:
         return bool(tests)
 
 
+def _feared(option: Option) -> Option:
+    test, need = option
+    if need.source == "default" and need.exclusive:
+        return test, need._replace(fraction=NEW_SUITE_SHARE)
+    return option
+
+
 def _few(shelves: Iterable[Shelf]) -> list[Shelf]:
     return list(islice(shelves, SHELVES_OFFERED))
 
@@ -117,4 +129,9 @@ def _largest_first(options: list[Option], card_sizes: list[int]) -> list[deque[O
         too_small = bisect.bisect_left(card_sizes, need.bytes) * (need.source == "declared")
         if 0 < need.count <= len(card_sizes) - too_small:
             kinds[need.count, bool(need.fraction), too_small].append(option)
-    return [deque(sorted(kind, key=lambda o: o[1][:2], reverse=True)) for kind in kinds.values()]
+    return [deque(sorted(kind, key=_weight, reverse=True)) for kind in kinds.values()]
+
+
+def _weight(option: Option) -> tuple[int, float]:
+    need = option[1]
+    return max(need.bytes, need.total_bytes), need.fraction

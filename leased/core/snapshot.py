@@ -43,6 +43,9 @@ class Snapshots:
     def order(self, tenant: int) -> list[str]:
         return [card.uuid for card in self._state.tenants[tenant].order]
 
+    def picks_cards(self, tenant: int) -> bool:
+        return bool(self._state.tenants[tenant].project.facts.picks_cards)
+
     def has_lease(self, tenant: int) -> bool:
         lease = self._state.tenants[tenant].lease
         return bool(lease and lease.is_running)

@@ -108,6 +108,8 @@ class Job:
     workers: list[Tenant] = field(default_factory=list)
     # They take no leases, and keep their memory until the workers have finished.
     supervisors: list[Tenant] = field(default_factory=list)
+    leavers: list[Tenant] = field(default_factory=list)  # workers that have gone, and left children
+    numbering: Sequence[Card] = ()  # worker N has the Nth of these as its cuda:N
     plan: Plan | None = None
     uploader: Tenant | None = None
     draft: list[Option] = field(default_factory=list)
@@ -127,6 +129,7 @@ class Tenant:
     pinned: bool = False  # its order of cards can no longer change
     can_shed: bool = False
     has_allocator: bool = False
+    most_seen_bytes: int = 0  # outside PyTorch: in one of its tests, or for a supervisor, ever
     retiring: bool = False
     gone: bool = False
     idle_since: float = -math.inf

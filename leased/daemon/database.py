@@ -33,6 +33,8 @@ MIGRATIONS = [
     """,
     """
     ALTER TABLE sizes ADD COLUMN used_at INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE sizes ADD COLUMN weeks TEXT NOT NULL DEFAULT '';
+    ALTER TABLE projects ADD COLUMN picks_cards INTEGER NOT NULL DEFAULT 0;
     UPDATE sizes SET used_at = strftime('%s', 'now');
     UPDATE tenants SET memento = replace(replace(replace(memento,
         '"claims":', '"needs_ahead":'), '"watches":', '"before":'),

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 
 from leased import __version__, protocol
 from leased.core import events
-from leased.core.needs import asked_for
+from leased.core.needs import CONTROLLER, asked_for
 from leased.daemon import wire
 from leased.daemon.host import Host, Send
 from leased.daemon.operations import Caller, Operations
@@ -109,7 +109,9 @@ class Handler:
         )
         if hello.heir:
             self._tenants.name_heir(caller.uid, caller.pid, hello.key)
-        if hello.observer or hello.heir:
+        if hello.rank and (own := self._tenants.add_rank(caller.uid, caller.pid, hello.key)):
+            return changed(welcome, tenant=own, order=host.view.order(own))
+        if hello.observer or hello.heir or hello.rank:
             return welcome
         tenant = self._tenants.resume(caller.uid, hello) or caller.tenant
         if tenant not in host.lines:
@@ -119,7 +121,12 @@ class Handler:
         if caller.tenant != tenant:
             self._hang_up(caller)
         caller.tenant, self._by_tenant[tenant] = tenant, caller
-        return changed(welcome, tenant=tenant, order=host.view.order(tenant))
+        return changed(
+            welcome,
+            tenant=tenant,
+            order=host.view.order(tenant),
+            picks_cards=host.view.picks_cards(tenant),
+        )
 
     def _event(self, caller: Caller, call: TenantCall) -> events.Event:
         host, tenant = self._host, caller.tenant
@@ -144,8 +151,9 @@ class Handler:
                 f"too many waiting requests: the limit is {MAX_WAITING_PER_USER} for each user"
             )
         if test := asked_for(call):
-            host.read_sizes(tenant, [test.name])
-        return events.Requested(tenant, host.new_id(), wire.on_managed_cards(call, host.cards))
+            host.read_sizes(tenant, [test.name, *[CONTROLLER] * call.startup])
+        wire.check_first_card(call, host.cards)
+        return events.Requested(tenant, host.new_id(), call)
 
 
 async def _relay(replies: AsyncIterator[Reply], send: Send) -> None:

@@ -18,7 +18,7 @@ from leased.daemon.store import SIZES_AT_ONCE, NamedSize
 from leased.daemon.tenants import Tenants, user_name
 from leased.driver import find_card
 from leased.errors import BadInput, Denied, LeasedError
-from leased.protocol import Done, LearnedSize, Sizes
+from leased.protocol import Done, Sizes
 from leased.text import name_pattern
 from leased.units import MAX_SECONDS
 
@@ -90,9 +90,7 @@ class Operations:
 
     async def sizes(self, caller: Caller, call: protocol.SizesCall) -> Replies:
         for page in self._store.sizes(_owner(caller, call.user), call.project):
-            sizes = [
-                LearnedSize(project=p, name=name, **run._asdict()) for p, name, run in page if name
-            ]
+            sizes = [wire.exported_size(*size) for size in page if size[1]]
             yield Sizes(sizes=sizes, more=True)
             await asyncio.sleep(0)
         yield Sizes()

@@ -66,6 +66,7 @@ async def serve(options: Options) -> None:
         settings.multi_gpu_environment,
         options.driver.simulated,
         settings.context_bytes,
+        time.time() - time.monotonic(),
     )
     host = Host(rules, store, samplers)
     _take_stock(host, inventory)

@@ -7,8 +7,8 @@ from typing import Any
 
 from leased import structs
 from leased.core.events import Ended, Learned
+from leased.core.records import Facts, Most, Record
 from leased.core.saved import Saved
-from leased.core.sizing import Facts, Record
 from leased.daemon.database import Database, Statement
 from leased.daemon.wire import checked_record
 
@@ -17,13 +17,14 @@ PRUNED_AT_ONCE = 5000
 SIZES_AT_ONCE = 500
 SIBLINGS_READ = 200
 
-_SIZE = "uid, project, name, peak_bytes, counts, seconds, fixture_bytes, allocator_only"
-_PUT_SIZE = "INSERT OR REPLACE INTO sizes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_SIZE = "uid, project, name, peak_bytes, counts, seconds, fixture_bytes, allocator_only, weeks"
+_PUT_SIZE = f"INSERT OR REPLACE INTO sizes ({_SIZE}, used_at) VALUES (?{', ?' * 9})"
 _DROP_SIZE = "DELETE FROM sizes WHERE uid = ? AND project = ? AND name = ?"
 # Updated in place, so that SQLite writes no page when nothing has changed.
 _PUT_PROJECT = """
-    INSERT INTO projects VALUES (?, ?, ?, ?) ON CONFLICT (uid, project) DO UPDATE
-    SET context_bytes = excluded.context_bytes, largest_bytes = excluded.largest_bytes"""
+    INSERT INTO projects VALUES (?, ?, ?, ?, ?) ON CONFLICT (uid, project) DO UPDATE
+    SET context_bytes = excluded.context_bytes, largest_bytes = excluded.largest_bytes,
+        picks_cards = excluded.picks_cards"""
 _PUT_HISTORY = f"INSERT INTO history VALUES (NULL{', ?' * 14})"
 
 NamedSize = tuple[str, str, Record]  # with its project and its name
@@ -74,10 +75,12 @@ class Store:
 
     def _sizes(self, rows: Sequence[Any]) -> list[NamedSize]:
         sizes = []
-        for uid, project, name, peaks, counts, seconds, fixture_bytes, only, *_ in rows:
+        for uid, project, name, peaks, counts, seconds, fixture_bytes, only, weeks, *_ in rows:
             try:
                 runs = tuple(map(int, peaks.split(","))), tuple(map(int, counts.split(",")))
-                record = checked_record(Record(*runs, seconds, fixture_bytes, bool(only)))
+                record = checked_record(
+                    Record(*runs, seconds, fixture_bytes, bool(only), *_weeks(weeks))
+                )
                 sizes.append((project, name, record))
             except Exception:  # around each row, `decoding` would cost more than the rest
                 with self.database.decoding("sizes", uid=uid, project=project, name=name):
@@ -127,7 +130,7 @@ class Store:
     def import_sizes(self, uid: int, sizes: list[NamedSize]) -> bool:
         sql = "UPDATE projects SET largest_bytes = max(largest_bytes, ?) WHERE uid = ? AND project = ?"
         statements: list[Statement] = [(_PUT_SIZE, _row(uid, *size)) for size in sizes]
-        statements += [(sql, (max(run.peak_bytes), uid, project)) for project, _, run in sizes]
+        statements += [(sql, (run.most().peak_bytes, uid, project)) for project, _, run in sizes]
         return self.database.apply(statements)
 
     def forget_sizes(self, uid: int, sizes: list[NamedSize]) -> bool:
@@ -174,4 +177,20 @@ class Store:
 
 def _row(uid: int, project: str, name: str, record: Record) -> tuple[object, ...]:
     peaks, counts = (",".join(map(str, runs)) for runs in record[:2])
-    return uid, project, name, peaks, counts, *record[2:], int(time.time())
+    weeks = record.week, *record.this_week, *record.week_before, record.needs, record.needs_since
+    rest = *record[2:5], ",".join(map(str, weeks))
+    return uid, project, name, peaks, counts, *rest, int(time.time())
+
+
+def _weeks(text: str) -> tuple[Any, ...]:
+    """The rest of a record, as `_row` has written it. Empty in a row of format 1."""
+    if not text:
+        return ()
+    week, *most, needs, since = map(int, text.split(","))
+    return (
+        week,
+        Most._make(most[: len(Most._fields)]),
+        Most._make(most[len(Most._fields) :]),
+        needs,
+        since,
+    )

@@ -92,6 +92,11 @@ class Tenants:
             self.identity(tenant).heir = [pid, process.start_ticks]
             self._announce(tenant)
 
+    def add_rank(self, uid: int, pid: int, key: str) -> int | None:
+        if (tenant := self._with_key(uid, key)) and pid:
+            self._owners.tenant_of_pid[pid] = tenant
+        return tenant
+
     def _with_key(self, uid: int, key: str) -> int | None:
         wanted = uid, digest(key)
         members = self._members.items() if key else ()
@@ -183,7 +188,8 @@ class Tenants:
         if member.pidfd is not None:
             asyncio.get_running_loop().remove_reader(member.pidfd)
             os.close(member.pidfd)
-        self._owners.tenant_of_pid.pop(pid, None)
+        for own in [own for own, owner in self._owners.tenant_of_pid.items() if owner == tenant]:
+            del self._owners.tenant_of_pid[own]
         for other, sharing in self._members.items():  # pytest.main() inside a test, say
             if pid and sharing.identity.pid == pid:
                 self._owners.tenant_of_pid[pid] = other

@@ -10,7 +10,7 @@ from google.protobuf import json_format
 from leased import __version__
 from leased.core import events
 from leased.core.needs import UNDECLARED, Test
-from leased.core.sizing import RUNS_KEPT, Record
+from leased.core.records import NEEDS, RUNS_KEPT, Most, Record
 from leased.errors import BadInput
 from leased.protocol import AcquireCall, Call, Error, LearnedSize, PlanCall
 from leased.rpc.methods import from_protobuf, pb
@@ -21,7 +21,13 @@ from leased.units import MAX_BYTES, MAX_SECONDS
 
 OUTCOMES = ("passed", "failed", "skipped", "retried", "unused")
 _NAMES = ("name", "names", "project", "job_id", "job_name", "card", "pattern", "user")
-_MOST = {"bytes": MAX_BYTES, "seconds": MAX_SECONDS, "fraction": 1, "counts": MAX_CARDS}
+_MOST = {
+    "bytes": MAX_BYTES,
+    "seconds": MAX_SECONDS,
+    "fraction": 1,
+    "counts": MAX_CARDS,
+    "ranks": MAX_CARDS,
+}
 
 
 def parse_line(line: bytes) -> Call:
@@ -92,33 +98,57 @@ def planned(tenant: int, call: PlanCall) -> events.Planned:
     return events.Planned(tenant, tests, changed(call, batches=()))
 
 
-def on_managed_cards(call: AcquireCall, managed: Collection[str]) -> AcquireCall:
-    """Only a leading run of them can be leased as cuda:0, cuda:1 and so on."""
-    order = tuple(dict.fromkeys(call.pinned_order))
-    usable = next((at for at, uuid in enumerate(order) if uuid not in managed), len(order))
-    if order and not usable:
+def check_first_card(call: AcquireCall, managed: Collection[str]) -> None:
+    """Only a leading run of managed cards can be leased as cuda:0, cuda:1 and so on."""
+    if call.pinned_order and call.pinned_order[0] not in managed:
         raise BadInput(
-            f"the process's first GPU, {name(order[0])}, is not one that the daemon manages: "
-            "change CUDA_VISIBLE_DEVICES, or `cards` in the daemon's config"
+            f"the process's first GPU, {name(call.pinned_order[0])}, is not one that the daemon "
+            "manages: change CUDA_VISIBLE_DEVICES, or `cards` in the daemon's config"
         )
-    return changed(call, pinned_order=order[:usable])
 
 
 def learned_size(size: LearnedSize) -> tuple[str, str, Record]:
     if not (size.name and size.project):
         raise BadInput("a size needs a project and a name")
     runs = tuple(size.peak_bytes), tuple(size.counts)
+    most = Most(0, 0, size.pooled_bytes, size.served_bytes, size.total_bytes, size.leaves_bytes)
+    if size.needs not in NEEDS:
+        raise BadInput('needs must be "card", "alone" or ""')
     record = Record(*runs, size.seconds, size.fixture_bytes, size.allocator_only)
+    record = record._replace(this_week=most, needs=NEEDS.index(size.needs))
     return name(size.project), name(size.name), checked_record(record)
 
 
+def exported_size(project: str, test_name: str, record: Record) -> LearnedSize:
+    """The largest of the last weeks takes the place of the oldest run."""
+    most, peaks, counts = record.most(), record.peak_bytes, record.counts
+    if most.peak_bytes > max(peaks) or most.cards > max(counts):
+        peaks, counts = (max(peaks[0], most.peak_bytes), *peaks[1:]), (most.cards, *counts[1:])
+    return LearnedSize(
+        project=project,
+        name=test_name,
+        peak_bytes=peaks,
+        counts=counts,
+        seconds=record.seconds,
+        fixture_bytes=record.fixture_bytes,
+        allocator_only=record.allocator_only,
+        pooled_bytes=most.pooled_bytes,
+        served_bytes=most.served_bytes,
+        total_bytes=most.total_bytes,
+        leaves_bytes=most.leaves_bytes,
+        needs=NEEDS[record.needs],
+    )
+
+
 def checked_record(record: Record) -> Record:
-    peaks, counts, seconds, fixture_bytes, _ = record
+    peaks, counts, seconds, fixture_bytes = record[:4]
     if not 0 < len(peaks) == len(counts) <= RUNS_KEPT:
         raise BadInput(f"peak_bytes and counts need the same number of runs, from 1 to {RUNS_KEPT}")
     for peak, count in zip(peaks, counts, strict=True):
         within("peak_bytes", peak, MAX_BYTES), within("counts", count, MAX_CARDS)
     within("seconds", seconds or 0, MAX_SECONDS), within("fixture_bytes", fixture_bytes, MAX_BYTES)
+    within("a size", max(*record.this_week, *record.week_before), MAX_BYTES)
+    within("needs", record.needs, len(NEEDS) - 1)
     return record
 
 

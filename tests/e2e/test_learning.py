@@ -446,3 +446,100 @@ def test_runs_that_only_set_up_teach_nothing(host):
     host.write(test_it="def test_it(): use(18)")
     host.pytest("--setup-only").ends()
     assert host.sizes() == {}
+
+
+FORKED = """
+    from _pytest.runner import runtestprotocol
+    import pickle
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(item):
+        config, (reader, writer) = item.config, os.pipe()
+        if not (pid := os.fork()):
+            reports = runtestprotocol(item, log=False)
+            data = [config.hook.pytest_report_to_serializable(config=config, report=r) for r in reports]
+            with open(writer, "wb") as pipe: pickle.dump(data, pipe)
+            os._exit(0)
+        os.close(writer)
+        with open(reader, "rb") as pipe: reports = pickle.load(pipe)
+        os.waitpid(pid, 0)
+        for data in reports:
+            report = config.hook.pytest_report_from_serializable(config=config, data=data)
+            item.ihook.pytest_runtest_logreport(report=report)
+        return True
+"""
+
+
+def test_tests_in_forked_children_are_learned_and_limited(host):
+    host.write(
+        conftest=FORKED,
+        test_it="""
+        import torch
+
+        def test_small(): tensor(0.5)
+        def test_large(): tensor(2)
+        def test_raw(): use(3)
+    """,
+    )
+    output = host.pytest("--leased-limit=0.6GB").has(passed=1, failed=2).output
+    assert "peaked at 2.00 GiB" in output and "peaked at 3.44 GiB" in output
+    small = host.sizes()["test_it.py::test_small"]
+    assert small["seconds"] and 1 <= small["peak_bytes"][0] / GIB < 1.2
+
+
+def test_a_limit_that_cannot_be_checked_says_so(make_host):
+    host = make_host("24GiB", "--pids", "hidden")
+    host.write(test_it="def test_it(): use(3)")
+    assert "size was not checked" in host.pytest("--leased-limit=1GiB").has(passed=1).output
+
+
+def test_ids_that_hold_an_address_are_learned_apart(host):
+    host.write(
+        test_it="""
+        class Model:
+            def __init__(self, gib): self.gib = gib
+
+        @pytest.mark.parametrize("model", [Model(1), Model(3)], ids=repr)
+        def test_it(model, gpu_lease): use(model.gib); say("leased", gpu_lease.memory_bytes >> 30)
+    """
+    )
+    for _ in range(2):
+        host.pytest().has(passed=2)
+    assert host.said("leased") == ["22", "22", "1", "3"]
+
+
+def test_counts_are_read_from_multi_gpu_and_from_unittests_reasons(make_host):
+    host = make_host("4x24GiB")
+    host.write(
+        test_it="""
+        import unittest
+        needs_three = unittest.skipUnless(True, "Requires at least 3 GPUs")
+
+        def leased(): return sum(bool(card["holders"]) for card in status()["cards"])
+
+        @pytest.mark.multi_gpu(4)
+        def test_positional(): assert leased() == 4
+
+        @pytest.mark.multi_gpu(gpu_num=3)
+        def test_keyword(): assert leased() == 3
+
+        class TestCase(unittest.TestCase):
+            @needs_three
+            def test_method(self): assert leased() == 3
+            def test_plain(self): assert leased() == 1
+
+        @unittest.skipIf(False, "needs 2 GPUs")
+        class TestWhole(unittest.TestCase):
+            def test_it(self): assert leased() == 2
+    """
+    )
+    host.pytest().has(passed=5)
+
+
+def test_a_nested_lease_that_asks_for_more_is_told_so(host):
+    host.write(test_it='@pytest.mark.gpu(memory="9GiB")\ndef test_it(): pass')
+    told = "asks for more than the lease inside which it runs, and has only that: 4 GiB on 1 card"
+    outer = "run", "--memory=4GiB", "--"
+    assert told in host.ctl(*outer, "leasectl", "run", "--memory=50%", "true")
+    assert told in host.ctl(*outer, "pytest", "-p", "leased.client")
+    assert host.ctl(*outer, "leasectl", "run", "--memory=4GiB", "true") == ""

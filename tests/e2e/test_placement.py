@@ -1,6 +1,7 @@
 """Which cards a job gets."""
 
-from harness import GIB
+import pytest
+from harness import GIB, needs_pytorch
 
 STARTS_CUDA = "import rawcuda\nCARDS = rawcuda.device_count()"
 HOLD_TOGETHER = """
@@ -169,3 +170,62 @@ def test_a_test_that_nearly_fills_a_card_with_a_display_keeps_running(host):
     for _ in range(2):
         host.pytest().has(passed=2)
     assert host.refused() == 0
+
+
+PICKS = {
+    "narrows": 'os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[N]; N = 0',
+    "numbers": "",
+    "takes the first": "N = 0",
+}
+
+
+@pytest.mark.parametrize("habit", PICKS)
+def test_workers_spread_over_the_cards_however_they_pick_one(make_host, habit):
+    host = make_host("4x24GiB")
+    host.write(
+        test_it=f"""
+        import rawcuda
+        N = int(os.environ["PYTEST_XDIST_WORKER"][2:])
+        {PICKS[habit]}
+
+        @pytest.mark.parametrize("n", range(4))
+        def test_it(n, gpu_lease):
+            with raw(15, N):
+                own = lambda holder: holder["pid"] == os.getpid() and holder["used_bytes"]
+                [card] = [card for card in status()["cards"] if any(map(own, card["holders"]))]
+                say("guarded", gpu_lease.cards == (card["index"],))
+                meet(os.environ["ROUND"], 4)
+    """
+    )
+    host.pytest("-n4", env={"ROUND": "first"}).has(passed=4)
+    assert {size["counts"][-1] for size in host.sizes().values()} == {1}
+    assert "warning" not in host.pytest("-n4", env={"ROUND": "learned"}).has(passed=4).output
+    assert host.said("guarded")[4:] == ["True"] * 4
+    assert [(card["contexts"], card["refused"]) for card in host.counters()] == [(2, 0)] * 4
+
+
+@needs_pytorch(2, 10)
+def test_a_worker_that_takes_its_card_is_capped_and_leased_there_on_two_cards_too(make_host):
+    host = make_host("2x24GiB")
+    host.write(
+        test_it="""
+        N = int(os.environ["PYTEST_XDIST_WORKER"][2:])
+
+        @pytest.mark.gpu(memory="5GiB")
+        @pytest.mark.parametrize("n", range(2))
+        def test_it(n, gpu_lease):
+            weights = tensor(4, N)
+            say(os.environ["ROUND"], gpu_lease.cards)
+    """,
+        conftest="""
+        def pytest_xdist_make_scheduler(config, log):
+            from xdist.scheduler import LoadScopeScheduling
+
+            class OneEach(LoadScopeScheduling):
+                def _split_scope(self, nodeid): return nodeid
+            return OneEach(config, log)
+    """,
+    )
+    host.pytest("-n2", env={"ROUND": "first"}).has(passed=2)
+    assert "warning" not in host.pytest("-n2", env={"ROUND": "learned"}).has(passed=2).output
+    assert sorted(host.said("learned")) == ["(0,)", "(1,)"]

@@ -8,8 +8,8 @@ from leased import structs
 from leased.core import events
 from leased.core.machine import Machine
 from leased.core.metering.figures import GpuProcess, Sample
+from leased.core.records import Facts
 from leased.core.saved import Saved
-from leased.core.sizing import Facts
 from simulation import invariants
 
 

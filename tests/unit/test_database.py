@@ -8,7 +8,7 @@ import pytest
 from harness import TESTS
 
 from leased.core.events import CardFound, Joined, Learned, Rules
-from leased.core.sizing import Facts, Record
+from leased.core.records import Facts, Record
 from leased.daemon import database, store
 from leased.daemon.database import Database
 from leased.daemon.host import Host, Line

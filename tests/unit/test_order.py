@@ -11,8 +11,8 @@ from leased.core.machine import Machine
 from leased.core.metering.figures import Doubts, GpuProcess, Sample
 from leased.core.needs import Test as Named
 from leased.core.queue import forecast
+from leased.core.records import Record
 from leased.core.saved import Saved
-from leased.core.sizing import Record
 from leased.protocol import AcquireCall, Activity, Demand, Held, HelloCall, ReleaseCall, Usage
 from leased.units import GIB
 

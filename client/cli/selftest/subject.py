@@ -78,7 +78,7 @@ class Subject:
     def fits_under_cap(self, cap_bytes: int, size_bytes: int) -> bool:
         self._meter.hand_back(thorough=True)
         self._meter.begin()
-        self._meter.cap(1, cap_bytes, {})
+        self._meter.cap([0], cap_bytes, {})
         try:
             self._torch.empty(size_bytes, dtype=self._torch.uint8, device="cuda")
         except self._torch.cuda.OutOfMemoryError:

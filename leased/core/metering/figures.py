@@ -113,6 +113,9 @@ class Doubts(NamedTuple):
     gap_seconds: float = 0.0  # the longest time without one
     untraced: bool = False  # memory appeared that may be a child's
     unlisted_seconds: float = 0.0  # the longest time in which memory came and went unnamed
+    # And why it may not have had all that it would have had alone:
+    crowded: bool = False
+    others_bytes: int = 0  # the most on one card, beside contexts
 
 
 class Known(Enum):
@@ -123,6 +126,15 @@ class Known(Enum):
     AT_LEAST = auto()  # some of it may have gone unseen
 
 
+class Residents(NamedTuple):
+    """What a run found and left. `LearnedSize` in proto/ says what each is."""
+
+    pooled_bytes: int = 0
+    served_bytes: int = 0
+    total_bytes: int = 0
+    leaves_bytes: int = 0
+
+
 class Measurement(NamedTuple):
     peak_bytes: int = 0  # on the fullest card
     known: Known = Known.AT_LEAST
@@ -130,3 +142,4 @@ class Measurement(NamedTuple):
     allocator_only: bool = False
     overrun: str = ""
     other_bytes: Mapping[str, int] = {}  # held now, beside the context and PyTorch
+    residents: Residents = Residents()

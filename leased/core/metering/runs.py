@@ -1,7 +1,7 @@
 """What a lease really used, from the samples and the tenant's own counters."""
 
 from leased.core.lease import Lease
-from leased.core.metering import samples
+from leased.core.metering import residents, samples
 from leased.core.metering.figures import (
     NOISE_BYTES,
     CardUse,
@@ -73,7 +73,8 @@ def as_told(holding: Holding, lease: Lease) -> tuple[Share, Watch, CardUse] | No
 def measure(tenant: Tenant, lease: Lease) -> Measurement:
     activity = lease.activity
     if _was_idle(tenant, lease):
-        return Measurement(0, Known.EXACT, allocator_only=True)
+        found = residents.of_run(tenant, lease, 0, 0)
+        return Measurement(0, Known.EXACT, allocator_only=True, residents=found)
     counted = {held.card: held.peak_bytes for held in activity.held}
     peaks: dict[Card, int] = {}
     other: dict[str, int] = {}
@@ -86,6 +87,13 @@ def measure(tenant: Tenant, lease: Lease) -> Measurement:
             peaks[holding.card] = max(seen, exact)
         left = share.named_bytes or samples.guess_left_behind(holding, lease)
         other[uuid] = max(left - share.context_bytes - share.held.allocator_bytes, 0)
+    if activity.child_peak_bytes:
+        card = max(peaks, key=peaks.__getitem__, default=tenant.order[0])
+        in_child = activity.child_peak_bytes + tenant.project.context_bytes
+        peaks[card], allocator_only = (
+            peaks.get(card, 0) if peaks.get(card, 0) > activity.child_peak_bytes else in_child,
+            False,
+        )
     peak = max(peaks.values(), default=0)
     watches = [holding.watch for holding in tenant.holdings.values()]
     has_context = any(holding.share.held.context for holding in tenant.holdings.values())
@@ -100,7 +108,11 @@ def measure(tenant: Tenant, lease: Lease) -> Measurement:
     if missed or not (activity.allocator and peak):  # nothing shows how a sibling would use the GPU
         allocator_only &= not activity.children and (activity.allocator or not has_context)
     if not activity.allocator:  # without counters, a spike between two samples leaves no trace
-        missed |= not (named and peak) if has_context else blind and not named
+        missed |= not named if has_context else blind and not named
+    # So a run that showed no growth may have needed as much as any before it in its process.
+    is_unclear = has_context and not (activity.allocator or peak) and lease.kind.is_work
+    if is_unclear:
+        peaks = peaks or {tenant.order[0]: 0}
     missed |= not named and any(watch.spike_bytes for watch in watches)
     missed |= _went_unlisted(tenant, lease, named)
     known = Known.EXACT if allocator_only else Known.SAMPLED
@@ -108,7 +120,8 @@ def measure(tenant: Tenant, lease: Lease) -> Measurement:
         known = Known.AT_LEAST
     cards = max((tenant.order.index(card) + 1 for card in peaks if card in tenant.order), default=0)
     overrun = _overrun(lease, peaks) if lease.kind.is_work else ""
-    return Measurement(peak, known, cards, allocator_only, overrun, other)
+    found = residents.of_run(tenant, lease, peak, tenant.most_seen_bytes * is_unclear)
+    return Measurement(peak, known, cards, allocator_only, overrun, other, found)
 
 
 def _seen_bytes(holding: Holding, watch: Watch, lease: Lease, counted_bytes: int) -> int:
@@ -159,6 +172,6 @@ def _overrun(lease: Lease, peaks: dict[Card, int]) -> str:
             return f"used {format_size(peak)} on card {card.number}, which it had not leased"
         if not lease.exclusive and peak > lease.memory_bytes + _tolerance(card):
             return f"used {format_size(peak)} under a lease of {format_size(lease.memory_bytes)}"
-    if lease.outcome == "retried" and not lease.exclusive:  # the cap held
+    if lease.outcome == "retried" and not (lease.exclusive or lease.activity.crowded_out):
         return f"ran out of memory under a lease of {format_size(lease.memory_bytes)}"
     return ""

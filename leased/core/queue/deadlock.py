@@ -7,6 +7,7 @@ It is avoided where plans allow (`may_admit`, after the banker's algorithm), and
 from collections.abc import Iterable, Sequence
 
 from leased.core import ledger
+from leased.core.metering import residents
 from leased.core.metering.figures import NOISE_BYTES
 from leased.core.needs import Need, Option
 from leased.core.queue import placement
@@ -17,9 +18,12 @@ Bytes = dict[Card, int]
 
 
 def may_admit(
-    state: State, outside: Bytes, tenant: Tenant, fixture_bytes: int, cards: list[Card]
+    state: State, outside: Bytes, tenant: Tenant, need: Need, cards: list[Card], wary: bool
 ) -> bool:
-    """Whether everyone can still finish, in some order, with what this lease leaves behind."""
+    """Whether everyone can still finish, in some order, with what this lease leaves behind.
+
+    If `wary`, that is with room for new suites' tests to be very large.
+    """
     holders = {h.tenant for card in state.cards.values() for h in card.holdings.values()}
     if holders <= {tenant}:
         return True
@@ -27,10 +31,14 @@ def may_admit(
     if test and not test.kind.is_work and any(map(_staying, job.workers + job.supervisors)):
         return True  # xdist runs nothing until every worker has collected
     before = _staying(tenant)
-    after = dict(before)
+    after, found = dict(before), max(need.total_bytes - need.bytes, 0)
     for card in cards:
-        after[card] = max(after.get(card, 0), ledger.context_bytes(tenant, card) + fixture_bytes)
-    if all(card in before and after[card] - before[card] < 2 * NOISE_BYTES for card in after):
+        holding, context = tenant.holdings.get(card.uuid), ledger.context_bytes(tenant, card)
+        leftover = max(residents.leftover_bytes(holding) if holding else 0, found)
+        stays = max(after.get(card, 0), context + need.fixture_bytes + leftover)
+        after[card] = stays + need.leaves_bytes
+    creeps = need.leaves_bytes or found > 2 * NOISE_BYTES  # small steps add up
+    if not creeps and all(c in before and after[c] - before[c] < 2 * NOISE_BYTES for c in after):
         return True
     staying = {other: _staying(other) for other in holders if not other.gone} | {tenant: after}
     orders = {other: other.order for other in staying} | {
@@ -39,7 +47,7 @@ def may_admit(
     ceiling = {
         c: ledger.whole_card_bytes(state, c) - outside.get(c, 0) for c in state.cards.values()
     }
-    ahead = {other: _most_ahead(other, orders[other], ceiling) for other in staying}
+    ahead = {other: _most_ahead(other, orders[other], ceiling, wary) for other in staying}
     unfinished = _unfinished(staying, ahead, ceiling)
     # Whoever is left is no worse off for a tenant that can finish before them. And a job that is
     # only in its own supervisor's way gains nothing by waiting.
@@ -50,7 +58,7 @@ def _staying(tenant: Tenant) -> Bytes:
     return {h.card: size for h in tenant.holdings.values() if (size := ledger.staying_bytes(h))}
 
 
-def _most_ahead(tenant: Tenant, order: Sequence[Card], ceiling: Bytes) -> Bytes:
+def _most_ahead(tenant: Tenant, order: Sequence[Card], ceiling: Bytes, wary: bool) -> Bytes:
     """The most that the tenant may yet be charged on each card."""
     needs = list(tenant.job.needs_ahead())
     if tenant.can_shed and not tenant.job.plan:  # a suite, and not collected yet
@@ -61,9 +69,23 @@ def _most_ahead(tenant: Tenant, order: Sequence[Card], ceiling: Bytes) -> Bytes:
     for need in needs:
         for card in order[: need.count]:
             if placement.holds(card, need):
-                wanted = ledger.context_bytes(tenant, card) + need.on(card.capacity_bytes)
+                size = max(need.on(card.capacity_bytes), need.total_bytes)
+                if need.source == "default" and need.exclusive and need.fraction:  # only a fear
+                    size = max(size - _in_spare_workers(tenant, card), 0) * wary
+                wanted = ledger.context_bytes(tenant, card) + size
                 most[card] = max(most.get(card, 0), min(wanted, ceiling[card]))
     return most
+
+
+def _in_spare_workers(tenant: Tenant, card: Card) -> int:
+    """What the job's other workers would free by leaving their tests to this one."""
+    plan = tenant.job.plan
+    spare = tenant.colleagues() if plan and plan.call.dispatch else ()
+    return sum(
+        ledger.context_bytes(other, card)
+        for other in spare
+        if card.uuid in other.holdings or other.request
+    )
 
 
 def _unfinished(

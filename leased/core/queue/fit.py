@@ -57,7 +57,7 @@ class Round:
                 break
             open_ = [card for card, found in zip(possible, obstacles, strict=True) if not found]
             while cards := placement.choose(tenant, need, possible, open_):
-                if self._admits(tenant, need.fixture_bytes, cards, caution):
+                if self._admits(request, need, cards, caution):
                     self._reservations.use_spare(tenant, test, need, cards)
                     return Choice(test, need, cards)
                 obstacles.insert(0, Blocked.ADMISSION)
@@ -81,12 +81,17 @@ class Round:
             most = max(most, 0 if self.rooms[card].exclusive else within_reach)
         return most
 
-    def _admits(
-        self, tenant: Tenant, fixture_bytes: int, cards: list[Card], caution: Caution
-    ) -> bool:
+    def _admits(self, request: Request, need: Need, cards: list[Card], caution: Caution) -> bool:
         if caution is Caution.NONE:
             return True
-        key = tenant, fixture_bytes, caution, *cards
+        # A risk is better than a wait that is sure to run out.
+        tenant, wary = request.tenant, self.now < (request.arrived_at + request.deadline) / 2
+        stays = (
+            need.fixture_bytes,
+            need.leaves_bytes,
+            need.total_bytes and need.total_bytes - need.bytes,
+        )
+        key = tenant, stays, caution, *cards
         if key not in self._admissions:
             # A busy card that names no processes shows its own leases as outside memory.
             outside = {
@@ -96,7 +101,7 @@ class Round:
                 and not (room.leases and card.use.unnamed_bytes > NOISE_BYTES)
             }
             self._admissions[key] = deadlock.may_admit(
-                self.state, outside, tenant, fixture_bytes, cards
+                self.state, outside, tenant, need, cards, wary
             )
         return self._admissions[key]
 

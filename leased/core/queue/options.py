@@ -1,19 +1,38 @@
 """The tests that a request could be granted, each with its size, best first."""
 
-from leased.core.needs import WHOLE_CARD, Need, Option, Test
+from leased.core.metering import residents
+from leased.core.needs import CONTROLLER, WHOLE_CARD, Need, Option, Test
 from leased.core.queue import placement
 from leased.core.state import Request, State, Tenant
 
 
 def need_of(tenant: Tenant, test: Test, capped: bool) -> Need:
     default = tenant.joined.hello.default or WHOLE_CARD
-    return tenant.project.need(test, default, len(tenant.order), capped)
+    project, cards = tenant.project, len(tenant.order)
+    need = project.need(test, default, cards, capped)
+    if (
+        not test.kind.is_work
+        and project.records.get(CONTROLLER)
+        and tenant in tenant.job.supervisors
+    ):
+        servers = project.need(test._replace(name=CONTROLLER), default, cards, capped)
+        need = servers if servers.bytes > need.bytes else need
+    need = residents.with_missing_pools(need, tenant)
+    ranks = min(tenant.joined.hello.ranks, cards)
+    return need._replace(count=ranks) if 0 < need.count < ranks else need
 
 
 def key_of(request: Request) -> object:
     """Sizes are looked up again as they are learned, so a waiter gains from its siblings' runs."""
     plan = request.test is None and request.tenant.job.plan
-    return request.tenant.project.version, request.makes_do, plan and (plan, len(plan.left))
+    pools = any(need.pooled_bytes or need.served_bytes for _, need in request.options)
+    present = pools and residents.present_bytes(request.tenant)
+    return (
+        request.tenant.project.version,
+        request.makes_do,
+        plan and (plan, len(plan.left)),
+        present,
+    )
 
 
 def options_of(state: State, request: Request) -> list[Option]:
@@ -23,7 +42,7 @@ def options_of(state: State, request: Request) -> list[Option]:
         tests = plan.offers(_costly([tenant]), _costly(tenant.colleagues()))
     options = [(test, need_of(tenant, test, request.call.capped)) for test in tests]
     if request.makes_do:
-        options = [(t, n if n.source == "declared" else n.whatever_is_left()) for t, n in options]
+        options = [(t, n.whatever_is_left() if n.is_estimate else n) for t, n in options]
     if request.test:
         return options
     # What this worker cannot reach, another may. What none can is refused first.

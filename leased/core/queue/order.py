@@ -102,7 +102,7 @@ def _unstick(round_: Round) -> Iterator[Step]:
     stuck = deadlock.stuck(state, crowded, None)
     shedders = [r for r in crowded if r in stuck or deadlock.shedding_may_help(state, r, outside)]
     estimated = [
-        r for r in stuck if not r.makes_do and any(n.source != "declared" for _, n in r.options)
+        r for r in stuck if not r.makes_do and any(need.is_estimate for _, need in r.options)
     ]
     if step := deadlock.next_to_shed(shedders):
         yield step

@@ -3,6 +3,9 @@
 CUDA fixes a process's order of cards when it starts. From then on the tenant is pinned, and a
 lease of N cards can only be the first N of its order. So the first card must hold the job's
 largest test, even for a small lease.
+
+Most suites use cuda:0, and some have worker N use cuda:N. Both kinds spread over the cards if the
+workers' first cards differ, and their Nth cards do too. With two cards, only one of those can hold.
 """
 
 from collections import Counter
@@ -12,14 +15,43 @@ from leased.core.needs import Need
 from leased.core.state import Card, State, Tenant
 
 
-def first_order(state: State, tenant: Tenant, now: float) -> list[Card]:
-    """The order for a new tenant: homes are spread evenly over the cards that could be one."""
+def numbering(state: State, tenant: Tenant, now: float) -> list[Card]:
+    """The cards in the host's order, from the one that suits a new job best."""
+    cards = sorted(tenant.order, key=lambda card: card.number)
+    start = cards.index(_best_homes(state, tenant, now)[0])
+    return sorted(cards[start:] + cards[:start], key=lambda c: c.lost or bool(c.drained_by))
+
+
+def _place(tenant: Tenant) -> int | None:
+    """Which of the job's numbering is this worker's. None if it is no worker."""
+    worker, cards = tenant.joined.hello.worker, tenant.job.numbering
+    return worker % len(cards) if worker is not None and set(cards) == set(tenant.order) else None
+
+
+def _best_homes(state: State, tenant: Tenant, now: float) -> list[Card]:
+    """Homes are spread evenly over the cards that could be one."""
     homed = Counter(other.order[0] for job in state.jobs.values() for other in job.workers)
-    home = min(
+    return sorted(
         homes(tenant, [card for card in tenant.order if not card.lost] or tenant.order),
         key=lambda c: (bool(c.drained_by), c.is_silent(now), homed[c], c.use.used_bytes, c.number),
     )
-    return order_after(tenant, [home])
+
+
+def first_order(state: State, tenant: Tenant, now: float) -> list[Card]:
+    best, place, cards = _best_homes(state, tenant, now), _place(tenant), tenant.job.numbering
+    if place is not None:
+        if len(cards) == 2:
+            wanted = cards[0 if tenant.project.facts.picks_cards else place]
+        else:
+            wanted = cards[place and place % (len(cards) - 1) + 1]
+        rival = best[0]
+        homed = Counter(
+            o.order[0] for job in state.jobs.values() if job is not tenant.job for o in job.workers
+        )
+        is_fit = wanted in best and not (wanted.drained_by or wanted.is_silent(now))
+        if is_fit and (tenant.project.facts.picks_cards or homed[wanted] <= homed[rival] + 1):
+            return order_after(tenant, [wanted])
+    return order_after(tenant, best[:1])
 
 
 def order_after(tenant: Tenant, first: Sequence[Card]) -> list[Card]:
@@ -30,7 +62,13 @@ def order_after(tenant: Tenant, first: Sequence[Card]) -> list[Card]:
         (card for card in tenant.order if card not in first),
         key=lambda c: (c.lost, bool(c.drained_by), -c.capacity_bytes, c.number ^ first[0].number),
     )
-    return [*first, *rest]
+    order, place = [*first, *rest], _place(tenant)
+    if place is not None and place >= len(first) and (own := tenant.job.numbering[place]) in rest:
+        at = order.index(own)
+        # A smaller or idle card must not get between those that a lease of several would take.
+        if own.capacity_bytes == order[place].capacity_bytes and not (own.lost or own.drained_by):
+            order[at], order[place] = order[place], own
+    return order
 
 
 def homes(tenant: Tenant, cards: Sequence[Card]) -> Sequence[Card]:

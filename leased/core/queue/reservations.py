@@ -42,7 +42,7 @@ class Reservations:
         """What a lease that is granted now will still hold when the reservation's time comes."""
         if not self._ends_before(self._made[card], need):
             return extra
-        stays = ledger.context_bytes(tenant, card) + need.fixture_bytes
+        stays = ledger.context_bytes(tenant, card) + need.fixture_bytes + need.leaves_bytes
         return max(stays - ledger.charged_bytes(tenant, card), 0)
 
     def use_spare(self, tenant: Tenant, test: Test, need: Need, cards: list[Card]) -> None:

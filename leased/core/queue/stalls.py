@@ -4,11 +4,10 @@ from leased.core import ledger
 from leased.core.queue import placement
 from leased.core.queue.fit import Caution, Choice, Round
 from leased.core.state import Blocked, Card, Request, State
-from leased.units import MIB
+from leased.terms import SMALLEST_CONTEXT_BYTES
 
 UNSURE = (Blocked.SAMPLE, Blocked.DRIVER, Blocked.SHEDDING, Blocked.PLAN)
 OUTSIDE_PATIENCE_SECONDS = 3.0
-SMALLEST_CONTEXT_BYTES = 250 * MIB
 
 
 def way_on(round_: Round) -> tuple[Request, Choice] | None:

@@ -1,0 +1,79 @@
+"""What an error's words say of GPU memory. They are one piece of evidence among several."""
+
+import fnmatch
+import re
+from collections.abc import Iterator, Sequence
+
+import pytest
+
+from leased.errors import BadInput
+from leased.units import parse_size
+
+_OUT_OF_MEMORY = re.compile(
+    r"(cuda|gpu|device)\W.{0,80}out[ _]of[ _]memory|out[ _]of[ _]memory.{0,80}\b(cuda|gpu)"
+    r"|OutOfMemoryError|_ALLOC_FAILED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|RESOURCE_EXHAUSTED: out of memory|OOM when allocating"  # JAX, TensorFlow
+    r"|Cuda failure 2\b|Failed to CUDA calloc"  # NCCL
+    r"|Failed to allocate memory for requested buffer"  # ONNX Runtime
+    r"|std::bad_alloc: out_of_memory",  # RMM
+    re.I,
+)
+_TOO_LITTLE_FREE = re.compile(
+    r"(insufficient|not enough) .{0,20}(cuda|gpu|device|free).{0,20} memory"
+    r"|Free memory on device|No available memory for the cache blocks"  # vLLM
+    r"|available KV cache memory",
+    re.I,
+)
+_TAIL_CHARACTERS = 100_000
+
+
+def text_of(report: pytest.TestReport, error: BaseException | None, with_output: bool) -> str:
+    """The exceptions, and what children printed. Not the traceback, which quotes the source."""
+    parts = [content for _, content in report.sections if with_output]
+    for cause in _causes(error):
+        try:
+            parts += [f"{type(cause).__name__}: {cause}", str(getattr(cause, "stderr", ""))]
+        except Exception:
+            parts.append(type(cause).__name__)
+    return "\n".join(part[-_TAIL_CHARACTERS:] for part in parts)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    left, seen = [error], set()
+    while left:
+        if isinstance(error := left.pop(), BaseException) and id(error) not in seen:
+            seen.add(id(error))
+            yield error
+            members = getattr(error, "exceptions", ())
+            left += [error.__context__, error.__cause__]
+            left += members if isinstance(members, list | tuple) else ()
+
+
+def ran_out(text: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(text))
+
+
+def found_too_little(text: str, own_wordings: Sequence[str]) -> bool:
+    """Some code looks at the card's free memory first."""
+    lines = [_plain(line) for line in text.splitlines()] if own_wordings else []
+    patterns = [f"*{_plain(words).replace('[', '[[]')}*" for words in own_wordings]
+    return bool(_TOO_LITTLE_FREE.search(text)) or any(fnmatch.filter(lines, p) for p in patterns)
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def met_a_cap(text: str) -> bool:
+    """In the words of the cudaMallocAsync backend, which tells no observer."""
+    return "would exceed allowed memory" in text
+
+
+def refused_bytes(text: str) -> int:
+    found = re.findall(
+        r"(?:Tried to allocate (?:more than )?|Requested +: )([\d.]+ ?[KMGTE]i?B)", text
+    )
+    try:
+        return parse_size(found[-1]).bytes if found else 0
+    except BadInput:  # exabytes
+        return 2**60

@@ -1,0 +1,60 @@
+"""Several ranks' messages as one tenant's."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from leased.protocol import AcquireCall, Activity, Fixture, Held, ReleaseCall
+from leased.structs import changed
+
+_WORST_FIRST = ("retried", "failed", "passed", "skipped", "unused")
+
+
+def held(entries: Iterable[Held]) -> list[Held]:
+    merged: dict[str, Held] = {}
+    for entry in entries:
+        so_far = merged.get(entry.card, Held())
+        merged[entry.card] = changed(
+            entry,
+            allocator_bytes=so_far.allocator_bytes + entry.allocator_bytes,
+            cache_bytes=so_far.cache_bytes + entry.cache_bytes,
+            peak_bytes=so_far.peak_bytes + entry.peak_bytes,
+        )
+    return list(merged.values())
+
+
+def requests(calls: Sequence[AcquireCall]) -> AcquireCall:
+    """Nothing is shed: a fixture that ended on one rank alone would leave the others waiting."""
+    fixtures: dict[str, Counter[str]] = {}
+    for fixture in (fixture for call in calls for fixture in call.live):
+        fixtures[fixture.name] = fixtures.get(fixture.name, Counter()) | Counter(fixture.bytes)
+    return changed(
+        next((call for call in calls if not call.demand or call.demand.count != 0), calls[0]),
+        held=held(entry for call in calls for entry in call.held),
+        live=[Fixture(name=name, bytes=sizes) for name, sizes in fixtures.items()],
+        shed=max(call.shed for call in calls),
+        capped=False,
+        sheds=False,
+    )
+
+
+def activities(runs: Sequence[Activity]) -> Activity:
+    return Activity(
+        held=held(entry for run in runs for entry in run.held),
+        idle=all(run.idle for run in runs),
+        children=any(run.children for run in runs),
+        same_children=all(run.same_children or not run.children for run in runs),
+        allocator=all(run.allocator for run in runs if run.held) and any(r.allocator for r in runs),
+        fixture_bytes=max(run.fixture_bytes for run in runs),
+        crowded_out=any(run.crowded_out for run in runs),
+        needs=next(filter(None, (run.needs for run in runs)), ""),
+    )
+
+
+def releases(calls: Sequence[ReleaseCall]) -> ReleaseCall:
+    told = [call.activity for call in calls if call.activity]
+    return changed(
+        calls[0],
+        outcome=min((call.outcome for call in calls), key=_WORST_FIRST.index),
+        activity=activities(told) if len(told) == len(calls) else None,
+        forget=any(call.forget for call in calls),
+    )

@@ -1,0 +1,137 @@
+"""What is remembered of a test and of a project, and how one more run changes that."""
+
+from typing import NamedTuple
+
+from leased.core.lease import Lease
+from leased.core.metering.figures import Known, Measurement
+from leased.core.needs import Need
+
+RUNS_KEPT = 5
+WEEK_SECONDS = 7 * 86400
+NEEDS = ("", "card", "alone")
+NEEDS_WEEKS = 4  # then it shares again, which costs one more second run if that still fails
+LEAST_MARGIN = 0.01
+MOST_MARGIN = 0.10
+
+
+class Facts(NamedTuple):
+    """What a project has shown on this host."""
+
+    context_bytes: int = 0
+    largest_bytes: int | None = None
+    picks_cards: int = 0  # its worker N uses cuda:N
+
+    def raised(self, context: int = 0, largest: int | None = None) -> "Facts":
+        largest = self.largest_bytes if largest is None else max(self.largest_bytes or 0, largest)
+        return Facts(max(self.context_bytes, context), largest, self.picks_cards)
+
+
+class Most(NamedTuple):
+    """The most of each that some runs have shown. `LearnedSize` in proto/ says what they are."""
+
+    peak_bytes: int = 0
+    cards: int = 0
+    pooled_bytes: int = 0
+    served_bytes: int = 0
+    total_bytes: int = 0
+    leaves_bytes: int = 0
+
+    def join(self, other: "Most") -> "Most":
+        return Most._make(map(max, self, other))
+
+
+class Record(NamedTuple):
+    """The last few runs of one name, and its largest of the last two weeks in which it ran.
+
+    The legs of a CI matrix share names, so any number of small runs may follow a large one.
+    """
+
+    peak_bytes: tuple[int, ...]
+    counts: tuple[int, ...]
+    seconds: float | None = None  # None until a run has passed
+    fixture_bytes: int = 0
+    allocator_only: bool = False
+    week: int = 0  # 0 if it was imported or migrated, and has not run since
+    this_week: Most = Most()
+    week_before: Most = Most()
+    needs: int = 0  # an index into NEEDS
+    needs_since: int = 0  # a week
+
+    def most(self) -> Most:
+        last_runs = max(self.peak_bytes), max(self.counts), 0, 0, 0, 0
+        return Most._make(map(max, last_runs, self.this_week, self.week_before))
+
+    def need(self) -> Need:
+        largest, cards, pooled, served, total, leaves = self.most()
+        spread = largest - min(self.peak_bytes)
+        size = largest + int(min(max(spread, largest * LEAST_MARGIN), largest * MOST_MARGIN))
+        return Need(
+            size, 0.0, cards, "learned", self.seconds, self.fixture_bytes, False, False, False,
+            pooled, served, total, leaves,
+        )  # fmt: skip
+
+    def is_trusted(self) -> bool:
+        """A test that never passes must not empty a card on every run, if it never uses one."""
+        return self.seconds is not None or (len(self.counts) > 1 and not self.most().cards)
+
+    def covers(self, run: "Record") -> bool:
+        most = self.most()
+        return run.peak_bytes[0] <= most.peak_bytes and run.counts[0] <= most.cards
+
+    def followed_by(self, run: "Record") -> "Record":
+        seconds = run.seconds
+        if self.seconds is not None:
+            if seconds is None and self.covers(run):  # it may have stopped short
+                return self
+            seconds = self.seconds if seconds is None else (self.seconds + seconds) / 2
+        if run.week == self.week:
+            weeks = self.this_week.join(run.this_week), self.week_before
+        else:
+            weeks = run.this_week, self.this_week if self.week else self.most()
+        # A leg that stays on the CPU says nothing of how the others use a card.
+        habits = self if self.most().cards and not run.counts[0] else run._replace(seconds=seconds)
+        since = self.needs_since or run.week
+        needs = self.needs * (run.week - since <= NEEDS_WEEKS)
+        return habits._replace(
+            peak_bytes=(self.peak_bytes + run.peak_bytes)[-RUNS_KEPT:],
+            counts=(self.counts + run.counts)[-RUNS_KEPT:],
+            week=run.week,
+            this_week=weeks[0],
+            week_before=weeks[1],
+            needs=needs,
+            needs_since=since * bool(needs),
+        )
+
+
+def record_after(known: Record | None, lease: Lease, used: Measurement, at: float) -> Record | None:
+    """`at` is Unix time."""
+    activity, week = lease.activity, int(at // WEEK_SECONDS)
+    is_whole = used.known is not Known.AT_LEAST and not activity.crowded_out
+    seconds = lease.told_at - lease.granted_at if is_whole and lease.outcome == "passed" else None
+    count = max(used.cards, int(lease.outcome == "retried"))
+    most = Most(used.peak_bytes, count, *used.residents)
+    run = Record(
+        (used.peak_bytes,),
+        (count,),
+        seconds,
+        activity.fixture_bytes,
+        used.allocator_only,
+        week,
+        most,
+    )
+    outgrew = lease.outcome == "retried" and not activity.crowded_out
+    strayed = used.cards > len(lease.cards)
+    if outgrew and lease.need.source != "declared" and (strayed or not lease.exclusive):
+        # It ran out under a lease that leased chose. Its second run usually gives the right one,
+        # but some tests cannot run twice, and they must not meet the same cap in every job.
+        run = run._replace(allocator_only=False)
+        record = known._replace(seconds=None).followed_by(run) if known else run
+    elif not is_whole and (known is None or known.covers(run)):
+        record = known or run._replace(allocator_only=False)
+        if not (known or activity.needs):
+            return None
+    else:
+        record = known.followed_by(run) if known else run
+    if activity.needs in NEEDS[1:]:
+        return record._replace(needs=NEEDS.index(activity.needs), needs_since=week)
+    return record

@@ -1,0 +1,81 @@
+import pytest
+
+from leased.client.plugin import shortage
+from leased.client.ranks import launch
+from leased.core.records import NEEDS_WEEKS, Most, Record
+from leased.daemon import wire
+from leased.units import GIB
+
+
+def run(gib, week):
+    most = Most(gib * GIB, int(gib > 0))
+    return Record((most.peak_bytes,), (most.cards,), gib + 0.1, gib, not gib, week, most)
+
+
+def after(record, *runs):
+    for gib, week in runs:
+        record = record.followed_by(run(gib, week))
+    return record
+
+
+@pytest.mark.parametrize("first", [run(15, 100), Record((15 * GIB,), (1,), 15.1, 15)])
+def test_no_number_of_small_legs_erases_a_recent_size(first):
+    record = after(first, *[(0, 100), (2, 100)] * 50)
+    assert 15 * GIB < record.need().bytes < 17 * GIB
+    assert after(first, *[(0, 100)] * 50)[2:5] == first[2:5]
+    exported = wire.exported_size("p", "t", record)
+    assert wire.learned_size(exported)[2].need().bytes == record.need().bytes
+
+
+def test_a_size_comes_down_once_two_weeks_of_runs_have_not_needed_it():
+    record = after(run(15, 100), *[(2, 100)] * 5, (2, 130))
+    assert record.most().peak_bytes == 15 * GIB
+    assert after(record, (2, 131)).most().peak_bytes == 2 * GIB
+
+
+def test_a_test_that_needed_a_card_to_itself_is_tried_again_in_time():
+    record = run(1, 100)._replace(needs=1, needs_since=100)
+    assert after(record, (1, 100 + NEEDS_WEEKS)).needs
+    assert not after(record, (1, 101 + NEEDS_WEEKS)).needs
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ValueError: Free memory on device (9.1/23.6 GiB) on startup is less than desired",
+        "ValueError: No available memory for the cache blocks.",
+        "ResourceExhaustedError: OOM when allocating tensor with shape[9,9]",
+        "ncclUnhandledCudaError: Call to CUDA function failed.\nCuda failure 2 'out of memory'",
+        "BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer of size 9",
+        "RuntimeError: cuFFT error: CUFFT_ALLOC_FAILED",
+    ],
+)
+def test_each_librarys_words_are_found_however_deep_they_lie(text):
+    group, outer = Exception("tasks"), KeyError("its own")
+    group.exceptions, outer.__context__ = (TypeError(), RuntimeError(text)), group
+    found = shortage.text_of(
+        pytest.TestReport("t", ("", 0, ""), {}, "failed", None, "call"), outer, True
+    )
+    assert shortage.ran_out(found) or shortage.found_too_little(found, [])
+    assert not (shortage.ran_out(str(outer)) or shortage.found_too_little(str(outer), []))
+
+
+SLURM = {"SLURM_LOCALID": "1", "SLURM_JOB_ID": "7"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": " 4 ", "WORLD_SIZE": "8"}, (1, 4, True)),
+        ({"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "WORLD_SIZE": "8", "RANK": "3"}, None),
+        ({"MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "2", "PMI_SIZE": "2"}, (0, 2, False)),
+        ({**SLURM, "SLURM_STEP_TASKS_PER_NODE": "4(x2),2", "SLURM_NODEID": "2"}, (1, 2, False)),
+        ({**SLURM, "SLURM_NTASKS": "4"}, None),  # a batch script, without srun
+        ({"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "LocalHost"}, (1, 2, False)),
+        ({"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "another.invalid"}, None),
+        ({"LOCAL_RANK": "-1", "WORLD_SIZE": "x"}, None),
+    ],
+)
+def test_a_launchers_variables(variables, expected):
+    found = launch.find(variables)
+    assert (found and found[:3]) == expected
