@@ -3,12 +3,14 @@
 Run as a script, it does start CUDA, and prints the UUIDs of the cards in CUDA's order.
 """
 
+import contextlib
 import ctypes
 import os
 import sys
 
 _LIBRARY = "libcuda.so.1"
 _NO_CARDS = _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
+_NO_CURRENT_CONTEXT = 201
 # After one of these, all CUDA work in the process fails until it exits.
 _FAULTS = {
     214: "an uncorrectable memory error",
@@ -33,6 +35,7 @@ class Cuda:
     def __init__(self) -> None:
         self._driver: ctypes.CDLL | None = None
         self._devices: list[str] | None = None
+        self._context = ctypes.c_void_p()
 
     def devices(self) -> list[str] | None:
         """UUIDs by ordinal, or None until something in this process has started CUDA."""
@@ -65,8 +68,22 @@ class Cuda:
 
     def fault(self) -> str:
         """What has broken the process, if anything has. It waits for no kernel."""
+        if not (driver := self._driver):
+            return ""
         sizes = ctypes.byref(ctypes.c_size_t()), ctypes.byref(ctypes.c_size_t())
-        return _FAULTS.get(self._driver.cuMemGetInfo_v2(*sizes), "") if self._driver else ""
+        code = driver.cuMemGetInfo_v2(*sizes)
+        if code == _NO_CURRENT_CONTEXT and self._borrowed_context():  # only other threads use CUDA
+            driver.cuCtxSetCurrent(self._context)
+            code = driver.cuMemGetInfo_v2(*sizes)
+            driver.cuCtxSetCurrent(None)
+        return _FAULTS.get(code, "")
+
+    def _borrowed_context(self) -> bool:
+        with contextlib.suppress(CudaError):
+            for ordinal in range(len(self._devices or [])):
+                if not self._context and self.has_context(ordinal):
+                    self._call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), ordinal)
+        return bool(self._context)
 
     def total_bytes(self, ordinal: int) -> int:
         total = ctypes.c_size_t()

@@ -14,6 +14,7 @@ from leased.units import MIB
 
 # Less than this is not worth a garbage collection or a trip to the driver.
 SMALL_BYTES = 32 * MIB
+WORKSPACE_BYTES = 32 * MIB
 
 Bytes = Mapping[str, int]  # by card
 
@@ -114,8 +115,9 @@ class Meter:
 
     def _workspaces(self, start: Counters, end: Counters) -> int:
         """cuBLAS's stay for the life of the process, so they are its cost and not the test's."""
-        stayed = max(end.allocated - start.allocated, 0)
-        return min(stayed, self._workspace_bytes) * (stayed < self._workspace_bytes + SMALL_BYTES)
+        count, rest = divmod(max(end.allocated - start.allocated, 0), WORKSPACE_BYTES)
+        size = count * WORKSPACE_BYTES
+        return size * (size <= self._workspace_bytes and rest < WORKSPACE_BYTES / 8)
 
     def allocated_peak(self, fixtures: Bytes) -> int:
         """As `torch.cuda.max_memory_allocated()` would say, if the test ran by itself."""

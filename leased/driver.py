@@ -134,11 +134,6 @@ class Nvml:
         return old and (old.total, old.used)
 
     def _ask(self, card: CardFound, query: Any, *arguments: Any) -> Any:
-        if card.uuid not in self._handles:  # an earlier daemon knew it
-            try:
-                self._handles[card.uuid] = self._nvml.nvmlDeviceGetHandleByUUID(card.uuid)
-            except self._nvml.NVMLError:
-                raise CardIsLost("it is lost") from None
         try:
             return query(self._handles[card.uuid], *arguments)
         except self._nvml.NVMLError as error:

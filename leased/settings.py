@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from leased.errors import BadInput
 from leased.terms import DEFAULT_CONTEXT_BYTES
@@ -19,6 +19,8 @@ else:
 
 HOST_CONFIG = Path("/etc/leased/config.toml")
 MAX_CONFIG_BYTES = MIB
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,22 @@ def _cards(value: Any) -> tuple[str, ...]:
     return tuple(str(card) for card in value)
 
 
+def _like(parse: Callable[[Any], T], value: Any, example: str) -> T:
+    """The usual hints are for tests' sizes and waits, and would mislead here."""
+    try:
+        return parse(value)
+    except BadInput as error:
+        raise BadInput(
+            f'{re.split("[:.] [Ww]rite", str(error))[0]}: write it like "{example}"'
+        ) from None
+
+
+def _days(value: Any) -> float:
+    return _like(parse_duration, value, "90d")
+
+
 def _bytes(value: Any) -> int:
-    size = parse_size(value)
+    size = _like(parse_size, value, "512MiB")
     if size.fraction:
         raise BadInput("write bytes and not a share, as in 256MiB")
     return size.bytes
@@ -103,14 +119,14 @@ def _context(value: Any) -> int:
 def _listing_share(value: Any) -> float:
     if (
         not (isinstance(value, str) and "%" in value)
-        or (share := parse_size(value).fraction) < 0.01
+        or (share := _like(parse_size, value, "3.5%").fraction) < 0.01
     ):
         raise BadInput('write a share of the time from 1% to 100%, as in "3.5%"')
     return share
 
 
 def _keep_sizes(value: Any) -> float:
-    if not (seconds := parse_duration(value)):
+    if not (seconds := _days(value)):
         raise BadInput("0 would forget every size at once: to keep them, write 3650d")
     return seconds
 
@@ -134,7 +150,7 @@ _KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "cards": ("cards", _cards),
     "context": ("context_bytes", _context),
     "headroom": ("headroom_bytes", _bytes),
-    "history": ("history_seconds", parse_duration),
+    "history": ("history_seconds", _days),
     "keep_sizes": ("keep_sizes_seconds", _keep_sizes),
     "listing_share": ("listing_share", _listing_share),
     "multi_gpu_environment": ("multi_gpu_environment", _environment),

@@ -47,12 +47,17 @@ def examine() -> int:
 
 
 def _driver() -> list[Finding]:
-    found: list[list[Finding]] = []
-    asker = threading.Thread(target=lambda: found.append(list(_ask_driver())), daemon=True)
+    found: list[Finding] = []
+    asker = threading.Thread(target=lambda: found.extend(_ask_driver()), daemon=True)
     asker.start()
     asker.join(DRIVER_SECONDS)
-    remedy = "Look in `dmesg` for Xid errors; a reboot may be needed."
-    return found[0] if found else [Finding("FAIL", "The driver does not answer.", remedy)]
+    if not asker.is_alive():
+        return found
+    text = f"The driver does not answer{' for one of the cards' * bool(found)}."
+    return [
+        *found,
+        Finding("FAIL", text, "Look in `dmesg` for Xid errors; a reboot may be needed."),
+    ]
 
 
 def _with_daemon_stopped(command: str) -> str:

@@ -103,7 +103,9 @@ class Machine:
 
     def _card_found(self, found: events.CardFound) -> None:
         size = MAX_BYTES if found.unmetered else max(found.capacity_bytes, 1)
-        self._state.cards.setdefault(found.uuid, Card(*found, size))
+        card = self._state.cards.setdefault(found.uuid, Card(*found, size))
+        _, card.number, card.name, card.capacity_bytes, card.unmetered, card.workspace_bytes = found
+        card.size_bytes = size
 
     def _sampled(self, sample: Sample) -> None:
         state, card = self._state, self._state.cards[sample.card]

@@ -110,6 +110,8 @@ def record_after(known: Record | None, lease: Lease, used: Measurement, at: floa
     seconds = lease.told_at - lease.granted_at if is_whole and lease.outcome == "passed" else None
     count = max(used.cards, int(lease.outcome == "retried"))
     most = Most(used.peak_bytes, count, *used.residents)
+    if known and not used.may_lower:
+        most = most.join(known.most())
     run = Record(
         (used.peak_bytes,),
         (count,),

@@ -60,10 +60,12 @@ class Host:
         self._drained = dict(store.fact("drained", Mapping[str, str]) or {})
 
     def add_card(self, card: CardFound) -> None:
-        loop = asyncio.get_running_loop()
         self.cards[card.uuid], self.answered_at[card.uuid] = card, time.monotonic()
-        self.samplers.watch(card, lambda sample: loop.call_soon_threadsafe(self._sampled, sample))
         self.feed(card, events.Drained(card.uuid, self._drained.get(card.uuid, "")))
+
+    def watch(self, card: CardFound) -> None:
+        loop = asyncio.get_running_loop()
+        self.samplers.watch(card, lambda sample: loop.call_soon_threadsafe(self._sampled, sample))
 
     def new_id(self, above: int = 0) -> int:
         self._last_id = max(self._last_id, above) + 1

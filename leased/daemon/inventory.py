@@ -26,8 +26,8 @@ class Inventory:
 
     def __init__(self, driver: Driver, settings: Settings, known: Sequence[CardFound]) -> None:
         self._driver, self._settings = driver, settings
-        self.started = threading.Event()
-        self._cards = {card.number: card for card in known}
+        self._known = () if driver.simulated else known
+        self.described: dict[str, CardFound] = {}
         self._asking: dict[int | None, str] = {None: ""}  # by card, or the driver: the last error
         self._fatal: Exception | None = None
         self._began_at = self._heard_at = time.monotonic()
@@ -39,13 +39,13 @@ class Inventory:
         except Exception as error:
             self._fatal = error
             return
-        self.started.set()
         self._asking = dict.fromkeys(range(count), "")
         for number in range(count):
             threading.Thread(target=self._describe, args=[number], daemon=True).start()
 
     def _describe(self, number: int) -> None:
-        self._cards[number] = self._persist(number, lambda: self._driver.describe(number))
+        card = self._persist(number, lambda: self._driver.describe(number))
+        self.described[card.uuid] = card
         self._heard_at = time.monotonic()
         del self._asking[number]
 
@@ -89,7 +89,17 @@ class Inventory:
             raise BadInput(f"the config's cards: {error}") from None
 
     def cards(self) -> list[CardFound]:
-        return sorted(self._cards.copy().values(), key=lambda card: card.number)
+        """An earlier daemon's word stands in for a card that has yet to answer."""
+        asking, described = self._asking.copy(), self.described.copy()
+        awaited = [c for c in self._known if None in asking or c.number in asking]
+        cards = {card.uuid: card for card in awaited} | described
+        return sorted(cards.values(), key=lambda card: card.number)
+
+    def gives_errors(self, card: CardFound) -> bool:
+        asking = self._asking.copy()
+        return (
+            None not in asking and asking.get(card.number) != "" and card.uuid not in self.described
+        )
 
     def managed(self) -> list[CardFound]:
         names, headroom = self._settings.cards, self._settings.headroom_bytes
@@ -109,7 +119,7 @@ class Inventory:
         return {
             number: error
             for number, error in self._asking.copy().items()
-            if number is not None and number not in self._cards
+            if number is not None and number not in {card.number for card in self.cards()}
             if not names or any(n == str(number) or not n.isdecimal() for n in unfound)
         }
 

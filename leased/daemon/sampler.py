@@ -36,12 +36,8 @@ Deliver = Callable[[Sample | Failure], object]
 
 
 class Samplers:
-    """They read nothing until `ready` is set."""
-
-    def __init__(
-        self, driver: Driver, owners: Owners, share: float, ready: threading.Event
-    ) -> None:
-        self.driver, self.owners, self.ready = driver, owners, ready
+    def __init__(self, driver: Driver, owners: Owners, share: float) -> None:
+        self.driver, self.owners = driver, owners
         self.budget = ListingBudget(share)
         self.busy_until = 0.0
         self._of_card: dict[str, _Sampler] = {}
@@ -50,8 +46,11 @@ class Samplers:
         sampler = self._of_card[card.uuid] = _Sampler(self, card, deliver)
         threading.Thread(target=sampler.run, name=f"card {card.number}", daemon=True).start()
 
+    def watches(self, card: str) -> bool:
+        return card in self._of_card
+
     def request(self, cards: Iterable[str], listed: bool = False) -> None:
-        for card in cards:
+        for card in self._of_card.keys() & cards:
             self._of_card[card].request(listed)
 
     def stay_busy(self, now: float) -> None:
@@ -76,13 +75,14 @@ class _Sampler:
         self._gap = 0.0, 0.0  # the longest without a look, since the last sample
 
     def request(self, listed: bool) -> None:
+        if listed and self._turn_at is not None:  # it is coming
+            return
         self._asked_at = time.monotonic()
         if listed:
             self._insisted_at = self._asked_at
         self.wake.set()
 
     def run(self) -> None:
-        self._shared.ready.wait()
         while True:
             began_at, uuid = time.monotonic(), self._card.uuid
             try:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from leased import __version__
-from leased.core.events import CardFound, Rules
+from leased.core.events import CardFound, CardLost, Rules
 from leased.daemon.database import Database
 from leased.daemon.grpc_socket import serve_grpc
 from leased.daemon.handler import Handler
@@ -60,7 +60,7 @@ async def serve(options: Options) -> None:
     known = [c for c in known if boot == boot_id() and (c.capacity_bytes or c.unmetered)]
     inventory = Inventory(options.driver, settings, known)
     inventory.wait()
-    samplers = Samplers(options.driver, owners, settings.listing_share, inventory.started)
+    samplers = Samplers(options.driver, owners, settings.listing_share)
     rules = Rules(
         settings.headroom_bytes,
         settings.multi_gpu_environment,
@@ -121,9 +121,15 @@ def _may_leave(options: Options, handler: Handler) -> bool:
 
 def _take_stock(host: Host, inventory: Inventory) -> None:
     for card in inventory.managed():
-        if card.uuid not in host.cards:
+        if inventory.described.get(card.uuid) != card:
+            if card.uuid not in host.cards:
+                host.add_card(card)
+        elif not host.samplers.watches(card.uuid):  # until then, it is granted to nobody
             host.store.put_fact("cards", _KnownCards(boot_id(), inventory.cards()))
             host.add_card(card)
+            host.watch(card)
             if card.number in host.missing:
                 log.info("card %d has answered, and is in service", card.number)
+    for card in filter(inventory.gives_errors, host.cards.values()):
+        host.feed(CardLost(card.uuid))
     host.missing = inventory.missing()

@@ -49,7 +49,7 @@ def test_jobs_with_a_librarys_pool_run_side_by_side_and_any_test_may_build_it(ho
         def test_it(name, gpu_lease):
             if not POOL:
                 say("leased", gpu_lease.memory_bytes >> 30)
-                POOL.append(raw(6)); POOL[0].__enter__()
+                POOL.append(raw(6.5)); POOL[0].__enter__()
             if name == "later" and os.environ.get("JOBS"): meet("all", 3)
     """
     )

@@ -1,5 +1,7 @@
 """What real drivers do: they lock, hang, come late, and list processes in their own ways."""
 
+import shutil
+import signal
 import time
 
 import pytest
@@ -142,6 +144,41 @@ def test_graphics_work_is_learned_and_leased(host):
     assert host.waits("test_renders")["memory_bytes"] >= 9 * GIB
     host.release("neighbour")
     job.has(passed=2)
+
+
+def test_graphics_memory_is_no_context_and_a_hang_does_not_hide_it(host):
+    host.write(
+        test_it="""
+        import graphics, time
+        KEPT = graphics.hold(0.75)
+
+        def test_unseen():
+            say("started"); hear("hung")
+            with graphics.hold(8): time.sleep(0.8)
+
+        def test_keeps(): KEPT.__enter__(); status()
+    """
+    )
+    job = host.pytest()
+    host.hears("started")
+    host.rig("stall", 1000)
+    host.say("hung")
+    host.waits("test_keeps")
+    host.rig("heal")
+    job.has(passed=2)
+    assert host.peaks() == {"test_keeps": 0.75}
+
+
+def test_a_card_is_what_the_driver_says_now_however_late_it_answers(make_host):
+    before, host = make_host("24GiB", "--mig"), make_host("16GiB", daemon=False)
+    before.daemon.signal(signal.SIGTERM)
+    before.daemon.ends()
+    shutil.copytree(before.state, host.state)
+    host.rig("stall", 1000)
+    host.start_daemon()
+    host.rig("heal")
+    until(lambda: host.status()["cards"][0]["state"] == "ok")
+    assert host.status()["cards"][0]["capacity_bytes"] >> 30 == 15
 
 
 def test_another_package_called_pynvml_does_not_hide_nvidias(make_host):

@@ -35,6 +35,22 @@ def test_a_kernel_that_faults_costs_only_what_it_does_in_plain_pytest(card, work
     assert list(card.sizes()) == ["test_it.py::test_before"]
 
 
+def test_a_fault_in_another_thread_is_its_own_tests(host):
+    host.write(
+        test_it="""
+        import rawcuda, threading
+
+        def test_faults():
+            thread = threading.Thread(target=rawcuda.poison)
+            thread.start(), thread.join()
+
+        def test_after(): pass
+    """
+    )
+    assert "test_faults broke its process" in host.pytest().has(passed=2).output
+    assert host.sizes() == {}
+
+
 def test_a_graphs_pool_is_the_processs_and_not_the_next_tests(card):
     card.write(
         test_it="""

@@ -76,9 +76,8 @@ def test_what_is_odd_but_safe_is_named_and_passes(make_host, options, expected):
     assert host.refused() == 0
 
 
-@pytest.mark.parametrize("pids", ["exact", "hidden"])
-def test_a_large_context_fails_until_the_setting_that_it_names_is_made(make_host, pids):
-    host = make_host("24GiB", "--context-mib", "1230", "--pids", pids, "--linger-ms", "0")
+def test_a_large_context_fails_until_the_setting_that_it_names_is_made(make_host):
+    host = make_host("24GiB", "--context-mib", "1230")
     assert 'context = "1250MiB"' in selftest(host, status=1)["context"]
     (host.root / "config.toml").write_text('context = "1250MiB"')
     host.kill_daemon()
@@ -86,6 +85,11 @@ def test_a_large_context_fails_until_the_setting_that_it_names_is_made(make_host
     assert "context" not in selftest(host)
     host.holding("new project", "1GiB")
     assert host.holders()[0]["charged_bytes"] >> 20 == 1024 + 1250
+
+
+def test_pytorchs_context_counts_where_processes_have_no_name(make_host):
+    host = make_host("24GiB", "--pids", "hidden", "--library-mib", "600")
+    assert "1 GiB with PyTorch" in selftest(host, status=1, pytorch=True)["context"]
 
 
 def test_a_cap_that_does_not_hold_fails(host):
@@ -105,7 +109,9 @@ def test_a_competing_job_that_is_refused_memory_fails(host):
 
 def test_it_takes_the_card_that_is_named_and_says_why_it_cannot_run(make_host):
     host = make_host("2x24GiB")
+    host.rig("stall", 1000, "--card", 0)
     selftest(host, "--card", " 1 ")
+    host.rig("heal", 0)
     assert [bool(card["contexts"]) for card in host.counters()] == [False, True]
     assert "does not name one card" in host.ctl("selftest", "--card=7", status=2)
     assert "unset LEASED_MODE" in host.ctl("selftest", env={"LEASED_MODE": "Off"}, status=2)

@@ -111,7 +111,8 @@ def test_any_line_becomes_events_or_a_clear_error(line):
     try:
         call = wire.parse_line(line)
         if isinstance(call, AcquireCall):
-            assert wire.on_managed_cards(call, {"GPU-0"}).timeout_seconds >= 0
+            wire.check_first_card(call, {"GPU-0"})
+            assert call.timeout_seconds >= 0
         elif isinstance(call, PlanCall):
             wire.planned(1, call)
     except BadInput as error:

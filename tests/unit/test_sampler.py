@@ -1,6 +1,5 @@
 import queue
 import random
-import threading
 
 from leased.daemon.budget import SAVED_SECONDS, ListingBudget
 from leased.daemon.owners import Owners
@@ -20,10 +19,9 @@ class FailsOnce(Simulated):
 
 
 def test_sampling_goes_on_after_an_error_that_nobody_foresaw():
-    driver, ready, samples = FailsOnce(), threading.Event(), queue.Queue()
-    samplers, card = Samplers(driver, Owners(), 0.03, ready), driver.describe(0)
+    driver, samples = FailsOnce(), queue.Queue()
+    samplers, card = Samplers(driver, Owners(), 0.03), driver.describe(0)
     samplers.watch(card, samples.put)
-    ready.set()
     assert samples.get(timeout=60).cause == "IndexError('a surprise')"
     samplers.request([card.uuid])
     assert samples.get(timeout=60).used_bytes == 7

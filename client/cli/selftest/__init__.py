@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import platform
+import queue
 import textwrap
+import threading
 from collections.abc import Sequence
 
 from leased import __version__, nvml
@@ -16,9 +18,10 @@ from leased.client.tenant import Tenant
 from leased.core.events import CardFound
 from leased.driver import Nvml, ReadFailed, find_card
 from leased.errors import BadInput, NoDriver
-from leased.protocol import HelloCall, Status, StatusCall
+from leased.protocol import Card, HelloCall, Status, StatusCall
 from leased.units import format_size
 
+DRIVER_SECONDS = 30.0
 _STYLES = {"ok": "green", "skipped": "dim", "differs": "yellow", "FAIL": "bold red"}
 
 
@@ -26,16 +29,16 @@ def examine(card_name: str, timeout_seconds: float, as_json: bool) -> int:
     status, allowed = _survey()
     usable = [c for c in status.cards if c.uuid in allowed and c.state in ("ok", "unmetered")]
     try:
-        driver = Nvml()
-        found = {card.uuid: card for card in _describe(driver)}
         if card_name:
-            named = find_card(found.values(), card_name)
+            named = find_card(
+                [CardFound(c.uuid, c.index, c.name, 0) for c in status.cards], card_name
+            )
             usable = [card for card in usable if card.uuid == named.uuid]
         # The emptiest of each model, since a context's size goes with the model.
         chosen = {card.name: card for card in sorted(usable, key=lambda card: card.free_bytes)}
         if not chosen:
             raise NoDriver("there is no card in service to test: see `leasectl status`")
-        results = []
+        driver, results = Nvml(), []
         for card in sorted(chosen.values(), key=lambda card: card.index):
             os.environ[cards.VISIBLE] = card.uuid
             size = format_size(card.capacity_bytes) if card.capacity_bytes else card.note
@@ -43,7 +46,7 @@ def examine(card_name: str, timeout_seconds: float, as_json: bool) -> int:
                 output.console().print(
                     output.line(f"Card {card.index}: {card.name}, {size}", "bold")
                 )
-            findings = list(Checks(driver, found[card.uuid], status, timeout_seconds).run())
+            findings = list(Checks(driver, _describe(driver, card), status, timeout_seconds).run())
             results.append((card, findings))
             if not as_json:
                 _show(findings)
@@ -81,12 +84,21 @@ def _survey() -> tuple[Status, list[str]]:
         return tenant.ask(StatusCall(), Status), list(tenant.welcome.order)
 
 
-def _describe(driver: Nvml) -> list[CardFound]:
-    found = []
-    for number in range(driver.start()):
+def _describe(driver: Nvml, wanted: Card) -> CardFound:
+    """A container may number the cards in its own way, and any other card may hang."""
+    found: queue.Queue[CardFound] = queue.Queue()
+
+    def ask(number: int) -> None:
         with contextlib.suppress(ReadFailed):
-            found.append(driver.describe(number))
-    return found
+            if (card := driver.describe(number)).uuid == wanted.uuid:
+                found.put(card)
+
+    for number in range(driver.start()):
+        threading.Thread(target=ask, args=[number], daemon=True).start()
+    try:
+        return found.get(timeout=DRIVER_SECONDS)
+    except queue.Empty:
+        raise ReadFailed(f"card {wanted.index} does not answer") from None
 
 
 def _show(findings: Sequence[Finding]) -> None:

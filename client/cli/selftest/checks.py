@@ -79,11 +79,11 @@ class Checks:
             yield Finding(name, title, verdict, assumed, found, advice * (verdict != "ok"))
 
     @contextlib.contextmanager
-    def _lease(self, name: str) -> Iterator[Block]:
+    def _lease(self, name: str, exclusive: bool = False) -> Iterator[Block]:
         size = min(LEASE_BYTES, self._card.capacity_bytes or LEASE_BYTES)
         with holding(
             f"selftest: {name}",
-            Demand(memory_bytes=size),
+            Demand(memory_bytes=size, exclusive=exclusive),
             self._timeout,
             project=PROJECT,
             for_child=True,
@@ -160,8 +160,9 @@ class Checks:
         return "differs" if is_slow else "ok", _time(cost), advice
 
     def _context(self) -> _Result:
+        """Where it has no name, only the total tells, so no other lease may run meanwhile."""
         sizes = []
-        with self._lease("context") as block:
+        with self._lease("context", exclusive=not self._is_named) as block:
             for _ in range(1 if self._is_named else TRIES):
                 with Child() as child:
                     child.ask("wake")
@@ -181,14 +182,16 @@ class Checks:
         return "ok" if fits else "FAIL", found, advice + _SET.format(setting)
 
     def _try_pytorch(self) -> int:
-        """Tests the cap. Returns the size of PyTorch's context, or 0 if that is unknown."""
+        """Tests the cap. Returns the size of PyTorch's context, or 0 without PyTorch."""
         if not importlib.util.find_spec("torch"):
             return 0
-        with self._lease("PyTorch") as block, Child() as child:
+        with self._lease("PyTorch", exclusive=not self._is_named) as block, Child() as child:
             if not (version := child.ask("load_pytorch")):
                 return 0
+            before = self._used()
             reserved = child.ask("use_pytorch")
-            context = max(self._named_bytes(block) - reserved, 0) * self._is_named
+            held = self._named_bytes(block) if self._is_named else self._used() - before
+            context = max(held - reserved, 0)
             allows = child.ask("fits_under_cap", HELD_BYTES // 4, HELD_BYTES // 4)
             stops = not child.ask("fits_under_cap", HELD_BYTES // 4, HELD_BYTES)
         found = "holds" if allows and stops else "refuses what fits" if stops else "does not hold"

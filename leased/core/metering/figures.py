@@ -143,3 +143,4 @@ class Measurement(NamedTuple):
     overrun: str = ""
     other_bytes: Mapping[str, int] = {}  # held now, beside the context and PyTorch
     residents: Residents = Residents()
+    may_lower: bool = True  # a known size. Not where a short spike may have been its own

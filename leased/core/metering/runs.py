@@ -74,7 +74,10 @@ def measure(tenant: Tenant, lease: Lease) -> Measurement:
     activity = lease.activity
     if _was_idle(tenant, lease):
         found = residents.of_run(tenant, lease, 0, 0)
-        return Measurement(0, Known.EXACT, allocator_only=True, residents=found)
+        since = min(card.use.sampled_at for card in tenant.cards_at_stake())
+        unseen = max(lease.doubts.gap_seconds, lease.told_at - max(since, lease.granted_at))
+        known = Known.AT_LEAST if unseen > GAP_SECONDS and lease.kind.is_work else Known.EXACT
+        return Measurement(0, known, allocator_only=True, residents=found)
     counted = {held.card: held.peak_bytes for held in activity.held}
     peaks: dict[Card, int] = {}
     other: dict[str, int] = {}
@@ -120,8 +123,9 @@ def measure(tenant: Tenant, lease: Lease) -> Measurement:
         known = Known.AT_LEAST
     cards = max((tenant.order.index(card) + 1 for card in peaks if card in tenant.order), default=0)
     overrun = _overrun(lease, peaks) if lease.kind.is_work else ""
+    may_lower = allocator_only or not lease.doubts.unlisted_seconds
     found = residents.of_run(tenant, lease, peak, tenant.most_seen_bytes * is_unclear)
-    return Measurement(peak, known, cards, allocator_only, overrun, other, found)
+    return Measurement(peak, known, cards, allocator_only, overrun, other, found, may_lower)
 
 
 def _seen_bytes(holding: Holding, watch: Watch, lease: Lease, counted_bytes: int) -> int:

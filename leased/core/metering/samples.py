@@ -172,7 +172,8 @@ def with_context(holding: Holding) -> Share:
     """Tell the context from data, when the sample and the tenant's figures are of one moment."""
     share, assumed = holding.share, holding.tenant.project.context_bytes
     beside = share.process_bytes - share.held.allocator_bytes
-    if beside > 0:
+    tells = holding.tenant.can_shed or (holding.lease and holding.lease.activity.idle)
+    if beside > 0 and (share.held.context or not tells):  # graphics memory is all data
         context = shown_context_bytes(holding) or min(beside, max(share.context_bytes, assumed))
         return share._replace(context_bytes=context)
     if share.process_bytes or not share.held.context:

@@ -34,6 +34,10 @@ class Round:
         self.state, self.now = state, now
         self.rooms = {card: ledger.room_on(state, card) for card in state.cards.values()}
         self._reservations = Reservations(state, self.rooms, now)
+        self._is_closed = all(
+            room.exclusive and not card.drained_by and now - card.use.sampled_at <= FRESH_SECONDS
+            for card, room in self.rooms.items()
+        )
         self._admissions: dict[tuple[object, ...], bool] = {}
 
     def recount(self, cards: Sequence[Card]) -> None:
@@ -43,6 +47,13 @@ class Round:
     def choose(self, request: Request, caution: Caution = Caution.FULL) -> Choice | Blocked:
         """The first of its options that can start, or else why the best cannot."""
         tenant = request.tenant
+        is_behind = self._is_closed and self._reservations.are_all_made
+        if (
+            is_behind
+            and request.blocked is Blocked.MEMORY
+            and all(n.count for _, n in request.options)
+        ):
+            return Blocked.MEMORY
         reasons: list[Blocked] = []
         most = self._most_bytes(tenant) if len(request.options) > 1 else math.inf
         for test, need in request.options:

@@ -24,6 +24,10 @@ class Reservations:
         self._state, self._rooms, self._now = state, rooms, now
         self._made: dict[Card, Reservation] = {}
 
+    @property
+    def are_all_made(self) -> bool:
+        return len(self._made) == len(self._rooms)
+
     def lets_pass(self, request: Request, card: Card, need: Need, extra: int) -> bool:
         reservation = self._made.get(card)
         if reservation is None:
@@ -55,7 +59,7 @@ class Reservations:
     def reserve(self, request: Request, blocked: Blocked) -> Blocked:
         """Also says more exactly what the request waits for."""
         tenant, (test, need) = request.tenant, request.options[0]
-        if len(self._made) == len(self._rooms) or need.optional:
+        if self.are_all_made or need.optional:
             return blocked
         possible = placement.candidates(tenant, need)
         outlooks = {
