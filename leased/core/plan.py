@@ -40,8 +40,8 @@ class Plan:
         self.has_unknown = any(need.source == "default" and need.count for _, need in options)
         self.left = {test.index: test for test, _ in options}
         self._by_name = {test.name: test for test, _ in options}
-        unknown = sum(need.source == "default" and need.exclusive for _, need in options)
-        feared = map(_feared, options) if unknown > len(options) / 2 else options
+        is_new = sum(need.seconds is None for _, need in options) > len(options) / 2
+        feared = map(_feared, options) if is_new else options
         self._largest = _largest_first(list(feared), sorted(card_sizes))
         self._in_order: deque[Test] = deque()
         self._shelves: dict[frozenset[str], Shelf] = {}

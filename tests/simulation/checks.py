@@ -3,8 +3,16 @@
 from leased.terms import TOLERANCE_BYTES
 
 IDLE_SECONDS = 45.0
-# The scheduler does not pass these yet, so they are off unless asked for: see docs/design.md.
-PENDING = frozenset({"unknown-sizes", "leftovers", "idle-card"})
+# The scheduler does not pass this yet, so it is off unless asked for: see docs/design.md.
+PENDING = frozenset({"idle-card"})
+
+
+def with_leftovers(cases):
+    """Each case that can run, and what its process then holds if they run in order."""
+    leaked = 0
+    for case in (case for case in cases if not case.too_big):
+        yield case, leaked + case.memory
+        leaked += case.leak
 
 
 def learned_size(action, suites):
@@ -14,12 +22,14 @@ def learned_size(action, suites):
         assert peak >= case.memory - TOLERANCE_BYTES, f"{case} was learned too low: {peak}"
 
 
-def refusals(refused, jobs, lost_a_card, off):
-    cases = [case for job in jobs for case in job.cases]
+def refusals(refused, jobs, lost_a_card, leaks_are_learned, capacity):
     # With a context made before any plan, or a card gone, there may be no way out.
     inevitable = lost_a_card or any(job.conftest_starts_cuda for job in jobs)
-    inevitable |= "unknown-sizes" in off and not all(case.declared for case in cases)
-    inevitable |= "leftovers" in off and any(case.leak for case in cases)
+    # Nor for a job whose time limit makes it take a risk, or for leaks that nobody could foresee.
+    inevitable |= any(job.timeout < 1000 and not all(c.declared for c in job.cases) for job in jobs)
+    for job in (job for job in jobs if any(case.leak for case in job.cases)):
+        totals = [total for _, total in with_leftovers(job.cases)]
+        inevitable |= job.dispatched or not leaks_are_learned or max(totals) > capacity * 0.93
     for refusal, case, job in refused:
         excused = {
             "too_big": case.too_big,

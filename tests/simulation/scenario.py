@@ -3,6 +3,7 @@
 import functools
 from random import Random
 
+from leased.core.records import Most, Record
 from leased.units import GIB, MIB
 from simulation import checks
 from simulation.daemon import Daemon
@@ -28,6 +29,8 @@ def simulate(seed, trace=None, off=checks.PENDING):
     suites = {
         f"p{n}": _suite(random, min(sizes), len(sizes), all_declared, leaky) for n in range(3)
     }
+    if learned := leaky and random.random() < 0.7:
+        daemon.records.update({name: dict(_as_learned(cases)) for name, cases in suites.items()})
     daemon.on_learned = lambda action: checks.learned_size(action, suites)
     if "idle-card" not in off:
         clock.spawn(checks.no_idle_card(daemon))
@@ -76,7 +79,9 @@ def simulate(seed, trace=None, off=checks.PENDING):
     state = daemon.state
     assert not (state.tenants or state.leases or state.jobs or state.projects), "something leaks"
     assert all(len(job.taken) == len(job.cases) for job in jobs), "a test never ran"
-    checks.refusals(refusals, jobs, "lose" in faults, off)
+    checks.refusals(
+        refusals, jobs, "lose" in faults, learned, min(c.capacity for c in cards.values())
+    )
     return leases
 
 
@@ -108,6 +113,13 @@ def _suite(random, smallest_gib, cards, all_declared, leaky):
                 case.leak = min(random.randrange(20, 800) * MIB, memory - fixture)
             cases.append(case)
     return cases
+
+
+def _as_learned(cases):
+    for case, total in checks.with_leftovers(cases):
+        most = Most(total_bytes=total, leaves_bytes=case.leak)
+        habits = case.seconds, case.fixture_memory, not case.in_child
+        yield case.name, Record((case.memory,), (case.count,), *habits, 0, most)
 
 
 def _faults(random, daemon, start_worker, happened):

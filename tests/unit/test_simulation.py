@@ -4,7 +4,7 @@ import pytest
 from simulation import checks
 from simulation.scenario import simulate
 
-from leased.core import ledger, outputs, plan, state
+from leased.core import ledger, outputs, plan, records, state
 from leased.core.metering import samples
 from leased.core.queue import deadlock
 
@@ -55,6 +55,15 @@ def gaps_go_unnoticed(patch):
     patch.setattr(samples, "gap", lambda *arguments: ())
 
 
+def new_suites_are_taken_to_be_small(patch):
+    patch.setattr(plan, "NEW_SUITE_SHARE", 0.01)
+
+
+def leftovers_are_forgotten(patch):
+    need = records.Record.need
+    patch.setattr(records.Record, "need", lambda r: need(r)._replace(total_bytes=0, leaves_bytes=0))
+
+
 def nobody_sheds(patch):
     patch.setattr(deadlock, "next_to_shed", lambda requests: None)
 
@@ -68,6 +77,8 @@ def nobody_sheds(patch):
         (a_restart_forgets_leases, "oversubscribed|exclusive lease is shared"),
         (nobody_sheds, "was refused"),
         (a_test_that_is_too_big_hides_the_rest, "was refused"),
+        (new_suites_are_taken_to_be_small, "was refused"),
+        (leftovers_are_forgotten, "was refused"),
         (gaps_go_unnoticed, "learned too low"),
     ],
 )
