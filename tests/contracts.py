@@ -37,7 +37,10 @@ class OnlyWriter(Contract):
 
 
 def _parse(module):
-    return ast.parse(Path(module.replace(".", "/") + ".py").read_text())
+    path = Path(module.replace(".", "/"))
+    return ast.parse(
+        (path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text()
+    )
 
 
 def written(tree):
