@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import socket
 from pathlib import Path
 from typing import TypeVar
@@ -10,7 +11,7 @@ from typing import TypeVar
 from leased import structs
 from leased.client.unmocked import getpid
 from leased.errors import BY_NAME, Denied, LeasedError, Unreachable
-from leased.protocol import FIELD_OF, REPLIES, Call, Error, Reply
+from leased.protocol import FIELD_OF, REPLIES, Call, Error, Recall, Reply
 
 R = TypeVar("R")
 _encode = json.JSONEncoder(
@@ -27,8 +28,11 @@ class Connection:
         self._path, self._silence_seconds = path, silence_seconds
         self._owner = getpid()
         self._buffer = b""
+        self.recalled = 0  # the latest lease that the daemon has asked for
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         self._socket.settimeout(silence_seconds)
+        self._poll = select.poll()
+        self._poll.register(self._socket, select.POLLIN)
         try:
             self._socket.connect(os.fsencode(path))
         except PermissionError:
@@ -66,9 +70,15 @@ class Connection:
             raise Unreachable(
                 f"what answers at {self._path} is not leased: check LEASED_SOCKET"
             ) from None
+        if isinstance(reply, Recall):
+            self.recalled = reply.lease
         if isinstance(reply, Error):
             raise BY_NAME.get(reply.kind, LeasedError)(reply.message)
         return reply
+
+    def has_news(self) -> bool:
+        """Whether the daemon has said anything unasked, or has gone."""
+        return bool(self._buffer or self._poll.poll(0))
 
     def ask(self, call: Call, answer: type[R]) -> R:
         self.send(call)

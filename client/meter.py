@@ -26,7 +26,7 @@ class Meter:
         self._start: dict[str, Counters] = {}
         self._children_at_start: tuple[bool, object] = False, None
         self._collected_at_bytes = 0
-        self._counts = False
+        self._counts = self._is_as_found = False
         self._workspace_bytes = 0
         self.fault = ""  # what has broken CUDA in this process
         self.is_blind = False  # the driver has failed to say what the process holds
@@ -92,23 +92,31 @@ class Meter:
         children = _children()
         return children[0] or children != self._children_at_start
 
+    def is_as_found(self) -> bool:
+        """Whether the last `activity` showed no child, no new context, and nothing left behind."""
+        return self._is_as_found
+
     def activity(self, fixtures: Bytes, fixture_bytes: int = 0) -> Activity:
         """`fixtures` is what the test's own held when it began."""
-        if self.is_idle:
+        living, mark = children = _children()
+        had_children = living or children != self._children_at_start
+        self._is_as_found = not had_children
+        if self._devices() is None and not had_children:
             return Activity(idle=True)
         held = []
         for uuid, end in self.now().items():
             start = self._start.get(uuid, Counters())
+            is_same = end.reserved - end.cache == start.reserved - start.cache
+            self._is_as_found &= is_same and uuid in self._start
             gain = end.peak_reserved - start.reserved + start.cache
             gain = max(gain, end.peak_allocated - start.allocated)
             moved = end.allocations != start.allocations or end.peak_allocated > start.allocated
             peak = gain * moved - self._workspaces(start, end) + fixtures.get(uuid, 0)
             held.append(_held(uuid, end, peak))
-        living, mark = _children()
         return Activity(
             held=held,
             same_children=living and mark == self._children_at_start[1],
-            children=self.had_children(),
+            children=had_children,
             allocator=self._counts,
             fixture_bytes=fixture_bytes,
         )

@@ -21,7 +21,12 @@ from leased.protocol import (
     Activity,
     Call,
     Card,
+    ConfirmCall,
+    Demand,
+    Done,
+    GoOnCall,
     Grant,
+    GrantNext,
     HelloCall,
     MeasureCall,
     Refusal,
@@ -87,6 +92,8 @@ class Tenant:
         self._connection: Connection | None = None
         self._sequence = 0
         self._unsent_release: ReleaseCall | None = None
+        self._kept = Grant()
+        self.following: dict[str, GrantNext] = {}  # the tests that may yet run under that grant
         self._may_hold = False  # as far as the daemon knows
         self.local = self._local_cards() if local is None else list(local)
         parent = os.environ.get("LEASED_TENANT", "")
@@ -185,7 +192,9 @@ class Tenant:
             sequence=self._sequence,
             timeout_seconds=max(timeout_seconds, 1e-3),
             previous=previous,
+            confirms=True,
         )
+        self.following = {}
         next_notice = began_at + FIRST_NOTICE_SECONDS
 
         def send(connection: Connection) -> None:
@@ -199,8 +208,17 @@ class Tenant:
         def wait(connection: Connection) -> Grant | Refusal:
             nonlocal call, next_notice
             send(connection)
-            while not isinstance(reply := connection.receive(), Grant | Refusal):
-                if isinstance(reply, protocol.Shed):
+            while not isinstance(reply := connection.receive(), Refusal):
+                if isinstance(reply, Grant):
+                    if (
+                        not reply.unconfirmed
+                        or connection.ask(ConfirmCall(lease=reply.lease), Done).count
+                    ):
+                        self._kept = reply
+                        self.following = {test.name: test for test in reply.following}
+                        break
+                    send(connection)  # this process was stopped, and the grant has lapsed
+                elif isinstance(reply, protocol.Shed):
                     call = changed(call, shed=reply.level)
                     waiter.shed(reply.level)
                     send(connection)
@@ -224,6 +242,39 @@ class Tenant:
                     self._connection.send(ReleaseCall(outcome="unused"))
             self._hang_up()
             raise
+
+    def may_go_on(self) -> bool:
+        connection = self._connection
+        if not (connection and self.following) or connection.recalled == self._kept.lease:
+            return False
+        return not connection.has_news()
+
+    def go_on(self, name: str, demand: Demand) -> Grant | None:
+        """After `release_later`: the same lease for this test, if the daemon has allowed that."""
+        test, previous, connection = (
+            self.following.get(name),
+            self._unsent_release,
+            self._connection,
+        )
+        if not (test and previous and connection and self.may_go_on()):
+            return None
+        planned = vars(test.demand) if test.demand else {}
+        if vars(demand) != planned and demand != (test.demand or Demand()):
+            return None
+        try:
+            connection.send(GoOnCall(previous=previous, name=name))
+        except ConnectionLost:
+            return None
+        del self.following[name]
+        self._unsent_release = None
+        return changed(
+            self._kept,
+            cards=() if test.no_card else self._kept.cards,
+            index=test.index,
+            memory_bytes=test.memory_bytes,
+            source=test.source,
+            has_passed=test.has_passed,
+        )
 
     def enter(self, grant: Grant, only_leased: bool = False) -> int:
         """Set up the environment for a lease. Returns a port of its own."""
@@ -283,6 +334,7 @@ class Tenant:
         call, self._unsent_release = self._unsent_release, None
         if call is None:
             return Usage()
+        self.following = {}
         usage, self._may_hold = self.ask(call, Usage), False
         return usage
 
@@ -299,7 +351,7 @@ class Tenant:
     def _hang_up(self) -> None:
         if self._connection:
             self._connection.close()
-        self._connection = None
+        self._connection, self.following = None, {}
 
 
 def refusal_error(refusal: Refusal) -> LeasedError:

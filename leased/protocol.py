@@ -52,6 +52,8 @@ class Demand(Message):
     exclusive: bool = False
     all_cards: bool = False
     alone: bool = False
+    or_rest: bool = False
+    uncappable: bool = False
 
 
 class PlanCallBatch(Message):
@@ -99,6 +101,9 @@ class AcquireCall(Message):
     sheds: bool = False
     shed: int = 0
     previous: ReleaseCall | None = None
+    keeps: bool = False
+    confirms: bool = False
+    impatient_seconds: float = 0.0
 
 
 class Waiting(Message):
@@ -107,6 +112,16 @@ class Waiting(Message):
 
 class Shed(Message):
     level: int = 0
+
+
+class GrantNext(Message):
+    name: str = ""
+    index: int = 0
+    demand: Demand | None = None
+    no_card: bool = False
+    memory_bytes: int = 0
+    source: str = ""
+    has_passed: bool = False
 
 
 class Grant(Message):
@@ -122,6 +137,21 @@ class Grant(Message):
     index: int | None = None
     workspace_bytes: int = 0
     has_passed: bool = False
+    following: Sequence[GrantNext] = ()
+    unconfirmed: bool = False
+
+
+class ConfirmCall(Message):
+    lease: int = 0
+
+
+class GoOnCall(Message):
+    previous: ReleaseCall | None = None
+    name: str = ""
+
+
+class Recall(Message):
+    lease: int = 0
 
 
 class Refusal(Message):
@@ -341,9 +371,9 @@ class Report(Message):
     overruns: Sequence[ReportTest] = ()
 
 
-Call = HelloCall | PlanCall | AcquireCall | MeasureCall | ReleaseCall | StatusCall | SizesCall | ImportCall | ForgetCall | ReportCall | DrainCall | CancelCall
-CALLS: dict[str, type[Call]] = {"hello": HelloCall, "plan": PlanCall, "acquire": AcquireCall, "measure": MeasureCall, "release": ReleaseCall, "status": StatusCall, "sizes": SizesCall, "import_sizes": ImportCall, "forget": ForgetCall, "report": ReportCall, "drain": DrainCall, "cancel": CancelCall}
+Call = HelloCall | PlanCall | AcquireCall | MeasureCall | ReleaseCall | StatusCall | SizesCall | ImportCall | ForgetCall | ReportCall | DrainCall | CancelCall | ConfirmCall | GoOnCall
+CALLS: dict[str, type[Call]] = {"hello": HelloCall, "plan": PlanCall, "acquire": AcquireCall, "measure": MeasureCall, "release": ReleaseCall, "status": StatusCall, "sizes": SizesCall, "import_sizes": ImportCall, "forget": ForgetCall, "report": ReportCall, "drain": DrainCall, "cancel": CancelCall, "confirm": ConfirmCall, "go_on": GoOnCall}
 
-Reply = Error | Done | Welcome | Waiting | Shed | Grant | Refusal | Usage | Status | Sizes | Report | Holder
-REPLIES: dict[str, type[Reply]] = {"error": Error, "done": Done, "welcome": Welcome, "waiting": Waiting, "shed": Shed, "grant": Grant, "refusal": Refusal, "usage": Usage, "status": Status, "sizes": Sizes, "report": Report, "holder": Holder}
+Reply = Error | Done | Welcome | Waiting | Shed | Grant | Refusal | Usage | Status | Sizes | Report | Holder | Recall
+REPLIES: dict[str, type[Reply]] = {"error": Error, "done": Done, "welcome": Welcome, "waiting": Waiting, "shed": Shed, "grant": Grant, "refusal": Refusal, "usage": Usage, "status": Status, "sizes": Sizes, "report": Report, "holder": Holder, "recall": Recall}
 FIELD_OF = {kind: field for table in (CALLS, REPLIES) for field, kind in table.items()}

@@ -11,6 +11,8 @@ SMALLEST_CONTEXT_BYTES = 250 * 2**20
 DEFAULT_CONTEXT_BYTES = 600 * 2**20
 # PyTorch reserves in blocks, so the cap lies this far above a lease, and so does an overrun.
 TOLERANCE_BYTES = 32 * 2**20
+# A round trip is worth saving after a test this short. A longer one is measured in full.
+QUICK_SECONDS = 0.25
 
 
 class Shed(IntEnum):

@@ -237,7 +237,7 @@ class Attempts:
 
 
 def _properties(run: Run) -> list[tuple[str, object]]:
-    peak = run.figure(run.measure())
+    peak = run.reported_figure()
     return [
         ("leased_size_bytes", run.grant.memory_bytes),
         ("leased_peak_bytes", "unknown" if peak is None else peak),

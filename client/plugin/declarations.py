@@ -12,6 +12,7 @@ import pytest
 from leased.client.compat.pytest import is_skipped
 from leased.client.demand import demand_of, has_size, says_anything
 from leased.client.plugin import rules
+from leased.client.plugin.escapes import Escapes
 from leased.errors import BadInput
 from leased.protocol import Demand
 from leased.structs import changed
@@ -86,8 +87,8 @@ class _Marks(NamedTuple):
 
 
 class Declarations:
-    def __init__(self, config: pytest.Config, default: Demand) -> None:
-        self._default = default
+    def __init__(self, config: pytest.Config, default: Demand | None) -> None:
+        self._default, self._escapes = default, Escapes(config)
         self._hook = config.hook.pytest_leased_request
         self._rules = rules.read(config)
         self.cards = MAX_CARDS  # how many the job can use, once that is known
@@ -115,9 +116,12 @@ class Declarations:
         if _will_not_run(item, declaration):
             return None
         # One that says it uses a GPU, or will look at its lease, must get a card whatever the default.
-        uses_gpu = says_anything(demand) and self._default.count == 0
+        uses_gpu = self._default and self._default.count == 0 and says_anything(demand)
         if demand.count is None and (uses_gpu or "gpu_lease" in getattr(item, "fixturenames", ())):
-            return changed(demand, count=1)
+            demand = changed(demand, count=1)
+        is_open = not (self._default or has_size(demand) or demand.count == 0)
+        if is_open and self._escapes.may_escape(item):
+            return changed(demand, uncappable=True)
         return demand
 
     def _complete(self, item: pytest.Item, marks: _Marks, hooked: bool) -> Declaration:

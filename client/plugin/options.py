@@ -25,7 +25,7 @@ WORDS: dict[str, Demand] = {
 
 class Options(NamedTuple):
     mode: str
-    default: Demand
+    default: Demand | None  # None leaves it to the daemon
     timeout: float
     priority: str
     limit: Size | None
@@ -45,9 +45,9 @@ def _one_of(words: Collection[str]) -> Callable[[str], str]:
     return parse
 
 
-def _default(text: str) -> Demand:
+def _default(text: str) -> Demand | None:
     if text.isalpha():
-        return WORDS[_one_of([*WORDS, "a size such as 4GiB"])(text)]
+        return WORDS.get(_one_of(["auto", *WORDS, "a size such as 4GiB"])(text))
     return demand_of(memory=text)
 
 
@@ -60,7 +60,8 @@ def _reruns(text: str) -> float:
 _OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
     "mode": ("auto|require|off", "auto", _one_of(MODES),
              "require: the host's daemon or an error. off: markers only. Also LEASED_MODE."),
-    "default": ("card|host|none|SIZE", "card", _default, "The lease for a test never seen before."),
+    "default": ("auto|card|host|none|SIZE", "auto", _default,
+                "The lease for a test never seen before."),
     "timeout": ("DURATION", "1h", parse_duration, "The longest wait for a lease."),
     "priority": ("low|normal|high", "normal", _one_of(PRIORITIES), "Waiting raises it."),
     "limit": ("SIZE", "", parse_size, "Fail tests that declare no size and peak above SIZE."),

@@ -15,6 +15,7 @@ from leased.structs import changed
 from leased.terms import Shed
 
 # When this many waits in a row have run out, the rest of a suite must not take an hour a test.
+# The daemon then refuses soon, unless the host has got well.
 TIMEOUTS_BEFORE_GIVING_UP = 3
 GIVEN_UP_SECONDS = 1.0
 
@@ -43,15 +44,15 @@ class Queueing(Waiter):
         self._has_freed = False
         self._planned_on_connection = 0
         self.blamed: pytest.Item | None = None  # for errors in fixtures that are shed
+        self.keeps = False  # it may run several tests under one lease
         self.can_repeat: Callable[[], bool] = lambda: False
         self.send_plan: Callable[[], None] = lambda: None
         self.should_stop: Callable[[], bool] = lambda: False
 
     def wait(self, call: AcquireCall, at_most_seconds: float = math.inf) -> Answer:
-        given_up = self._timeouts_in_a_row >= TIMEOUTS_BEFORE_GIVING_UP
-        timeout = (
-            min(self._timeout_seconds, GIVEN_UP_SECONDS) if given_up else self._timeout_seconds
-        )
+        timeout = self._timeout_seconds
+        if self._timeouts_in_a_row >= TIMEOUTS_BEFORE_GIVING_UP:
+            call = changed(call, impatient_seconds=GIVEN_UP_SECONDS)
         if self._has_freed:  # the daemon must look again at what this process holds
             call, self._has_freed = changed(call, shed=Shed.CACHES), False
         began_at = monotonic()
@@ -64,7 +65,7 @@ class Queueing(Waiter):
 
     def fixtures_have_ended(self) -> None:
         self._meter.hand_back(self._fixtures.allocated_bytes(), thorough=True)
-        self._has_freed = True
+        self._has_freed, self._tenant.following = True, {}
 
     def announce(self, send_plan: Callable[[], None]) -> None:
         """Send the plan now, and again to each new daemon."""
@@ -85,6 +86,7 @@ class Queueing(Waiter):
             live=self._fixtures.as_messages(),
             capped=capped,
             sheds=True,
+            keeps=self.keeps,
         )
 
     def shed(self, level: int) -> None:

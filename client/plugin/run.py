@@ -17,8 +17,10 @@ from leased.client.plugin.summary import exact, marker_for
 from leased.client.plugin.verdict import Again, Cause, Evidence
 from leased.client.ports import free_port
 from leased.client.tenant import Tenant
+from leased.client.unmocked import monotonic
 from leased.protocol import Activity, Demand, Grant, Usage
 from leased.structs import changed
+from leased.terms import QUICK_SECONDS
 from leased.units import MAX_BYTES, Size, format_size
 
 _NO_USE = Usage(peak_bytes=0)
@@ -49,7 +51,7 @@ class Run:
         self._port = tenant.enter(grant)
         self._found = list(fixtures.live.values())
         self._used = set(getattr(item, "fixturenames", ()))
-        self._fixture_bytes = 0
+        self._fixture_bytes, self._began_at = 0, monotonic()
         meter.begin(grant.workspace_bytes)
         unguarded = not grant.cards and grant.source == "default" and not says_anything(declared)
         # A cap on one rank would leave the others waiting for it in a collective.
@@ -114,6 +116,24 @@ class Run:
         if (self._tenant.is_forked or self._tenant.has_ranks) and (peak := self.counted_bytes()):
             return changed(usage, peak_bytes=peak, count=usage.count or 1, allocator_only=True)
         return usage
+
+    def reported_figure(self) -> int | None:
+        """Without asking the daemon, where it would only repeat PyTorch's figure."""
+        if (
+            self._tenant.following
+            and (activity := self.activity()).allocator
+            and self._may_go_on(activity)
+        ):
+            return self._meter.allocated_peak(self._own("allocated"))
+        return self.figure(self.measure())
+
+    def _may_go_on(self, activity: Activity) -> bool:
+        is_quick = activity.idle or monotonic() - self._began_at < QUICK_SECONDS
+        is_plain = self.outcome != "failed" and not (self.again or self.needs)
+        is_as_found = (
+            self._meter.is_as_found() and list(self._fixtures.live.values()) == self._found
+        )
+        return is_quick and is_plain and is_as_found and self._tenant.may_go_on()
 
     def counted_bytes(self) -> int:
         """The peak so far in this process's PyTorch."""
@@ -206,8 +226,11 @@ class Run:
         size = format_size(grant.memory_bytes)
         return f"PyTorch was capped at this test's lease: {size} ({grant.source})."
 
-    def finish(self, forget: bool, another_follows: bool) -> Usage:
-        """Hand back what the test has left, and end the lease. Returns its usage."""
+    def finish(self, forget: bool, next_name: str | None, asks_at_once: bool) -> Usage:
+        """Hand back what the test has left, and end the lease. Returns its usage.
+
+        `next_name` is "" where any test will do, and None after the last.
+        """
         failed = self.outcome != "passed"
         if failed:  # pytest keeps the frames for a debugger, and with them their tensors
             for name in ("last_type", "last_value", "last_traceback", "last_exc"):
@@ -219,7 +242,12 @@ class Run:
             activity = changed(activity, crowded_out=crowded_out)
         if self.needs:
             activity = changed(activity, needs=self.needs)
-        self._tenant.release_later(self.grant, outcome, activity, forget or self._meter.is_blind)
-        if another_follows and activity.idle:  # the daemon has nothing to add
+        forget |= self._meter.is_blind
+        self._tenant.release_later(self.grant, outcome, activity, forget)
+        if forget or not self._may_go_on(activity):
+            self._tenant.following = {}
+        following = self._tenant.following
+        goes_on = following and (next_name == "" or next_name in following)
+        if goes_on or (asks_at_once and activity.idle):  # the daemon has nothing to add
             return _NO_USE
         return self._tenant.send_release()

@@ -37,12 +37,14 @@ class Runner:
         self.fixtures = WideFixtures(self.meter, self._measure_other)
         self.queueing = Queueing(config, tenant, self.meter, self.fixtures, options.timeout)
         self.queueing.can_repeat = self._can_repeat
+        self.is_dispatched = False
         self.summary = Summary(options.report)
         self._second_runs = SecondRuns(options.reruns)
         # From a worker that was given its test with an answer: that, and the demand that it met.
         self.prepared: tuple[Answer, Demand | None] | None = None
         self.started: set[pytest.Item] = set()
         self._attempts: Attempts | None = None
+        self.last_fixtures = frozenset[str]()
 
     @property
     def run(self) -> Run | None:
@@ -157,8 +159,12 @@ class Runner:
         self._take_lease(attempts, demand, answer, discarded.waited_seconds)
 
     def _wait(self, item: pytest.Item, demand: Demand, at_most_seconds: float = math.inf) -> Answer:
-        self.queueing.blamed, fixtures = item, list(self.fixtures.used_by(item))
-        call = AcquireCall(name=name_of(item), demand=demand, fixtures=fixtures)
+        name, fixtures = name_of(item), self.fixtures.used_by(item)
+        self.queueing.blamed, is_alike = item, fixtures == self.last_fixtures
+        self.last_fixtures = fixtures
+        if is_alike and (grant := self.tenant.go_on(name, demand)):
+            return Answer(grant, 0.0)
+        call = AcquireCall(name=name, demand=demand, fixtures=list(fixtures))
         return self.queueing.wait(call, at_most_seconds)
 
     def _take_lease(
@@ -197,7 +203,10 @@ class Runner:
         with shield.contained():
             try:
                 if attempts.run and not self.tenant.is_forked:
-                    usage = attempts.run.finish(attempts.misleads(), follows)
+                    next_name = None
+                    if nextitem and self.tenant.following:
+                        next_name = "" if self.is_dispatched else name_of(nextitem)
+                    usage = attempts.run.finish(attempts.misleads(), next_name, follows)
                     self.summary.note_fault(attempts.item.nodeid, self.meter.fault)
                     return usage
             except LeasedError as error:

@@ -210,6 +210,10 @@ class Session:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if runner := self.runner:
+            # Under another scheduler, a worker may have to wait for its next test.
+            is_free = self._dispatched or not hasattr(self._config, "workerinput")
+            runner.is_dispatched = self._dispatched
+            runner.queueing.keeps = is_free and not self._options.report
             with _stopping_on_errors():
                 self._end_startup("failed" if session.testsfailed else "passed")
                 if not self._dispatched:

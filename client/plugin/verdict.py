@@ -66,6 +66,7 @@ class SecondRuns:
             count=cards,
             all_cards=is_last and cards > leased,
             alone=alone,
+            or_rest=not (is_last or alone) and cause in (Cause.LEASE, Cause.RAN_OUT),
         )
         return Again(demand, cause, cause is Cause.UNSURE or run.outcome != "failed")
 

@@ -59,6 +59,7 @@ class Worker:
                 pass
             except LeasedError as error:
                 session.shouldfail = f"leased: {error}"
+            self._runner.send_release()
             if self._last:
                 self._leave_scopes(self._last, keep=None)
         return True
@@ -67,6 +68,8 @@ class Worker:
         runner = self._runner
         if self._last:
             self._leave_scopes(self._last, keep=self._kin(self._last))
+        if self._go_on():
+            return None
         answer = runner.queueing.wait(AcquireCall(from_plan=True))
         index = answer.reply.index
         if index is None:  # the daemon has no test left, or is new
@@ -78,7 +81,26 @@ class Worker:
         if self._stopping or not self._taken.take(index, self._number):
             return runner.give_back(answer)
         runner.prepared = answer, None if outdated else demand
-        self._last, self._last_index = item, index
+        runner.last_fixtures = runner.fixtures.used_by(item)
+        return self._run(index, item)
+
+    def _go_on(self) -> bool:
+        """Run a test that the last grant has allowed, if one is still free."""
+        tenant = self._runner.tenant
+        while self._last and tenant.may_go_on():
+            test = next(iter(tenant.following.values()))
+            _, item, _ = self._tests[test.index]
+            self._leave_scopes(self._last, keep=item)
+            if not tenant.following:
+                break
+            if self._taken.take(test.index, self._number):
+                self._run(test.index, item)
+                return True
+            del tenant.following[test.name]
+        return False
+
+    def _run(self, index: int, item: pytest.Item) -> None:
+        runner, self._last, self._last_index = self._runner, item, index
         self._xdist.begin(index)
         runner.queueing.should_stop = lambda: False  # a test that was taken must be reported
         began_at = perf_counter()

@@ -34,6 +34,7 @@ def requests(calls: Sequence[AcquireCall]) -> AcquireCall:
         shed=max(call.shed for call in calls),
         capped=False,
         sheds=False,
+        keeps=False,
     )
 
 

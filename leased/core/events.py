@@ -8,7 +8,15 @@ from leased.core.metering.figures import Sample
 from leased.core.needs import Test
 from leased.core.records import Facts, Record
 from leased.core.saved import Saved
-from leased.protocol import AcquireCall, HelloCall, MeasureCall, PlanCall, ReleaseCall, Reply
+from leased.protocol import (
+    AcquireCall,
+    GoOnCall,
+    HelloCall,
+    MeasureCall,
+    PlanCall,
+    ReleaseCall,
+    Reply,
+)
 from leased.terms import DEFAULT_CONTEXT_BYTES
 from leased.units import MIB
 
@@ -92,6 +100,16 @@ class Cancelled(NamedTuple):
     by: str
 
 
+class Confirmed(NamedTuple):
+    tenant: int
+    lease: int
+
+
+class WentOn(NamedTuple):
+    tenant: int
+    call: GoOnCall
+
+
 class Measured(NamedTuple):
     tenant: int
     call: MeasureCall
@@ -108,7 +126,7 @@ class Tick(NamedTuple):
 
 Event = (
     CardFound | Sample | CardLost | Drained | Joined | Adopted | Left | SizesRead | Planned
-    | Requested | Withdrawn | Cancelled | Measured | Released | Tick
+    | Requested | Withdrawn | Cancelled | Confirmed | WentOn | Measured | Released | Tick
 )  # fmt: skip
 
 

@@ -3,7 +3,7 @@
 from leased.core import ledger
 from leased.core.needs import Need, Option, title
 from leased.core.queue import placement
-from leased.core.state import FRESH_SECONDS, Card, Holding, Request, State, Tenant
+from leased.core.state import FRESH_SECONDS, Blocked, Card, Holding, Request, State, Tenant
 from leased.text import plural
 from leased.units import format_duration, format_size
 
@@ -31,7 +31,37 @@ def waited(state: State, request: Request, now: float, verb: str = "has waited")
         return f"A worker {verb} {elapsed} for {request.blocked.value}."
     test, need = request.options[0]
     opening = f"{title(test.name)} {verb} {elapsed} for {wish(need)}"
-    return f"{opening}. It needs {request.blocked.value}.\n{cards(state, request, now)}"
+    return f"{opening}. It needs {cause(state, request, now)}.\n{cards(state, request, now)}"
+
+
+def cause(state: State, request: Request, now: float) -> str:
+    text, tenant = request.blocked.value, request.tenant
+    if request.blocked in (Blocked.SAMPLE, Blocked.SHEDDING, Blocked.PLAN, Blocked.ADMISSION):
+        return text
+    test, need = request.options[0]
+    possible = placement.candidates(tenant, need)
+    holdings = [h for card in possible for h in card.holdings.values()]
+    overdue = [
+        (h.charged_bytes, h.lease, h.tenant)
+        for h in holdings
+        if h.lease and h.lease.is_overdue(now)
+    ]
+    if overdue and request.blocked is Blocked.OVERDUE:
+        _, lease, holder = max(overdue, key=lambda entry: entry[0])
+        age = format_duration(now - lease.granted_at)
+        text = (
+            f"overdue lease {lease.id} to end, held for {age} by {who(holder)} {title(lease.name)}"
+        )
+    if tenant.pinned and need.count == 1:
+        for card in tenant.order[1:]:
+            room, wanted = (
+                ledger.room_on(state, card),
+                ledger.wanted_bytes(state, tenant, card, test, need),
+            )
+            if not (room.leases or card.lost or card.drained_by) and wanted <= room.free_bytes:
+                tie = f"its process is tied to card {tenant.order[0].number}"
+                return f"{text}; card {card.number} is idle, but {tie}"
+    return text
 
 
 def deadlocked(state: State, request: Request, now: float) -> str:
@@ -102,5 +132,6 @@ def _holder(holding: Holding, now: float) -> str:
     tenant, lease = holding.tenant, holding.lease
     size = format_size(holding.charged_bytes)
     if lease:
-        return f"{size} held for {format_duration(now - lease.granted_at)} by {who(tenant)} {title(lease.name)}"
+        age = format_duration(now - lease.granted_at) + " (overdue)" * lease.is_overdue(now)
+        return f"{size} held for {age} by {who(tenant)} {title(lease.name)}"
     return f"{size} {'left behind' if tenant.gone else 'kept'} by {who(tenant)}"

@@ -1,6 +1,7 @@
 """One lease's whole life. Each step gives a new, frozen `Lease`.
 
 RUNNING <--- measure, answer ---> MEASURING
+RUNNING --- go_on ---> RUNNING, for another test
 RUNNING --- release ---> ENDING --- answer ---> ENDED
 
 An ending or ended lease stays charged until a sample shows what it left, which closes it.
@@ -13,12 +14,13 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from leased.core.metering.figures import Doubts
-from leased.core.needs import Kind, Need
+from leased.core.needs import Kind, Need, Test
 from leased.protocol import Activity
 from leased.terms import PORTS_PER_LEASE
 
 PORTS = range(12000, 32000, PORTS_PER_LEASE)  # below Linux's ephemeral ports
 PYTORCH_DEFAULT_PORT = 29500
+LONG_SECONDS = 30.0  # nobody waits for a card to empty of a lease this old, if there is another way
 UNTOLD = Activity(children=True)  # of a tenant that says nothing of its run
 _NO_DOUBTS, _UNSEEN = Doubts(), Doubts(gap_seconds=math.inf)
 
@@ -58,6 +60,8 @@ class Lease:
     kind: Kind = Kind.TEST
     served_bytes: int = 0  # when it began, by the children of the job's other workers
     phase: Phase = Phase.RUNNING
+    is_kept: bool = False  # other tests may follow under it
+    is_unconfirmed: bool = False
     # From the tenant's last measure or release:
     told_at: float = 0.0
     activity: Activity = UNTOLD
@@ -78,6 +82,12 @@ class Lease:
         if not self.is_running:
             return self.told_at
         return math.inf if self.need.seconds is None else self.granted_at + self.need.seconds
+
+    def is_long(self, now: float) -> bool:
+        return self.is_running and now - self.granted_at > LONG_SECONDS
+
+    def is_overdue(self, now: float) -> bool:
+        return self.is_long(now) and now - self.granted_at > 1.25 * (self.need.seconds or 0) + 5
 
     def kept_bytes(self, card: str) -> int:
         return self.before.get(card, Before()).kept_bytes
@@ -100,6 +110,17 @@ class Lease:
             teaches=teaches,
         )
 
+    def confirm(self) -> "Lease":
+        return replace(self, is_unconfirmed=False)
+
+    def go_on(self, test: Test, need: Need, memory_bytes: int, now: float) -> "Lease":
+        assert self.is_running and self.is_kept
+        return Lease(
+            self.id, self.sequence, test.name, test.index, need, self.cards, memory_bytes,
+            self.exclusive, self.alone, self.port, now, 0.0, self.before, self.tenant, self.kind,
+            self.served_bytes, is_kept=True, doubts=self.doubts._replace(gap_seconds=0.0),
+        )  # fmt: skip
+
     def answer(self) -> "Lease":
         """The tenant has its answer, or no longer wants one."""
         return replace(self, phase=Phase.RUNNING if self.is_running else Phase.ENDED)
@@ -110,7 +131,9 @@ class Lease:
 
     def adopt(self, tenant: int, cards: Sequence[str]) -> "Lease":
         """By a new daemon. A tenant that awaited an answer will ask again."""
-        return replace(self, tenant=tenant, cards=tuple(cards), phase=Phase.RUNNING, doubts=_UNSEEN)
+        return replace(
+            self.confirm(), tenant=tenant, cards=tuple(cards), phase=Phase.RUNNING, doubts=_UNSEEN
+        )
 
     def doubt(self, *more: Doubts) -> "Lease":
         doubts = Doubts._make(map(max, self.doubts, *more))

@@ -13,8 +13,10 @@ from leased import protocol
 from leased.core import events, explain, ledger, outputs
 from leased.core.events import Action, Event, Learned, SampleSoon, Tell
 from leased.core.lease import UNTOLD, Before, Lease, Phase, free_port
+from leased.core.load import LEAST_SHARE
 from leased.core.metering import residents, runs, samples
 from leased.core.metering.figures import (
+    NOISE_BYTES,
     NOTHING_HELD,
     CardUse,
     GpuProcess,
@@ -24,27 +26,37 @@ from leased.core.metering.figures import (
 )
 from leased.core.needs import CONTROLLER, Test, asked_for
 from leased.core.plan import Plan
-from leased.core.queue import options, order, placement
+from leased.core.queue import keeping, options, order, placement
 from leased.core.queue.fit import Choice
 from leased.core.records import WEEK_SECONDS, Facts, Most, Record, record_after
 from leased.core.sizing import Project
 from leased.core.snapshot import Snapshots
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Holding, Job, Request, State, Tenant
 from leased.protocol import Activity, Held, Refusal, ReleaseCall, Usage
+from leased.structs import changed
 from leased.terms import Shed
 from leased.units import MAX_BYTES
 
 RESTART_GRACE_SECONDS = 0.5  # for waiters to come back, so that they keep their order
 RECENT_SECONDS = 0.1  # the sample that ended a tenant's last lease serves its next for this long
 ANSWER_SECONDS = 2.0  # a tenant does not wait longer than this for a silent driver
+# A tenant that takes longer than this has probably been stopped. If not, it only asks again.
+CONFIRM_SECONDS, SHED_SECONDS = 2.0, 15.0
+THOROUGH_SECONDS = 1.0
 DEFAULT_TIMEOUT_SECONDS = 3600.0
+# These matter to waiters only where their handler says so.
+_QUIET = (
+    Sample | events.Joined | events.SizesRead | events.Requested | events.Confirmed | events.WentOn
+    | events.Measured | events.Released
+)  # fmt: skip
 
 
 class Machine:
     def __init__(self, rules: events.Rules) -> None:
         self._state = State(rules)
         self.view = Snapshots(self._state)
-        self._now = 0.0
+        self._now = self._thorough_at = 0.0
+        self._is_stirred = False  # something has happened that matters to waiters
         self._actions: list[Action] = []
         self._unsaved: set[int] = set()
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -60,22 +72,24 @@ class Machine:
             events.Requested: self._requested,
             events.Withdrawn: lambda event: self._withdraw(self._state.tenants[event.tenant]),
             events.Cancelled: self._cancelled,
+            events.Confirmed: self._confirmed,
+            events.WentOn: self._went_on,
             events.Measured: self._measured,
             events.Released: self._released,
-            events.Tick: lambda event: None,
+            events.Tick: self._ticked,
         }
 
     def handle(self, event: Event, now: float) -> list[Action]:
         state, self._now, self._actions = self._state, now, []
+        self._is_stirred = not isinstance(event, _QUIET)
         before = self._prospects(event)
         self._handlers[type(event)](event)
         for lease in [lease for lease in state.leases.values() if lease.phase is not Phase.RUNNING]:
             self._answer_if_sampled(state.tenants[lease.tenant], lease)
         if isinstance(event, Sample | events.Left | events.CardLost):
             self._sweep()
-        if state.requests and (before is None or before != self._prospects(event)):
-            for request, step in order.serve(state, now, unstick=isinstance(event, events.Tick)):
-                self._carry_out(request, step)
+        if self._is_stirred or before != self._prospects(event):
+            self._serve(is_tick=isinstance(event, events.Tick))
         if isinstance(event, Sample) and event.processes is None and self._wants_list(event.card):
             self._actions.append(SampleSoon([event.card], listed=True))
         while self._unsaved:
@@ -84,12 +98,27 @@ class Machine:
                 self._actions.append(events.Save(tenant.id, outputs.saved(tenant)))
         return self._actions
 
-    def _prospects(self, event: Event) -> object:
-        """What matters to waiters, around an event that usually changes none of it."""
+    def _serve(self, is_tick: bool) -> None:
+        state, now = self._state, self._now
+        if thorough := is_tick and now - self._thorough_at >= THOROUGH_SECONDS:
+            self._thorough_at = now
+        for request, step in order.serve(state, now, is_tick, thorough) if state.requests else ():
+            self._carry_out(request, step)
+        for tenant in keeping.recalled(state, state.requests.values(), now):
+            self._recall(tenant)
+
+    def _ticked(self, tick: events.Tick) -> None:
         state = self._state
-        counts = len(state.requests), len(state.leases)
-        if isinstance(event, events.Joined | events.Measured | events.Released | events.SizesRead):
-            return counts
+        for lease in [lease for lease in state.leases.values() if lease.is_unconfirmed]:
+            if lease.is_running and self._now - lease.granted_at > CONFIRM_SECONDS:
+                self._actions.append(outputs.lapsed(state.tenants[lease.tenant], lease))
+                self._abandon(state.tenants[lease.tenant], "unused")
+        for request in [r for r in state.requests.values() if self._now - r.shed_at > SHED_SECONDS]:
+            self._withdraw(request.tenant)
+
+    def _prospects(self, event: Event) -> object:
+        """What matters to waiters of a sample, which usually changes none of it."""
+        state = self._state
         if not isinstance(event, Sample) or not state.requests:
             return None
         card, oldest = state.cards[event.card], self._now - FRESH_SECONDS
@@ -97,7 +126,7 @@ class Machine:
             card.use.sampled_at < max(r.sample_after, oldest) or r.awaits_list(card)
             for r in state.requests.values()
         )
-        return counts, ledger.room_on(state, card), self._now < card.use.lingering_until, unsure
+        return ledger.room_on(state, card), self._now < card.use.lingering_until, unsure
 
     # Cards
 
@@ -125,6 +154,8 @@ class Machine:
                 doubts.append(ledger.company(tenant, card, strangers, self._now))
             if (doubted := lease.doubt(*doubts)) is not lease:
                 self._put(doubted)
+            if tenant.may_go_on and keeping.shows_too_much(tenant, lease):
+                self._recall(tenant)
 
     def _listed(self, card: Card, processes: Sequence[GpuProcess]) -> None:
         named = {process.tenant for process in processes if process.used_bytes}
@@ -236,7 +267,7 @@ class Machine:
 
     def _holding(self, tenant: Tenant, card: Card) -> Holding:
         if card.uuid not in tenant.holdings:
-            tenant.holdings[card.uuid] = card.holdings[tenant.id] = Holding(tenant, card)
+            tenant.holdings[card.uuid] = card.holdings[tenant.id] = Holding(tenant, card, self._now)
         return tenant.holdings[card.uuid]
 
     def _note_held(self, tenant: Tenant, told: Sequence[Held]) -> None:
@@ -333,9 +364,14 @@ class Machine:
         after = now - 2 * RECENT_SECONDS if recent else now
         request = Request(
             (earlier or event).id, tenant, call, asked_for(call), arrived_at, deadline, after,
-            -math.inf if recent else now,
+            -math.inf if recent else now, earlier.queued_at if earlier else arrived_at,
         )  # fmt: skip
         tenant.request = state.requests[request.id] = request
+        test = request.test
+        if test and not (need := options.need_of(tenant, test, call.capped)).count:
+            self._grant(request, Choice(test, need, []))  # the queue is none of its concern
+            return None
+        self._is_stirred = True
         if stale := [card.uuid for card in tenant.order if card.use.sampled_at < after]:
             self._actions.append(SampleSoon(stale))
 
@@ -382,7 +418,11 @@ class Machine:
             case order.MakeDo():
                 request.makes_do = True
             case Shed():
-                tenant, request.blocked = request.tenant, Blocked.SHEDDING
+                tenant, request.blocked, request.shed_at = (
+                    request.tenant,
+                    Blocked.SHEDDING,
+                    self._now,
+                )
                 tenant.retiring |= step is Shed.PROCESS
                 self._actions += outputs.shed(tenant, step)
 
@@ -427,20 +467,78 @@ class Machine:
             for uuid, holding in tenant.holdings.items()
         }
         port = free_port(request.id, {other.port for other in state.leases.values()})
+        is_plain = not terms.exclusive and len(cards) == need.count
+        following = list(keeping.following(request, test, need, terms.memory_bytes)) * is_plain
+        waited = self._now - request.arrived_at
         lease = Lease(
             request.id, request.call.sequence, test.name, test.index, need,
             tuple(card.uuid for card in cards), terms.memory_bytes, terms.exclusive, terms.alone, port,
-            self._now, self._now - request.arrived_at, before, tenant.id, test.kind,
-            residents.served_bytes(tenant),
+            self._now, waited, before, tenant.id, test.kind,
+            residents.served_bytes(tenant), is_kept=bool(following),
+            is_unconfirmed=bool(cards) and request.call.confirms and waited > RECENT_SECONDS,
         )  # fmt: skip
         for card in cards or tenant.cards_at_stake():
             outside = ledger.room_on(state, card).outside_bytes
             lease = lease.doubt(ledger.company(tenant, card, outside, self._now))
         tenant.order = placement.order_after(tenant, cards)
+        tenant.following = {option[0].name: option for option in following}
+        tenant.may_go_on = bool(following)
         self._put(lease)
+        if cards and test.kind.is_work:
+            self._count_turn(request)
         self._unsaved.add(tenant.id)
-        self._actions.append(Tell(tenant.id, outputs.grant(state, tenant, lease)))
+        self._actions.append(Tell(tenant.id, outputs.grant(state, tenant, lease, following)))
         self._actions.append(events.Granted(lease))
+
+    def _count_turn(self, granted: Request) -> None:
+        """Its job's later requests go to the back. Those that it has passed keep their place."""
+        job = granted.tenant.job
+        self._weigh(job)
+        for request in (worker.request for worker in job.workers):
+            if request and (request.queued_at, request.id) > (granted.queued_at, granted.id):
+                request.queued_at = self._now
+
+    def _weigh(self, job: Job) -> None:
+        share = sum(
+            max(holding.promised_bytes / holding.card.size_bytes, LEAST_SHARE)
+            for worker in job.workers
+            for holding in worker.holdings.values()
+            if holding.lease and holding.lease.kind.is_work
+        )
+        job.load = job.load.changed(share / len(self._state.cards), self._now)
+
+    def _confirmed(self, event: events.Confirmed) -> None:
+        lease = self._state.tenants[event.tenant].lease
+        if stands := bool(lease and lease.is_running and lease.id == event.lease):
+            assert lease
+            self._put(lease.confirm())
+        self._actions.append(Tell(event.tenant, protocol.Done(count=int(stands))))
+
+    def _recall(self, tenant: Tenant) -> None:
+        tenant.may_go_on, tenant.streak = False, 0
+        if tenant.lease:
+            self._actions.append(Tell(tenant.id, protocol.Recall(lease=tenant.lease.id)))
+
+    def _went_on(self, event: events.WentOn) -> None:
+        """The tenant may be several tests ahead by now, so samples say nothing of any one of them."""
+        tenant, call = self._state.tenants[event.tenant], event.call.previous
+        lease, option = tenant.lease, (tenant.following or {}).get(event.call.name)
+        if not (lease and lease.is_running and option and call and call.lease == lease.id):
+            return
+        is_sure = keeping.is_counted(tenant, lease.name) or not (
+            keeping.shows_too_much(tenant, lease)
+            or any(h.card.use.unlisted.risen_bytes > NOISE_BYTES for h in tenant.holdings.values())
+        )
+        ended = self._released_lease(tenant, lease, call if is_sure else changed(call, forget=True))
+        self._note_held(tenant, ended.activity.held)
+        for holding in tenant.holdings.values():
+            holding.watch = samples.next_watch(holding)
+        self._conclude(tenant, ended, runs.measure(tenant, ended))
+        test, need = option
+        if tenant.job.plan:
+            tenant.job.plan.take(test)
+        size = need.on(tenant.order[0].capacity_bytes)
+        self._put(lease.go_on(test, need, size, self._now))
 
     def _put(self, lease: Lease) -> Lease:
         """A lease takes the place of its earlier self."""
@@ -465,6 +563,7 @@ class Machine:
     def _released(self, event: events.Released) -> None:
         tenant, call = self._state.tenants[event.tenant], event.call
         if not call.lease:
+            self._is_stirred |= bool(tenant.request)
             self._withdraw(tenant)
         if tenant.lease and tenant.lease.is_running and call.lease in (0, tenant.lease.id):
             self._release(tenant, call)
@@ -473,10 +572,15 @@ class Machine:
 
     def _release(self, tenant: Tenant, call: ReleaseCall) -> None:
         if tenant.lease and tenant.lease.is_running:
-            outcome, tenant.idle_since = call.outcome or "passed", self._now
-            teaches = not (call.forget or self._state.rules.simulated or outcome == "unused")
-            activity = call.activity or UNTOLD
-            self._ask(tenant, tenant.lease.release(outcome, activity, teaches, self._now))
+            tenant.idle_since, tenant.may_go_on = self._now, False
+            self._ask(tenant, self._released_lease(tenant, tenant.lease, call))
+
+    def _released_lease(self, tenant: Tenant, lease: Lease, call: ReleaseCall) -> Lease:
+        outcome = call.outcome or "passed"
+        is_of_unknown_test = lease.is_kept and tenant.following is None
+        misleads = call.forget or outcome == "unused" or is_of_unknown_test
+        teaches = not (misleads or self._state.rules.simulated)
+        return lease.release(outcome, call.activity or UNTOLD, teaches, self._now)
 
     def _abandon(self, tenant: Tenant, outcome: str) -> None:
         """End its lease, if it has one, with nobody waiting to hear what it used."""
@@ -510,7 +614,8 @@ class Machine:
         if sampled and not lease.is_running:
             self._close(tenant, lease, used)
 
-    def _close(self, tenant: Tenant, lease: Lease, used: Measurement) -> None:
+    def _conclude(self, tenant: Tenant, lease: Lease, used: Measurement) -> None:
+        """Learn from a run, and report it."""
         project, holdings = tenant.project, tenant.holdings.values()
         facts, record = project.facts, None
         if any(held.context for held in lease.activity.held):  # else data would pass for context
@@ -525,6 +630,15 @@ class Machine:
         if record and lease.kind.is_work:
             facts = facts.raised(largest=record.peak_bytes[-1])
         self._learn(project, facts, lease.name, record)
+        tenant.streak = (
+            (tenant.streak + 1) * keeping.could_have_gone_on(lease, used) * lease.kind.is_work
+        )
+        self._actions += outputs.closed(self._state, tenant, lease, used)
+
+    def _close(self, tenant: Tenant, lease: Lease, used: Measurement) -> None:
+        self._conclude(tenant, lease, used)
+        for holding in tenant.holdings.values():
+            holding.last_promised_bytes = holding.promised_bytes * lease.kind.is_work
         for holding in (tenant.holdings[uuid] for uuid in lease.cards):
             guess = samples.guess_left_behind(holding, lease)
             holding.share = holding.share._replace(guessed_bytes=guess)
@@ -532,4 +646,6 @@ class Machine:
         del self._state.leases[lease.id]
         tenant.released_at = self._now
         self._unsaved.add(tenant.id)
-        self._actions += outputs.closed(self._state, tenant, lease, used)
+        if lease.cards:
+            self._is_stirred = True
+            self._weigh(tenant.job)

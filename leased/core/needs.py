@@ -6,9 +6,8 @@ from typing import Literal, NamedTuple
 from leased.protocol import AcquireCall, Demand
 from leased.units import Size
 
-Source = Literal["declared", "learned", "sibling", "default"]
+Source = Literal["declared", "learned", "sibling", "estimate", "default"]
 UNDECLARED = Demand()
-WHOLE_CARD = Demand(exclusive=True)
 
 
 class Kind(Enum):
@@ -59,6 +58,7 @@ class Need(NamedTuple):
     served_bytes: int = 0
     total_bytes: int = 0
     leaves_bytes: int = 0
+    or_rest: bool = False  # as in `Demand`
 
     @property
     def size(self) -> Size:
@@ -72,7 +72,7 @@ class Need(NamedTuple):
         return self.source != "declared" or self.alone
 
     def whatever_is_left(self) -> "Need":
-        return self._replace(bytes=0, fraction=0.0, exclusive=True, alone=False)
+        return self._replace(bytes=0, fraction=0.0, exclusive=True, alone=False, or_rest=False)
 
 
 NO_CARD = Need(source="default")

@@ -1,21 +1,21 @@
 """The actions by which the world hears of a grant, a refusal, a lease's use or a tenant."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from leased import protocol
 from leased.core import events, explain
 from leased.core.events import Action, Ended, Log
 from leased.core.lease import Lease
 from leased.core.metering.figures import Known, Measurement, Sample
-from leased.core.needs import COLLECTION, Need
+from leased.core.needs import COLLECTION, UNDECLARED, Need, Option, title
 from leased.core.saved import Saved, SavedHolding
 from leased.core.state import Request, State, Tenant
-from leased.protocol import Grant, Refusal, Usage
+from leased.protocol import Grant, GrantNext, Refusal, Usage
 from leased.structs import changed
 from leased.terms import Shed
 
 
-def grant(state: State, tenant: Tenant, lease: Lease) -> Grant:
+def grant(state: State, tenant: Tenant, lease: Lease, following: Iterable[Option] = ()) -> Grant:
     return Grant(
         lease=lease.id,
         cards=lease.cards,
@@ -29,6 +29,19 @@ def grant(state: State, tenant: Tenant, lease: Lease) -> Grant:
         index=lease.index,
         has_passed=lease.need.seconds is not None,
         workspace_bytes=min((state.cards[u].workspace_bytes for u in lease.cards), default=0),
+        following=[
+            GrantNext(
+                name=test.name,
+                index=test.index or 0,
+                demand=None if test.demand is UNDECLARED else test.demand,
+                no_card=not need.count,
+                memory_bytes=need.on(tenant.order[0].capacity_bytes),
+                source=need.source,
+                has_passed=need.seconds is not None,
+            )
+            for test, need in following
+        ],
+        unconfirmed=lease.is_unconfirmed,
     )
 
 
@@ -55,7 +68,11 @@ def _peak_bytes(used: Measurement) -> int | None:
 def closed(state: State, tenant: Tenant, lease: Lease, used: Measurement) -> Iterator[Action]:
     if used.overrun:
         yield Log(f"overrun: {explain.who(tenant)} {lease.name} {used.overrun}")
-    if (lease.cards or used.overrun) and lease.kind.is_work and lease.outcome != "unused":
+    if (
+        ((lease.cards and lease.need.count) or used.overrun)
+        and lease.kind.is_work
+        and lease.outcome != "unused"
+    ):
         yield Ended(
             *_owner(tenant), lease.name, lease.outcome, lease.told_at, lease.waited_seconds,
             len(lease.cards), lease.memory_bytes, lease.cards,
@@ -79,6 +96,10 @@ def refused(request: Request, refusal: Refusal, now: float) -> Iterator[Action]:
 def shed(tenant: Tenant, level: Shed) -> Iterator[Action]:
     yield Log(f"asking {explain.who(tenant)} to free its {level.name.lower()}")
     yield events.Tell(tenant.id, protocol.Shed(level=int(level)))
+
+
+def lapsed(tenant: Tenant, lease: Lease) -> Action:
+    return Log(f"lapsed: {explain.who(tenant)} has not taken up its lease for {title(lease.name)}")
 
 
 def _owner(tenant: Tenant) -> tuple[int, str, str]:

@@ -8,7 +8,7 @@ import bisect
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import count, islice, takewhile
 
 from leased.core.needs import Need, Option, Test
 from leased.protocol import PlanCall
@@ -28,10 +28,12 @@ class Shelf:
         self.left = len(options)
         self.seconds = sum(need.seconds or 0 for _, need in options)
         self.bins: dict[tuple[object, bool], deque[Test]] = defaultdict(deque)
+        self.bin_of: dict[int | None, deque[Test]] = {}
         for test, need in sorted(options, key=lambda option: -(option[1].seconds or 0)):
             size_class = int(math.log(need.bytes + 2**27, SIZE_CLASS_RATIO))
             key = (need.count, need.exclusive, need.fraction, size_class)
-            self.bins[key, need.seconds is not None].append(test)
+            tests = self.bin_of[test.index] = self.bins[key, need.seconds is not None]
+            tests.append(test)
 
 
 class Plan:
@@ -93,6 +95,18 @@ class Plan:
             or _few(self._shelves.values())
         )
         return [test for shelf in shelves for test in self._ends(shelf)]
+
+    def after(self, test: Test, workers: int) -> Iterator[Test]:
+        """The tests that the process which has just taken this one will probably want next."""
+        if not self.call.dispatch:
+            start = (self._by_name.get(test.name, test).index or 0) + 1
+            yield from map(self.left.__getitem__, takewhile(self.left.__contains__, count(start)))
+        elif shelf := self._shelves.get(test.fixtures):
+            tests = shelf.bin_of[test.index]
+            for _ in range(len(tests) // workers):
+                tests.rotate(-1)  # so that the other workers are offered others
+                if tests[-1].index in self.left:
+                    yield tests[-1]
 
     def _ends(self, shelf: Shelf) -> Iterator[Test]:
         """Each bin's longest test, and its shortest, which may slip in before a reservation."""

@@ -3,38 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from leased.core.kin import Circle, Family, circles_of, family_of
 from leased.core.needs import NO_CARD, UNDECLARED, Need, Source, Test
 from leased.core.records import NEEDS, Facts, Record
 from leased.protocol import Demand
 
-
-def family_of(name: str) -> str:
-    """How the node ids of a parametrised function begin. Empty for any other name."""
-    function, bracket, _ = name.partition("[")
-    return function + bracket if bracket and "::" in function else ""
-
-
-@dataclass(slots=True)
-class _Family:
-    """The most that any parameter of one test function has shown."""
-
-    peak_bytes: int = 0
-    count: int = 0
-    fixture_bytes: int = 0
-    unguessable: set[str] = field(default_factory=set)  # those whose use the cap may not contain
-
-    def add(self, name: str, record: Record) -> None:
-        most = record.most()
-        self.peak_bytes, self.count = (
-            max(self.peak_bytes, most.peak_bytes),
-            max(self.count, most.cards),
-        )
-        self.fixture_bytes = max(self.fixture_bytes, record.fixture_bytes)
-        (self.unguessable.discard if record.allocator_only else self.unguessable.add)(name)
-
-    def guess(self) -> Record:
-        runs = (self.peak_bytes,), (self.count,)
-        return Record(*runs, None, self.fixture_bytes, not self.unguessable)
+ESTIMATE_MARGIN = 1.25
 
 
 @dataclass(slots=True, eq=False)
@@ -47,8 +21,9 @@ class Project:
     assumed_context_bytes: int
     records: dict[str, Record | None] = field(default_factory=dict)
     version: int = 0
-    _families: dict[str, _Family] = field(default_factory=dict)  # each made when first needed
+    _families: dict[str, Family] = field(default_factory=dict)  # each made when first needed
     _members: dict[str, list[str]] = field(default_factory=dict)
+    _circles: dict[str, Circle] | None = None  # likewise
 
     @property
     def context_bytes(self) -> int:
@@ -65,24 +40,31 @@ class Project:
                 self._families[family].add(name, record)
             elif earlier:
                 self._families.pop(family, None)
+            if record and self._circles is not None:
+                _add_to_circles(self._circles, name, record, is_new=not earlier)
+            elif earlier:
+                self._circles = None
 
-    def need(self, test: Test, default: Demand, cards: int, capped: bool) -> Need:
-        """Complete the test's demand, for a tenant that may use so many `cards`."""
+    def need(self, test: Test, default: Demand | None, cards: int, capped: bool) -> Need:
+        """Complete the test's demand, for a tenant that may use so many `cards`.
+
+        An estimate is only what relatives suggest: `queue/options.py` fits it to the host.
+        """
         if test.demand.count == 0:
             return NO_CARD
         record = self.records.get(test.name)
         need = self._sized(test, record, default, cards, capped)
         if record and record.needs:
             alone = need.alone or NEEDS[record.needs] == "alone"
-            return need._replace(count=need.count or 1, exclusive=True, alone=alone)
+            return need._replace(count=need.count or 1, exclusive=True, alone=alone, or_rest=False)
         return need
 
     def _sized(
-        self, test: Test, record: Record | None, default: Demand, cards: int, capped: bool
+        self, test: Test, record: Record | None, default: Demand | None, cards: int, capped: bool
     ) -> Need:
         demand = test.demand
         source: Source = "learned"
-        seen_cards = 0
+        seen_cards, is_new = 0, record is None
         if record is None or not record.is_trusted():
             seen_cards = record.most().cards if record else 0
             source, record = "sibling", self._guess(test.name, record) if capped else None
@@ -96,11 +78,19 @@ class Project:
                 *_size(demand), count or 1, "declared", known.seconds, known.fixture_bytes,
                 demand.exclusive or demand.alone, demand.alone,
                 total_bytes=known.total_bytes, leaves_bytes=known.leaves_bytes,
+                or_rest=demand.or_rest,
             )  # fmt: skip
         if record:  # a guess may still start CUDA
             return known._replace(count=count or int(source == "sibling"), source=source)
         if not test.kind.is_work:
             return Need(count=1, source="default", optional=True)
+        if default is None:
+            count = max(count, min(seen_cards, cards), 1)
+            is_first = is_new and family_of(test.name) not in self._families
+            may_estimate = capped and is_first and count == 1 and not demand.uncappable
+            if may_estimate and (size := self._estimate(test.name)) is not None:
+                return Need(size, count=1, source="estimate")
+            return Need(count=count, source="default", exclusive=True, or_rest=True)
         if default.count == 0 and not count:
             return NO_CARD
         count = cards if default.all_cards and not count else max(count, min(seen_cards, cards), 1)
@@ -111,9 +101,29 @@ class Project:
         if family not in self._families:
             for member in self._members.get(family, ()):
                 if record := self.records[member]:
-                    self._families.setdefault(family, _Family()).add(member, record)
+                    self._families.setdefault(family, Family()).add(member, record)
         guess = self._families[family].guess() if family in self._families else unfinished
         return guess if guess and guess.allocator_only else None
+
+    def _estimate(self, name: str) -> int | None:
+        """From the closest relatives that have used a GPU. None unless the cap held them all."""
+        if self._circles is None:
+            self._circles = {}
+            for other, record in self.records.items():
+                if record:
+                    _add_to_circles(self._circles, other, record, is_new=True)
+        circles = [self._circles[key] for key in circles_of(name) if key in self._circles]
+        closest = next((c for c in circles if c.peaks or c.unguessable), None)
+        if closest is None:
+            return 0 if circles else None
+        return None if closest.unguessable else int(closest.usual_bytes * ESTIMATE_MARGIN)
+
+
+def _add_to_circles(circles: dict[str, Circle], name: str, record: Record, is_new: bool) -> None:
+    for key in circles_of(name):
+        if key not in circles:
+            circles[key] = Circle()
+        circles[key].add(name, record, is_new)
 
 
 def _has_size(demand: Demand) -> bool:

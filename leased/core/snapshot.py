@@ -30,7 +30,9 @@ class Snapshots:
 
     def awaits_time(self) -> bool:
         """Whether anything could happen at a `Tick`."""
-        return bool(self._state.requests) or any(x.owes_answer for x in self._state.leases.values())
+        return bool(self._state.requests) or any(
+            x.owes_answer or x.is_unconfirmed for x in self._state.leases.values()
+        )
 
     def outdated_lists(self, since: float) -> list[str]:
         """The cards whose total has changed, with no list of processes since then."""
@@ -53,7 +55,12 @@ class Snapshots:
     def shareable_lease(self, tenant: int) -> protocol.Grant | None:
         """For a process that the tenant has started."""
         owner = self._state.tenants[tenant]
-        if owner.lease and owner.lease.cards and owner.lease.kind.is_work:
+        if (
+            owner.lease
+            and owner.lease.cards
+            and owner.lease.need.count
+            and owner.lease.kind.is_work
+        ):
             return outputs.grant(self._state, owner, owner.lease)
         return None
 
@@ -99,7 +106,7 @@ class Snapshots:
 
     def queue(self, now: float) -> list[protocol.Waiter]:
         starts = forecast.expected_starts(self._state, now)
-        return [_waiter(request, starts.get(request.id), now) for request in self._state.queue()]
+        return [_waiter(self._state, r, starts.get(r.id), now) for r in self._state.queue(now)]
 
 
 def _condition(card: Card, fresh_after: float) -> tuple[str, str]:
@@ -171,7 +178,7 @@ def _process(process: GpuProcess) -> protocol.Process:
     return protocol.Process(pid=process.pid, command=process.command, used_bytes=process.used_bytes)
 
 
-def _waiter(request: Request, starts_at: float | None, now: float) -> protocol.Waiter:
+def _waiter(state: State, request: Request, starts_at: float | None, now: float) -> protocol.Waiter:
     tenant = request.tenant
     test, need = request.options[0] if request.options else (None, NO_CARD)
     return protocol.Waiter(
@@ -186,6 +193,6 @@ def _waiter(request: Request, starts_at: float | None, now: float) -> protocol.W
         exclusive=need.exclusive,
         priority=tenant.joined.hello.priority,
         waited_seconds=now - request.arrived_at,
-        reason=f"waits for {request.blocked.value}",
+        reason=f"waits for {explain.cause(state, request, now)}",
         expected_seconds=None if starts_at is None else starts_at - now,
     )

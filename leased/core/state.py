@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
 from leased.core.events import Joined, Rules
 from leased.core.lease import Lease
+from leased.core.load import FULL_LOAD_SECONDS, Load
 from leased.core.metering.figures import CardUse, Share, Watch
 from leased.core.needs import Need, Option, Test
 from leased.core.plan import Plan
@@ -28,6 +29,7 @@ class Blocked(Enum):
     DRIVER = "the driver to answer"
     DRAINED = "a drained card"
     MEMORY = "running leases to end"
+    OVERDUE = "a lease that is overdue"
     RESIDENTS = "memory that other jobs keep"
     OUTSIDE = "memory held outside any lease"
     TURN = "an earlier request to start"
@@ -61,12 +63,14 @@ class Holding:
 
     tenant: Tenant
     card: Card
+    since: float
     share: Share = field(default_factory=Share)
     watch: Watch = field(default_factory=Watch)
     # From a grant until a sample has shown what the lease left behind:
     lease: Lease | None = None
     promised_bytes: int = 0
     reused_bytes: int = 0  # residents that count toward the lease: its fixtures, the cache
+    last_promised_bytes: int = 0
 
     @property
     def charged_bytes(self) -> int:
@@ -83,14 +87,16 @@ class Request:
     deadline: float
     sample_after: float
     list_after: float  # for the cards on which its tenant holds memory
+    queued_at: float  # each time that its job has had a turn, it goes to the back
     blocked: Blocked = Blocked.SAMPLE
+    shed_at: float = math.inf
     makes_do: bool = False  # with what is left, in place of its estimated size
     options: Sequence[Option] = ()  # best first
     options_key: object = None
 
-    @property
-    def rank(self) -> tuple[float, int]:
-        return self.arrived_at - self.tenant.joined.hello.priority * PRIORITY_SECONDS, self.id
+    def rank(self, now: float) -> float:
+        """The lowest goes first."""
+        return self.queued_at + self.tenant.handicap_seconds(now)
 
     def awaits_list(self, card: Card) -> bool:
         own = card.holdings.get(self.tenant.id)
@@ -114,6 +120,7 @@ class Job:
     uploader: Tenant | None = None
     draft: list[Option] = field(default_factory=list)
     saved_needs: Sequence[Need] = ()  # after a restart, until the plan is sent again
+    load: Load = field(default_factory=Load)
 
     def needs_ahead(self) -> Sequence[Need]:
         return self.plan.largest_needs() if self.plan else self.saved_needs
@@ -140,6 +147,14 @@ class Tenant:
     lease: Lease | None = None  # unless that has ENDED
     # By sequence: for a request that ended while it was shedding, and so could not hear of it.
     refusal: tuple[int, Refusal] | None = None
+    # The tests that may follow under its lease. None if a restart has lost track of them.
+    following: Mapping[str, Option] | None = None
+    may_go_on: bool = False  # there are such tests, and the lease has not been recalled
+    streak: int = 0  # how many runs in a row could have gone without a round trip
+
+    def handicap_seconds(self, now: float) -> float:
+        priority = self.joined.hello.priority
+        return self.job.load.at(now) * FULL_LOAD_SECONDS - priority * PRIORITY_SECONDS
 
     def has_residents(self) -> bool:
         return any(holding.share.resident_bytes for holding in self.holdings.values())
@@ -171,8 +186,8 @@ class State:
     requests: dict[int, Request] = field(default_factory=dict)
     leases: dict[int, Lease] = field(default_factory=dict)
 
-    def queue(self) -> list[Request]:
-        return sorted(self.requests.values(), key=lambda request: request.rank)
+    def queue(self, now: float) -> list[Request]:
+        return sorted(self.requests.values(), key=lambda request: (request.rank(now), request.id))
 
     def usable_bytes(self, card: Card) -> int:
         return max(card.size_bytes - self.rules.headroom_bytes, 0)

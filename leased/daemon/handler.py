@@ -16,7 +16,17 @@ from leased.daemon.operations import Caller, Operations
 from leased.daemon.tenants import Tenants
 from leased.errors import Denied, LeasedError
 from leased.processes import read_process
-from leased.protocol import AcquireCall, Call, HelloCall, MeasureCall, PlanCall, ReleaseCall, Reply
+from leased.protocol import (
+    AcquireCall,
+    Call,
+    ConfirmCall,
+    GoOnCall,
+    HelloCall,
+    MeasureCall,
+    PlanCall,
+    ReleaseCall,
+    Reply,
+)
 from leased.structs import changed
 
 log = logging.getLogger(__name__)
@@ -26,7 +36,7 @@ MAX_CONNECTIONS_PER_USER = 2048
 MAX_WAITING_PER_USER = 1000
 MAX_PLANNED_TESTS = 2_000_000
 
-TenantCall = PlanCall | AcquireCall | MeasureCall | ReleaseCall
+TenantCall = PlanCall | AcquireCall | ConfirmCall | GoOnCall | MeasureCall | ReleaseCall
 
 
 class Handler:
@@ -132,6 +142,10 @@ class Handler:
         host, tenant = self._host, caller.tenant
         if tenant not in host.lines:
             raise Denied("only a tenant can do this: say hello first, and not as an observer")
+        if isinstance(call, GoOnCall):
+            return events.WentOn(tenant, call)
+        if isinstance(call, ConfirmCall):
+            return events.Confirmed(tenant, call.lease)
         if isinstance(call, MeasureCall):
             return events.Measured(tenant, call)
         if isinstance(call, ReleaseCall):

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from leased import __version__
 from leased.core import events
 from leased.core.events import CardFound
+from leased.core.kin import family_of
 from leased.core.machine import Machine
 from leased.core.metering.figures import Sample
-from leased.core.sizing import family_of
 from leased.daemon.recorder import Recorder
 from leased.daemon.sampler import Failure, Samplers
 from leased.daemon.store import Store
@@ -79,7 +79,8 @@ class Host:
         actions = [action for event in happened for action in self._handle(event, now)]
         for action in actions:
             self._perform(action, now)
-        self.store.database.commit()  # before anyone hears of a grant
+        if not isinstance(happened[0], events.WentOn):  # those come in runs, and need no answer
+            self.store.database.commit()  # before anyone hears of a grant
         for action in actions:
             if isinstance(action, events.Tell) and action.tenant in self.lines:
                 self.lines[action.tenant].send(action.reply)

@@ -33,7 +33,7 @@ PLUGIN = "import leased.client.plugin.xdist_worker\nfrom leased.client import me
         ("plugin.fixtures._name", "-n0"),
         ("plugin.run.Run.note", "-n0"),
         ("plugin.run.Run.finish", "-n1"),
-        ("plugin.rerun.failure_text", "-n0"),
+        ("plugin.shortage.text_of", "-n0"),
         ("plugin.attempts.Attempts.conclude", "-n0"),
         ("meter.Meter.begin", "-n1"),
     ],

@@ -92,7 +92,8 @@ def _suite(random, smallest_gib, cards, all_declared, leaky):
         declared = all_declared or random.random() < 0.5
         for number in range(random.randint(1, 25)):
             share = random.choice([0.02] * 5 + [0.2] * 4 + [0.5, 0.92]) * random.uniform(0.9, 1)
-            memory = min(int(share * smallest_gib * GIB) + fixture, int(0.92 * smallest_gib * GIB))
+            most = 0.92 if declared else 0.91  # docs/design.md has the limit for a new test
+            memory = min(int(share * smallest_gib * GIB) + fixture, int(most * smallest_gib * GIB))
             count = 2 if cards > 1 and not fixture and random.random() < 0.15 else 1
             seconds = random.choices([0.02, 0.1, 0.5, 5], [12, 8, 4, 1])[0] * random.uniform(
                 0.5, 1.5

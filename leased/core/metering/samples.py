@@ -91,6 +91,15 @@ def first_watch(holding: Holding, leased: bool) -> Watch:
     )
 
 
+def next_watch(holding: Holding) -> Watch:
+    """For another test under the same lease, which finds what the first one found."""
+    watch = holding.watch
+    undisturbed = watch.undisturbed and holding.card.use.unlisted.risen_bytes <= NOISE_BYTES
+    return Watch(
+        0, False, undisturbed, watch.unnamed_at_start_bytes, 0, watch.base_bytes, 0, *watch[7:]
+    )
+
+
 def watched(holding: Holding, share: Share, use: CardUse) -> Watch:
     watch, before, had = holding.watch, holding.card.use, holding.share.named_bytes
     others_moved = abs(use.named_bytes - share.named_bytes - (before.named_bytes - had))

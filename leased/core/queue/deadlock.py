@@ -1,9 +1,10 @@
 """Deadlock comes from residents: contexts and wide fixtures stay while their tenant waits.
 
-It is avoided where plans allow (`may_admit`, after the banker's algorithm), and otherwise found
+It is avoided where plans allow (`Bank`, after the banker's algorithm), and otherwise found
 (`stuck`) and broken by the mildest step that is left (`next_to_shed`).
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 
 from leased.core import ledger
@@ -17,19 +18,49 @@ from leased.terms import Shed
 Bytes = dict[Card, int]
 
 
-def may_admit(
-    state: State, outside: Bytes, tenant: Tenant, need: Need, cards: list[Card], wary: bool
-) -> bool:
-    """Whether everyone can still finish, in some order, with what this lease leaves behind.
+class Bank:
+    """It lasts until the next grant. If `wary`, it leaves room for new suites' tests to be huge."""
 
-    If `wary`, that is with room for new suites' tests to be very large.
-    """
-    holders = {h.tenant for card in state.cards.values() for h in card.holdings.values()}
-    if holders <= {tenant}:
-        return True
-    job, test = tenant.job, tenant.request and tenant.request.test
-    if test and not test.kind.is_work and any(map(_staying, job.workers + job.supervisors)):
-        return True  # xdist runs nothing until every worker has collected
+    def __init__(self, state: State, outside: Bytes, wary: bool) -> None:
+        cards, self._wary = state.cards.values(), wary
+        self._holders = {h.tenant for card in cards for h in card.holdings.values()}
+        self._ceiling = {c: ledger.whole_card_bytes(state, c) - outside.get(c, 0) for c in cards}
+        self._answers: dict[object, bool] = {}
+
+    @functools.cached_property
+    def _staying(self) -> dict[Tenant, Bytes]:
+        return {holder: _staying(holder) for holder in self._holders if not holder.gone}
+
+    @functools.cached_property
+    def _ahead(self) -> dict[Tenant, Bytes]:
+        return {t: _most_ahead(t, t.order, self._ceiling, self._wary) for t in self._staying}
+
+    def may_admit(self, tenant: Tenant, need: Need, cards: list[Card]) -> bool:
+        """Whether everyone can still finish, in some order, with what this lease leaves behind."""
+        if self._holders <= {tenant}:
+            return True
+        job, test = tenant.job, tenant.request and tenant.request.test
+        if test and not test.kind.is_work and any(map(_staying, job.workers + job.supervisors)):
+            return True  # xdist runs nothing until every worker has collected
+        if (after := _staying_after(tenant, need, cards)) is None:
+            return True
+        order = placement.order_after(tenant, cards)
+        ahead = _most_ahead(tenant, order, self._ceiling, self._wary)
+        # Newcomers that are alike get the same answer.
+        is_known = not self._holders.isdisjoint((tenant, *job.supervisors))
+        key = is_known and tenant, *after.items(), None, *ahead.items()
+        if key not in self._answers:
+            left = _unfinished(
+                self._staying | {tenant: after}, self._ahead | {tenant: ahead}, self._ceiling
+            )
+            # Whoever is left is no worse off for a tenant that can finish before them. And a job
+            # that is only in its own supervisor's way gains nothing by waiting.
+            self._answers[key] = tenant not in left or left <= {tenant, *job.supervisors}
+        return self._answers[key]
+
+
+def _staying_after(tenant: Tenant, need: Need, cards: list[Card]) -> Bytes | None:
+    """None if the lease would add nothing that matters."""
     before = _staying(tenant)
     after, found = dict(before), max(need.total_bytes - need.bytes, 0)
     for card in cards:
@@ -38,20 +69,8 @@ def may_admit(
         stays = max(after.get(card, 0), context + need.fixture_bytes + leftover)
         after[card] = stays + need.leaves_bytes
     creeps = need.leaves_bytes or found > 2 * NOISE_BYTES  # small steps add up
-    if not creeps and all(c in before and after[c] - before[c] < 2 * NOISE_BYTES for c in after):
-        return True
-    staying = {other: _staying(other) for other in holders if not other.gone} | {tenant: after}
-    orders = {other: other.order for other in staying} | {
-        tenant: placement.order_after(tenant, cards)
-    }
-    ceiling = {
-        c: ledger.whole_card_bytes(state, c) - outside.get(c, 0) for c in state.cards.values()
-    }
-    ahead = {other: _most_ahead(other, orders[other], ceiling, wary) for other in staying}
-    unfinished = _unfinished(staying, ahead, ceiling)
-    # Whoever is left is no worse off for a tenant that can finish before them. And a job that is
-    # only in its own supervisor's way gains nothing by waiting.
-    return tenant not in unfinished or unfinished <= {tenant, *job.supervisors}
+    grows = any(c not in before or after[c] - before[c] >= 2 * NOISE_BYTES for c in after)
+    return after if creeps or grows else None
 
 
 def _staying(tenant: Tenant) -> Bytes:
@@ -64,7 +83,7 @@ def _most_ahead(tenant: Tenant, order: Sequence[Card], ceiling: Bytes, wary: boo
     if tenant.can_shed and not tenant.job.plan:  # a suite, and not collected yet
         needs.append(Need(tenant.project.facts.largest_bytes or 0, count=1, source="learned"))
     if tenant.request and tenant.request.test:
-        needs += [need for _, need in tenant.request.options]
+        needs += [need for _, need in tenant.request.options if need.source != "estimate"]
     most: Bytes = {}
     for need in needs:
         for card in order[: need.count]:
@@ -125,8 +144,12 @@ def stuck(state: State, requests: list[Request], outside: Bytes | None) -> list[
             request for request in waiting if _fits_beside(state, request, blockers, outside)
         }
         if not hopeful:
-            return sorted(waiting, key=lambda request: request.rank, reverse=True)
+            return sorted(waiting, key=_seniority, reverse=True)
         waiting -= hopeful
+
+
+def _seniority(request: Request) -> tuple[int, float, int]:
+    return -request.tenant.joined.hello.priority, request.arrived_at, request.id
 
 
 def _fits_beside(

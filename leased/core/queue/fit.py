@@ -12,6 +12,10 @@ from leased.core.queue import deadlock, placement
 from leased.core.queue.reservations import Reservations
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Request, State, Tenant
 
+# A process that has ended one test asks for its next within this time. Its place is kept meanwhile,
+# or a job with many workers would take each gap that a serial job leaves.
+RETURN_SECONDS = 0.05
+
 
 class Caution(Enum):
     """What, besides a lack of room, may hold a request back."""
@@ -38,10 +42,23 @@ class Round:
             room.exclusive and not card.drained_by and now - card.use.sampled_at <= FRESH_SECONDS
             for card, room in self.rooms.items()
         )
-        self._admissions: dict[tuple[object, ...], bool] = {}
+        self._banks: dict[tuple[Caution, bool], deadlock.Bank] = {}
+        self._returning = {card: self._returning_to(card) for card in self.rooms}
+
+    def _returning_to(self, card: Card) -> list[tuple[float, int]]:
+        """The rank that each will have, and what it will probably want."""
+        return [
+            (self.now + tenant.handicap_seconds(self.now), extra)
+            for holding in card.holdings.values()
+            if self.now - (tenant := holding.tenant).released_at < RETURN_SECONDS
+            and not (tenant.request or tenant.lease or tenant.gone)
+            and tenant.job.plan
+            and tenant.job.plan.left
+            and (extra := holding.last_promised_bytes - holding.charged_bytes) > 0
+        ]
 
     def recount(self, cards: Sequence[Card]) -> None:
-        self._admissions.clear()
+        self._banks.clear()
         self.rooms.update({card: ledger.room_on(self.state, card) for card in cards})
 
     def choose(self, request: Request, caution: Caution = Caution.FULL) -> Choice | Blocked:
@@ -96,14 +113,8 @@ class Round:
         if caution is Caution.NONE:
             return True
         # A risk is better than a wait that is sure to run out.
-        tenant, wary = request.tenant, self.now < (request.arrived_at + request.deadline) / 2
-        stays = (
-            need.fixture_bytes,
-            need.leaves_bytes,
-            need.total_bytes and need.total_bytes - need.bytes,
-        )
-        key = tenant, stays, caution, *cards
-        if key not in self._admissions:
+        wary = self.now < (request.arrived_at + request.deadline) / 2
+        if (caution, wary) not in self._banks:
             # A busy card that names no processes shows its own leases as outside memory.
             outside = {
                 card: room.outside_bytes
@@ -111,10 +122,8 @@ class Round:
                 if caution is Caution.FULL
                 and not (room.leases and card.use.unnamed_bytes > NOISE_BYTES)
             }
-            self._admissions[key] = deadlock.may_admit(
-                self.state, outside, tenant, need, cards, wary
-            )
-        return self._admissions[key]
+            self._banks[caution, wary] = deadlock.Bank(self.state, outside, wary)
+        return self._banks[caution, wary].may_admit(request.tenant, need, cards)
 
     def _obstacle(
         self, request: Request, card: Card, test: Test, need: Need, caution: Caution
@@ -140,6 +149,11 @@ class Round:
             return Blocked.MEMORY
         if extra > room.free_bytes or (need.alone and not ledger.is_alone(tenant, room, self.now)):
             return Blocked.MEMORY
-        if caution is Caution.FULL and not self._reservations.lets_pass(request, card, need, extra):
+        if caution is not Caution.FULL:
+            return None
+        kept = sum(size for rank, size in self._returning[card] if rank < request.rank(self.now))
+        if kept and (exclusive or extra + kept > room.free_bytes):
+            return Blocked.TURN
+        if not self._reservations.lets_pass(request, card, need, extra):
             return Blocked.TURN
         return None

@@ -17,7 +17,10 @@ class _Future:
         self.time = now
         self.free_bytes = ledger.room_on(state, card).free_bytes
         self.endings = sorted(
-            (h.lease.expected_end, h.charged_bytes - ledger.context_bytes(h.tenant, card))
+            (
+                math.inf if h.lease.is_overdue(now) else h.lease.expected_end,
+                h.charged_bytes - ledger.context_bytes(h.tenant, card),
+            )
             for h in card.holdings.values()
             if h.lease
         )
@@ -39,10 +42,10 @@ class _Future:
 
 
 def expected_starts(state: State, now: float) -> dict[int, float]:
-    """By request id. A waiter behind a lease of unknown length is left out."""
+    """By request id. A waiter behind a lease that is overdue or of unknown length is left out."""
     futures = {card: _Future(state, card, now) for card in state.cards.values()}
     starts = {}
-    for request in state.queue():
+    for request in state.queue(now):
         if not request.options or request.blocked not in _FORESEEABLE:
             continue
         tenant, (test, need) = request.tenant, request.options[0]

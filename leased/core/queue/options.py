@@ -1,14 +1,21 @@
 """The tests that a request could be granted, each with its size, best first."""
 
+from leased.core import ledger
 from leased.core.metering import residents
-from leased.core.needs import CONTROLLER, WHOLE_CARD, Need, Option, Test
+from leased.core.needs import CONTROLLER, Need, Option, Test
 from leased.core.queue import placement
-from leased.core.state import Request, State, Tenant
+from leased.core.state import Card, Request, State, Tenant
+
+# An estimate is at least an equal part of the card, for up to so many processes.
+MOST_PARTS = 8
+PART_MARGIN, REST_MARGIN = 0.97, 0.9  # contexts grow, and others come and go
+# A test that wants a card to itself makes do with this much of one, with a cap and without.
+LEAST_CAPPED_REST, LEAST_REST = 0.25, 0.5
+REST_STEP_BYTES = 2**28
 
 
 def need_of(tenant: Tenant, test: Test, capped: bool) -> Need:
-    default = tenant.joined.hello.default or WHOLE_CARD
-    project, cards = tenant.project, len(tenant.order)
+    default, project, cards = tenant.joined.hello.default, tenant.project, len(tenant.order)
     need = project.need(test, default, cards, capped)
     if (
         not test.kind.is_work
@@ -22,12 +29,14 @@ def need_of(tenant: Tenant, test: Test, capped: bool) -> Need:
     return need._replace(count=ranks) if 0 < need.count < ranks else need
 
 
-def key_of(request: Request) -> object:
+def key_of(state: State, request: Request, now: float) -> object:
     """Sizes are looked up again as they are learned, so a waiter gains from its siblings' runs."""
     plan = request.test is None and request.tenant.job.plan
     pools = any(need.pooled_bytes or need.served_bytes for _, need in request.options)
     present = pools and residents.present_bytes(request.tenant)
+    takes_rest = any(need.or_rest for _, need in request.options)
     return (
+        takes_rest and _rest_bytes(state, request.tenant, now) // REST_STEP_BYTES,
         request.tenant.project.version,
         request.makes_do,
         plan and (plan, len(plan.left)),
@@ -35,12 +44,13 @@ def key_of(request: Request) -> object:
     )
 
 
-def options_of(state: State, request: Request) -> list[Option]:
+def options_of(state: State, request: Request, now: float) -> list[Option]:
     tenant, plan = request.tenant, request.tenant.job.plan
     tests = [request.test] if request.test else []
     if plan and not tests:
         tests = plan.offers(_costly([tenant]), _costly(tenant.colleagues()))
     options = [(test, need_of(tenant, test, request.call.capped)) for test in tests]
+    options = [(test, _fitted(state, request, test, need, now)) for test, need in options]
     if request.makes_do:
         options = [(t, n.whatever_is_left() if n.is_estimate else n) for t, n in options]
     if request.test:
@@ -49,6 +59,55 @@ def options_of(state: State, request: Request) -> list[Option]:
     hopeless = [option for option in options if placement.is_too_big(tenant, option[1])]
     reachable = [option for option in options if placement.is_reachable(tenant, option[1])]
     return hopeless or _ranked(state, request, reachable) or options
+
+
+def _fitted(state: State, request: Request, test: Test, need: Need, now: float) -> Need:
+    """The size of a test that has none of its own depends on who else is there."""
+    tenant = request.tenant
+    if need.source == "estimate":
+        size = max(need.bytes, _part_bytes(state, tenant, test))
+        if size <= tenant.order[0].size_bytes / 2:
+            return need._replace(bytes=size)
+        need = Need(count=1, source="default", exclusive=True, or_rest=True)
+    if need.or_rest and need.count == 1 and (rest := _rest_bytes(state, tenant, now)):
+        is_capped = request.call.capped and not test.demand.uncappable
+        share = LEAST_CAPPED_REST if is_capped else LEAST_REST
+        if rest >= max(need.bytes, tenant.order[0].size_bytes * share):
+            return need._replace(bytes=rest, exclusive=False)
+    return need
+
+
+def _part_bytes(state: State, tenant: Tenant, test: Test) -> int:
+    """What each process on the tenant's card could have, if they all ran at once."""
+    card = tenant.order[0]
+    there = {holding.tenant for holding in card.holdings.values() if not holding.tenant.gone}
+    there |= {worker for worker in tenant.job.workers if worker.order[0] is card}
+    parts = min(sum(other not in other.job.supervisors for other in there), MOST_PARTS)
+    fixed = sum(ledger.charged_bytes(t, card) for t in there if t in t.job.supervisors)
+    room = state.usable_bytes(card) - ledger.strangers_bytes(card) - fixed
+    part = int(room * PART_MARGIN / max(parts, 1)) - ledger.base_bytes(tenant, card, test)
+    return max(part, card.size_bytes // MOST_PARTS // 2)
+
+
+def _rest_bytes(state: State, tenant: Tenant, now: float) -> int:
+    """The most that long leases leave of a card. 0 if there is a card without any."""
+    cards = tenant.order[:1] if tenant.pinned else tenant.order
+    rests = []
+    for card in (card for card in cards if not (card.lost or card.drained_by)):
+        leases = (holding.lease for holding in card.holdings.values())
+        if not any(lease and lease.kind.is_work and lease.is_long(now) for lease in leases):
+            return 0
+        rests.append(_rest_on(state, tenant, card, now))
+    return max(rests, default=0)
+
+
+def _rest_on(state: State, tenant: Tenant, card: Card, now: float) -> int:
+    taken = sum(
+        h.charged_bytes if h.lease and h.lease.is_long(now) else ledger.staying_bytes(h)
+        for h in card.holdings.values()
+    )
+    taken += ledger.room_on(state, card).outside_bytes + ledger.context_bytes(tenant, card)
+    return max(int((state.usable_bytes(card) - taken) * REST_MARGIN), 0)
 
 
 def _costly(tenants: list[Tenant]) -> frozenset[str]:

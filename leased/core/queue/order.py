@@ -1,4 +1,4 @@
-"""One pass over the queue, by priority and then age.
+"""One pass over the queue, in the order of `Request.rank`.
 
 It grants what can start, refuses what never can, and breaks deadlocks. It does so by yielding
 steps, each of which the machine carries out before the pass goes on.
@@ -7,16 +7,18 @@ steps, each of which the machine carries out before the pass goes on.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from leased.core import explain
+from leased.core import explain, ledger
 from leased.core.needs import NO_CARD, Option
 from leased.core.queue import deadlock, options, placement, stalls
 from leased.core.queue.fit import Choice, Round
-from leased.core.state import FRESH_SECONDS, Blocked, Request, State
+from leased.core.state import FRESH_SECONDS, Blocked, Card, Request, State
 from leased.terms import Shed
 
 OPTIONAL_PATIENCE_SECONDS = 0.2
 # After waiting this long for others' fixtures, a request has them torn down.
 FIXTURE_PATIENCE_SECONDS = 300.0
+# Admission is dear to decide, and seldom changes. So most passes look only at the first few.
+HELD_BACK_LOOKED_AT = 6
 
 
 class Options(NamedTuple):
@@ -36,12 +38,18 @@ class MakeDo(NamedTuple):
 Step = tuple[Request, Options | Choice | Blocked | Refuse | Shed | MakeDo]
 
 
-def serve(state: State, now: float, unstick: bool) -> Iterator[Step]:
+def serve(state: State, now: float, unstick: bool, thorough: bool) -> Iterator[Step]:
     """The search for deadlocks costs more than the rest, and can wait for the next tick."""
-    round_, impatient = Round(state, now), False
-    for request in state.queue():
-        if (key := options.key_of(request)) != request.options_key:
-            yield request, Options(options.options_of(state, request), key)
+    round_, impatient, held_back = Round(state, now), False, 0
+    for request in state.queue(now):
+        if (
+            request.blocked is Blocked.ADMISSION
+            and held_back >= HELD_BACK_LOOKED_AT
+            and not thorough
+        ):
+            continue
+        if (key := options.key_of(state, request, now)) != request.options_key:
+            yield request, Options(options.options_of(state, request, now), key)
         step = _hopeless(request)
         if step is None and impatient and deadlock.can_shed(request, Shed.FIXTURES):
             step = Shed.FIXTURES
@@ -51,12 +59,37 @@ def serve(state: State, now: float, unstick: bool) -> Iterator[Step]:
         if isinstance(found, Choice):
             round_.recount(found.cards)
         elif isinstance(found, Blocked):
-            if now >= request.deadline + FRESH_SECONDS * (found is Blocked.SAMPLE):
+            held_back += found is Blocked.ADMISSION
+            is_late = now >= request.deadline + FRESH_SECONDS * (found is Blocked.SAMPLE)
+            if is_late or _gives_up(state, request, now):
                 yield request, Refuse("timeout", explain.waited(state, request, now, "waited"))
             elif found is Blocked.RESIDENTS:
                 impatient |= now - request.arrived_at > FIXTURE_PATIENCE_SECONDS
     if unstick:
         yield from _unstick(round_)
+
+
+def _gives_up(state: State, request: Request, now: float) -> bool:
+    """Earlier waits have run out, and the host is still stuck rather than busy."""
+    if not 0 < request.call.impatient_seconds <= now - request.arrived_at:
+        return False
+    if request.blocked in (Blocked.OUTSIDE, Blocked.DRAINED, Blocked.DRIVER):
+        return True
+    if request.blocked in stalls.UNSURE:
+        return False
+    tenant, (test, need) = request.tenant, request.options[0]
+    long_ago = now - (request.deadline - request.arrived_at)
+
+    def has_hope(card: Card) -> bool:
+        holdings = card.holdings.values()
+        stuck = sum(h.charged_bytes for h in holdings if h.lease and h.lease.granted_at < long_ago)
+        if stuck and (need.exclusive or request.blocked in (Blocked.ADMISSION, Blocked.RESIDENTS)):
+            return False
+        return ledger.wanted_bytes(state, tenant, card, test, need) + stuck <= state.usable_bytes(
+            card
+        )
+
+    return sum(map(has_hope, placement.candidates(tenant, need))) < need.count
 
 
 def _hopeless(request: Request) -> Refuse | Shed | Blocked | None:
@@ -108,7 +141,7 @@ def _unstick(round_: Round) -> Iterator[Step]:
         yield step
     elif estimated:  # estimates err high
         yield estimated[0], MakeDo()
-        yield from serve(state, now, unstick=True)
+        yield from serve(state, now, unstick=True, thorough=True)
     elif stuck:
         victim = next((request for request in stuck if request.tenant.has_residents()), stuck[0])
         yield victim, Refuse("deadlock", explain.deadlocked(state, victim, now))

@@ -1,12 +1,21 @@
-"""The first waiter that does not fit reserves its cards. Others pass if they will not delay it."""
+"""The first waiter that does not fit reserves its cards. Others pass if they will not delay it.
+
+No card is kept empty for what may never come: an overdue lease's end, or soon, another job's. Each
+newcomer that this lets in is waited for as long as the waiter had waited before it came. So the
+waiter's patience grows until it outlasts them all, and it does not starve.
+"""
 
 import math
 from dataclasses import dataclass
 
 from leased.core import ledger
+from leased.core.lease import LONG_SECONDS, Lease
 from leased.core.needs import Need, Test
 from leased.core.queue import placement
-from leased.core.state import Blocked, Card, Request, State, Tenant
+from leased.core.state import Blocked, Card, Holding, Request, State, Tenant
+
+# After this much of its time limit, a waiter lets no more jobs in ahead of it.
+LENIENT_SHARE = 0.25
 
 
 @dataclass(slots=True)
@@ -15,6 +24,7 @@ class Reservation:
     spare_bytes: int  # what others may hold on the card even then
     exclusive: bool = False
     for_residents: bool = False
+    has_lapsed: bool = False
 
 
 class Reservations:
@@ -67,10 +77,22 @@ class Reservations:
             for card in possible
             if not (card.drained_by or request.awaits_driver(card, self._now))
             and card not in self._made
-            and (outlook := self._outlook(tenant, card, test, need))
+            and (outlook := self._outlook(request, card, test, need))
         }
-        soonest = sorted(outlooks, key=lambda c: (outlooks[c].for_residents, outlooks[c].starts_at))
+        soonest = sorted(
+            outlooks,
+            key=lambda c: (
+                outlooks[c].has_lapsed,
+                outlooks[c].for_residents,
+                outlooks[c].starts_at,
+            ),
+        )
         cards = placement.choose(tenant, need, possible, soonest)
+        lapsed = [outlooks[card] for card in cards if outlooks[card].has_lapsed]
+        if lapsed and blocked is not Blocked.SAMPLE:
+            return Blocked.RESIDENTS if lapsed[0].for_residents else Blocked.OVERDUE
+        if lapsed:
+            return blocked
         if blocked is Blocked.MEMORY:
             if any(outlooks[card].for_residents for card in cards):
                 blocked = Blocked.RESIDENTS
@@ -82,26 +104,29 @@ class Reservations:
             self._made[card] = outlooks[card]
         return blocked
 
-    def _outlook(self, tenant: Tenant, card: Card, test: Test, need: Need) -> Reservation | None:
+    def _outlook(self, request: Request, card: Card, test: Test, need: Need) -> Reservation | None:
         """When the card will have room. None if that is up to nobody whom leased can hold back."""
-        room = self._rooms[card]
+        tenant, room, now = request.tenant, self._rooms[card], self._now
         wanted = ledger.wanted_bytes(self._state, tenant, card, test, need)
         exclusive = ledger.is_exclusive(self._state, card, need, wanted)
         spare = room.free_bytes - wanted + ledger.charged_bytes(tenant, card)
         others = [holding for holding in card.holdings.values() if holding.tenant is not tenant]
         running = sorted(
-            ((holding.lease, holding) for holding in others if holding.lease),
-            key=lambda pair: (pair[0].expected_end, pair[0].id),
+            ((_is_overdue(h.lease, request, now), h.lease, h) for h in others if h.lease),
+            key=lambda entry: (entry[0], entry[1].expected_end, entry[1].id),
         )
-        starts_at = self._now
-        for lease, holding in running:
-            if spare >= 0 and not exclusive and not room.exclusive:
-                break
+        starts_at = now
+        for is_overdue, lease, holding in running:
+            if spare >= 0 and not (lease.kind.is_work and (exclusive or lease.exclusive)):
+                continue
+            if is_overdue:
+                return Reservation(math.inf, 0, has_lapsed=True)
             spare += max(holding.charged_bytes - ledger.staying_bytes(holding), 0)
             starts_at = max(starts_at, lease.expected_end)
-        active = [h for h in others if h.charged_bytes and not h.tenant.is_dormant(self._now)]
+        active = [h for h in others if h.charged_bytes and not h.tenant.is_dormant(now)]
         if need.alone and active:
-            return Reservation(math.inf, 0, for_residents=True)
+            has_lapsed = any(_has_outstayed(holding, request, now) for holding in active)
+            return Reservation(math.inf, 0, for_residents=True, has_lapsed=has_lapsed)
         if need.alone and not ledger.is_alone(tenant, room, self._now):
             return None
         if spare >= 0:
@@ -109,7 +134,25 @@ class Reservations:
         unnamed = card.use.unnamed_bytes if running or self._now < card.use.lingering_until else 0
         if spare + unnamed >= 0:  # probably the running leases' own memory, counted twice
             return Reservation(starts_at, 0, exclusive)
-        held = sum(holding.charged_bytes for holding in active)
-        if room.free_bytes + held + unnamed >= wanted - ledger.charged_bytes(tenant, card):
-            return Reservation(math.inf, 0, for_residents=True)
-        return None
+        lacking = wanted - ledger.charged_bytes(tenant, card) - room.free_bytes - unnamed
+        if sum(holding.charged_bytes for holding in active) < lacking:
+            return None
+        is_lenient = (
+            now - request.arrived_at < (request.deadline - request.arrived_at) * LENIENT_SHARE
+        )
+        coming = sum(
+            h.charged_bytes - ledger.staying_bytes(h) * _has_outstayed(h, request, now)
+            for h in active
+        )
+        return Reservation(
+            math.inf, 0, for_residents=True, has_lapsed=is_lenient and coming < lacking
+        )
+
+
+def _is_overdue(lease: Lease, request: Request, now: float) -> bool:
+    return lease.is_overdue(now) and now - lease.granted_at > lease.granted_at - request.arrived_at
+
+
+def _has_outstayed(holding: Holding, request: Request, now: float) -> bool:
+    waited_before = max(holding.since - request.arrived_at, 0)
+    return now - request.arrived_at - waited_before > max(waited_before, LONG_SECONDS)

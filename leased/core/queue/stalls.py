@@ -12,7 +12,7 @@ OUTSIDE_PATIENCE_SECONDS = 3.0
 
 def way_on(round_: Round) -> tuple[Request, Choice] | None:
     still = _still_cards(round_.state, round_.now)
-    queue = [r for r in round_.state.queue() if still and _waits_only_for(r, still)]
+    queue = [r for r in round_.state.queue(round_.now) if still and _waits_only_for(r, still)]
     incumbents = [request for request in queue if request.tenant.is_incumbent()]
     for request in queue:
         found = round_.choose(request, Caution.ONLY_TENANTS)

@@ -1,0 +1,106 @@
+"""One lease for many short tests, as with an NFS delegation.
+
+A grant lists the next tests that fit it. The tenant runs them without waiting for an answer, and
+says which one it has begun. The lease is recalled when a waiter's turn has come, or when the samples
+show something that the tenant's own figures might not explain.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from leased.core.lease import Lease
+from leased.core.metering.figures import NOISE_BYTES, Measurement
+from leased.core.needs import Need, Option, Test
+from leased.core.queue import options, placement
+from leased.core.state import Blocked, Request, State, Tenant
+from leased.terms import QUICK_SECONDS, TOLERANCE_BYTES
+
+MOST_FOLLOWING = 256
+FIRST_WITHOUT_CARD = 8
+# A test of unknown length follows only if it leaves little of the lease unused.
+SIMILAR_SHARE = 0.8
+_FOR_ROOM = (Blocked.MEMORY, Blocked.TURN, Blocked.OVERDUE, Blocked.RESIDENTS, Blocked.OUTSIDE)
+
+
+def following(request: Request, test: Test, need: Need, memory_bytes: int) -> Iterator[Option]:
+    """More each time, for as long as the tenant's tests prove short."""
+    tenant, plan = request.tenant, request.tenant.job.plan
+    most = min(4 * tenant.streak + FIRST_WITHOUT_CARD * (not need.count), MOST_FOLLOWING)
+    if not (plan and request.call.keeps and test.kind.is_work and need.count <= 1):
+        return
+    if need.count and (need.exclusive or not _needs_no_samples(tenant, test, need)):
+        return
+    for _, other in zip(range(most), plan.after(test, len(tenant.job.workers)), strict=False):
+        wanted = options.need_of(tenant, other, capped=False)
+        if not _may_follow(tenant, other, wanted, need.count, memory_bytes):
+            return
+        yield other, wanted
+
+
+def _may_follow(tenant: Tenant, test: Test, need: Need, cards: int, memory_bytes: int) -> bool:
+    if not (need.count or cards):
+        return need.source == "learned" or test.demand.count == 0
+    if need.count > cards or need.exclusive or need.pooled_bytes or need.leaves_bytes:
+        return False
+    size, record = need.on(tenant.order[0].capacity_bytes), tenant.project.records.get(test.name)
+    is_quick = bool(record and record.seconds is not None and record.seconds < QUICK_SECONDS)
+    if not need.count:  # a child of its might ask for a lease, and wait for this one
+        return is_quick and is_counted(tenant, test.name)
+    fits = size <= memory_bytes and (is_quick or size >= memory_bytes * SIMILAR_SHARE)
+    return fits and _needs_no_samples(tenant, test, need)
+
+
+def _needs_no_samples(tenant: Tenant, test: Test, need: Need) -> bool:
+    record = tenant.project.records.get(test.name)
+    if record is None:
+        return need.source == "declared"
+    return record.is_trusted() and (record.allocator_only or not record.most().peak_bytes)
+
+
+def is_counted(tenant: Tenant, name: str) -> bool:
+    """Whether the test is known to use nothing but its own PyTorch."""
+    record = tenant.project.records.get(name)
+    return bool(record and record.allocator_only)
+
+
+def could_have_gone_on(lease: Lease, used: Measurement) -> bool:
+    is_plain = used.allocator_only or not (used.peak_bytes or lease.activity.children)
+    is_quick = lease.activity.idle or lease.told_at - lease.granted_at < QUICK_SECONDS
+    return is_plain and is_quick and lease.outcome in ("passed", "skipped")
+
+
+def shows_too_much(tenant: Tenant, lease: Lease) -> bool:
+    """Whether the samples have shown growth that is not expected of the running test."""
+    counted = is_counted(tenant, lease.name)
+    for uuid, holding in tenant.holdings.items():
+        watch, most = holding.watch, lease.resident_bytes(uuid)
+        if watch.peak_bytes > max(most, holding.promised_bytes * counted) + TOLERANCE_BYTES:
+            return True
+        if (
+            watch.undisturbed
+            and not counted
+            and holding.card.use.unlisted.risen_bytes > NOISE_BYTES
+        ):
+            return True
+    return False
+
+
+def recalled(state: State, waiting: Iterable[Request], now: float) -> Iterator[Tenant]:
+    """Those whose next request would not come before a waiter that wants their card."""
+    keepers = {
+        tenant: state.cards[lease.cards[0]]
+        for lease in state.leases.values()
+        if lease.cards and (tenant := state.tenants[lease.tenant]).may_go_on
+    }
+    wanting = [request for request in waiting if request.blocked in _FOR_ROOM] if keepers else []
+    for tenant, card in keepers.items():
+        rank = now + tenant.handicap_seconds(now)
+        if (
+            card.drained_by
+            or card.lost
+            or any(
+                request.rank(now) <= rank
+                and card in placement.candidates(request.tenant, request.options[0][1])
+                for request in wanting
+            )
+        ):
+            yield tenant
