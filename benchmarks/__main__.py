@@ -1,11 +1,12 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import chart, costs, packing
+from benchmarks import chart, costs, packing, turns
 from benchmarks.workload import WORKLOADS
 
+COSTS = (*turns.TURNS, *costs.COSTS)
 parser = argparse.ArgumentParser()
-names = [workload.name for workload in WORKLOADS] + [cost.__name__ for cost in costs.COSTS]
+names = [workload.name for workload in WORKLOADS] + [cost.__name__ for cost in COSTS]
 parser.add_argument("only", nargs="*", metavar="NAME", help=f"any of: {', '.join(names)}")
 parser.add_argument("--guard", choices=packing.GUARDS, help="only this one")
 parser.add_argument("--chart", type=Path, help="write the packing results here, as SVG")
@@ -26,7 +27,7 @@ for workload in WORKLOADS:
             )
 if options.chart:
     options.chart.write_text(chart.draw(results))
-for cost in costs.COSTS:
+for cost in COSTS:
     if cost.__name__ in (options.only or names):
         for name, figure in cost().items():
             print(f"{figure:8.2f}  {name}", flush=True)

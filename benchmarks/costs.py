@@ -53,7 +53,7 @@ TIMED_COLLECTION = """
 """
 
 
-def _seconds(start, **expected) -> float:
+def seconds_of(start, **expected) -> float:
     began_at = time.perf_counter()
     process = start()
     process.popen.wait()  # without a timeout, which would poll
@@ -64,7 +64,7 @@ def _seconds(start, **expected) -> float:
 
 def _ratios(runs: dict, rounds: int, **expected) -> Figures:
     """Each run's time over that of the first in the same round, since a machine's speed drifts."""
-    times = [[_seconds(start, **expected) for start in runs.values()] for _ in range(rounds)]
+    times = [[seconds_of(start, **expected) for start in runs.values()] for _ in range(rounds)]
     figures = {}
     for column, name in list(enumerate(runs))[1:]:
         low, middle, high = quantiles(row[column] / row[0] for row in times)
@@ -199,7 +199,7 @@ def _handovers(host: Host, waiting: int, rounds: int) -> Figures:
             times.append(time.perf_counter() - began_at)
             holder.read()
             holder.send(acquire=request)
-        status = median(_seconds(lambda: host.start("leasectl", "status")) for _ in range(3))
+        status = median(seconds_of(lambda: host.start("leasectl", "status")) for _ in range(3))
         for line in lines:
             line.send(release={})
         until(lambda: not host.holders() and not host.status()["waiting"])

@@ -1,4 +1,4 @@
-"""The loads: three from files, and two kinds made from a seed."""
+"""The loads: four from files, and two kinds made from a seed."""
 
 import csv
 from pathlib import Path
@@ -87,6 +87,7 @@ WORKLOADS = [
     from_file("thunder", 1, 24, 3, 3),
     DYNAMO,
     from_file("two-cards", 2, 48, 3, 2),
+    from_file("eight-cards", 8, 80, 3, 6),
     DYNAMO._replace(name="dynamo-undeclared", declared=False),
     *(at_random(seed) for seed in (1, 2, 3)),
     with_fixtures(1),
