@@ -172,7 +172,7 @@ def loading() -> Figures:
     return {"importing the plugin, ms": median(times) * 1000}
 
 
-def _tenants(host: Host, stack: contextlib.ExitStack, count: int) -> list:
+def tenants_of(host: Host, stack: contextlib.ExitStack, count: int) -> list:
     lines = [stack.enter_context(host.connect()) for _ in range(count)]
     for line in lines:
         line.ask(hello={})
@@ -182,7 +182,7 @@ def _tenants(host: Host, stack: contextlib.ExitStack, count: int) -> list:
 def _handovers(host: Host, waiting: int, rounds: int) -> Figures:
     """Tenants take turns on a card that holds one of them. Each release needs a fresh sample."""
     with contextlib.ExitStack() as stack:
-        lines, times = _tenants(host, stack, waiting + 1), []
+        lines, times = tenants_of(host, stack, waiting + 1), []
         request = {"demand": {"memory_bytes": 20 * GIB}}
         for number, line in enumerate(lines):
             line.send(acquire=request)

@@ -8,9 +8,9 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
-from harness import GIB, REPOSITORY, Host, until
+from harness import GIB, REPOSITORY, Host, Line, until
 
-from benchmarks.costs import IDLE, Figures, seconds_of
+from benchmarks.costs import IDLE, Figures, seconds_of, tenants_of
 
 GUARDS = ("leased", "flock", "reslock")
 STREAM = """
@@ -127,13 +127,11 @@ def new_empty_tests() -> Figures:
     return {"a neighbour's 2 s tests that go by while 20 new, empty tests run": passed}
 
 
-def _queue_job(host: Host, stack: contextlib.ExitStack, number: int) -> None:
-    line, sizes = stack.enter_context(host.connect()), {"small": GIB, "large": 76 * GIB}
+def _queue_job(line: Line) -> None:
     batches = [
         {"demand": {"memory_bytes": size}, "names": [name], "indexes": [index]}
-        for index, (name, size) in enumerate(sizes.items())
+        for index, (name, size) in enumerate({"small": GIB, "large": 76 * GIB}.items())
     ]
-    line.ask(hello={"project": f"p{number}"})
     line.ask(plan={"batches": batches, "first": True, "last": True})
     line.send(acquire={"name": "small", "demand": {"memory_bytes": GIB}})
 
@@ -147,11 +145,11 @@ def held_back() -> Figures:
     """Each job has a 76 GiB test to come, so only a few fit on a card."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with Host("8x80GiB") as host, contextlib.ExitStack() as stack:
-        for number in range(256):
-            _queue_job(host, stack, number)
+        line, *others = tenants_of(host, stack, 257)
+        for other in others:
+            _queue_job(other)
         until(lambda: len(host.status()["waiting"]) >= 200)
-        line, times = stack.enter_context(host.connect()), []
-        line.ask(hello={})
+        times = []
         began_at, used = time.monotonic(), _cpu_seconds(host.daemon.pid)
         time.sleep(10)
         busy = (_cpu_seconds(host.daemon.pid) - used) / (time.monotonic() - began_at)

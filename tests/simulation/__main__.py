@@ -1,12 +1,10 @@
 import argparse
-import functools
 import itertools
 import multiprocessing
 import sys
 import time
 
 from leased.core import events
-from simulation import checks
 from simulation.replay import replay
 from simulation.scenario import simulate
 
@@ -33,9 +31,9 @@ def trace(now, event, actions):
     )
 
 
-def attempt(off, seed):
+def attempt(seed):
     try:
-        return seed, simulate(seed, off=off), ""
+        return seed, simulate(seed), ""
     except Exception as error:
         return seed, 0, repr(error)
 
@@ -45,21 +43,19 @@ def main():
     parser.add_argument("--leases", type=int, default=1_000_000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--seed", type=int, help="replay this one, with a trace")
-    parser.add_argument("--also", choices=sorted(checks.PENDING), help="turn on this check too")
     parser.add_argument("--replay", metavar="FILE", help="a daemon's last-events.jsonl")
     options = parser.parse_args()
-    off = checks.PENDING - {options.also}
     if options.replay:
         replay(options.replay, trace)
         return 0
     if options.seed is not None:
-        print(simulate(options.seed, trace, off), "leases")
+        print(simulate(options.seed, trace), "leases")
         return 0
     began_at, total, failures = time.monotonic(), 0, 0
     with multiprocessing.Pool() as pool:
         for first in itertools.count(options.first, 20):
             for seed, leases, error in pool.map(
-                functools.partial(attempt, off), range(first, first + 20), chunksize=1
+                attempt, range(first, first + 20), chunksize=1
             ):
                 total, failures = total + leases, failures + bool(error)
                 if error:

@@ -3,8 +3,7 @@
 from leased.terms import TOLERANCE_BYTES
 
 IDLE_SECONDS = 45.0
-# The scheduler does not pass this yet, so it is off unless asked for: see docs/design.md.
-PENDING = frozenset({"idle-card"})
+LAPSE_SECONDS = 5.0
 
 
 def with_leftovers(cases):
@@ -53,6 +52,16 @@ def no_idle_card(daemon):
             if _would_fit(daemon.clients[request.tenant.id], request, card)
         }
         assert now - min(since.values(), default=now) < IDLE_SECONDS, "a card lies idle"
+
+
+def no_grant_lies_unused(daemon):
+    """A process that was stopped as it waited does not keep a card."""
+    while True:
+        yield 1
+        for lease in daemon.state.leases.values() if daemon.machine else ():
+            worker = daemon.clients.get(lease.tenant)
+            if worker and worker.mailbox.is_stopped and lease.is_unconfirmed and lease.is_running:
+                assert daemon.clock.now - lease.granted_at < LAPSE_SECONDS, "a grant lies unused"
 
 
 def _would_fit(worker, request, card):

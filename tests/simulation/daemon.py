@@ -40,7 +40,7 @@ class Daemon:
 
     def start(self):
         self._listed_at.clear()
-        self.machine = Machine(events.Rules())
+        self.machine, self._unconfirmed = Machine(events.Rules()), []
         for number, card in enumerate(self.cards.values()):
             self.feed(events.CardFound(card.uuid, number, "card", card.capacity))
         for tenant, client in self.clients.items():
@@ -76,14 +76,22 @@ class Daemon:
         if self.trace and (actions or not isinstance(event, events.Tick | Sample)):
             self.trace(self.clock.now, event, actions)
         invariants.check(self.state)
+        for lease in [lease for lease in self._unconfirmed if not self._is_running(lease)]:
+            self._unconfirmed.remove(lease)
+            for card in self.cards.values():
+                card.entitled.pop(lease.tenant, None)
         for action in actions:
             self._perform(action)
+
+    def _is_running(self, lease):
+        return lease.id in self.state.leases and self.state.leases[lease.id].is_running
 
     def _perform(self, action):
         match action:
             case events.Granted(lease):
                 self.leases += lease.kind.is_work
                 self.clients[lease.tenant].entitle(lease)
+                self._unconfirmed += [lease] * lease.is_unconfirmed  # it may lapse
             case events.Learned(_, project, facts, name, record):
                 self.facts[project] = facts
                 self.records[project].update({name: record} if record else {})

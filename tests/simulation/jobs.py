@@ -7,7 +7,7 @@ from leased.core import events
 from leased.core.needs import Test
 from leased.protocol import AcquireCall, Activity, Demand, Fixture, Grant, Held, Refusal, Usage
 from leased.structs import changed
-from leased.terms import Shed
+from leased.terms import QUICK_SECONDS, Shed
 from leased.units import MIB
 from simulation.world import Mailbox
 
@@ -29,7 +29,8 @@ class Case:
     too_big: bool = False
 
     def as_test(self, index):
-        demand = Demand(memory_bytes=self.memory if self.declared else None, count=self.count)
+        size = self.memory if self.declared else None
+        demand = Demand(memory_bytes=size, count=self.count, uncappable=self.in_child)
         return Test(self.name, demand, frozenset([self.fixture] if self.fixture else []), index)
 
     def as_call(self):
@@ -49,6 +50,8 @@ class Job:
     priority: int
     conftest_starts_cuda: bool
     timeout: float
+    is_old: bool = False  # as the first release's plugin, it neither keeps nor confirms a lease
+    turns: list = field(default_factory=list)  # when each of its tests began
     taken: set = field(default_factory=set)
     collecting: set = field(default_factory=set)  # xdist runs nothing until these are done
 
@@ -62,6 +65,8 @@ class Worker:
         self.order, self.contexts, self.fixture, self.leaked = [], [], None, 0
         self.sequence, self.planned_with = 0, None
         self.hangs = False  # in its test, until it is killed
+        self.is_waiting = False
+        self.kept = None  # a grant that lists more tests, and the machine that made it
         self.steps = self._live()
         job.collecting.add(self)
 
@@ -124,9 +129,10 @@ class Worker:
         self.daemon.leave(self)
 
     def _call(self, make_event, answers):
+        unasked = protocol.Recall if answers is protocol.Done else protocol.Recall | protocol.Done
         while True:
             self.daemon.feed(make_event())
-            while isinstance(reply := (yield self.mailbox), protocol.Done):
+            while isinstance(reply := (yield self.mailbox), unasked):
                 pass
             if reply != "restarted":
                 assert isinstance(reply, answers), "an answer was left behind"
@@ -162,31 +168,61 @@ class Worker:
                 timeout_seconds=NEVER if call.startup else self.job.timeout,
                 pinned_order=self.order if self.contexts else (),
                 held=self._held(), live=live, capped=True, sheds=True, shed=shed,
+                keeps=not self.job.is_old, confirms=not self.job.is_old,
             ))  # fmt: skip
 
-        answers = Grant | Refusal | protocol.Shed
-        while isinstance(reply := (yield from self._call(request, answers)), protocol.Shed):
-            shed = reply.level
-            if shed == Shed.PROCESS:
-                return None
-            if shed == Shed.FIXTURES:
-                yield self.daemon.random.choice(
-                    [0.01, 0.01, 8]
-                )  # a teardown can outlast a time limit
-                self.fixture = None
-                self._hold()
+        self.is_waiting = True
+        while True:
+            reply = yield from self._call(request, Grant | Refusal | protocol.Shed)
+            if isinstance(reply, protocol.Shed):
+                if (shed := reply.level) == Shed.PROCESS:
+                    return None
+                if shed == Shed.FIXTURES:  # a teardown can outlast a time limit
+                    yield self.daemon.random.choice([0.01, 0.01, 8])
+                    self.fixture = None
+                    self._hold()
+            elif isinstance(reply, Refusal) or (yield from self._confirm(reply)):
+                break
+        self.is_waiting = False
+        self.kept = (reply, self.daemon.machine) if isinstance(reply, Grant) else None
         if isinstance(reply, Refusal) and reply.cause == "timeout":
             assert clock.now - began_at >= self.job.timeout, "an answer was left behind"
         return reply
 
-    def _release(self, outcome, peak=0, count=0, children=False):
-        for card in self.daemon.cards.values():
-            card.entitled.pop(self.id, None)
+    def _confirm(self, grant):
+        if not grant.unconfirmed:
+            return True
+        confirmed = events.Confirmed(self.id, grant.lease)
+        return (yield from self._call(lambda: confirmed, protocol.Done)).count
+
+    def _ending(self, outcome, peak=0, count=0, children=False):
         fixture = self.fixture.fixture_memory if self.fixture and peak else 0
         activity = Activity(
             held=self._held(peak, count), children=children, allocator=True, fixture_bytes=fixture
         )
-        call = protocol.ReleaseCall(outcome=outcome, activity=activity)
+        return protocol.ReleaseCall(outcome=outcome, activity=activity)
+
+    def _go_on(self, ending):
+        """The next test and its grant, if the lease may be kept for one."""
+        (grant, granter), job = self.kept, self.job
+        if granter is not self.daemon.machine or self.mailbox.has_news:
+            return None
+        free = (test for test in grant.following if test.index not in job.taken)
+        test = next((t for t in free if job.dispatched or t.index == len(job.taken)), None)
+        if not test or job.cases[test.index].fixture != (self.fixture or COLLECTION).fixture:
+            return None
+        job.taken.add(test.index)
+        call = protocol.GoOnCall(previous=changed(ending, lease=grant.lease), name=test.name)
+        self.daemon.feed(events.WentOn(self.id, call))
+        self.daemon.leases += 1
+        return job.cases[test.index], changed(grant, memory_bytes=test.memory_bytes)
+
+    def _release(self, outcome, children=False):
+        yield from self._send_release(self._ending(outcome, children=children))
+
+    def _send_release(self, call):
+        for card in self.daemon.cards.values():
+            card.entitled.pop(self.id, None)
         yield from self._call(lambda: events.Released(self.id, call), Usage)
 
     def _collect(self, outcome):
@@ -221,15 +257,20 @@ class Worker:
                 self._send_plan()
             elif index not in job.taken:
                 job.taken.add(index)
-                yield from self._run(job.cases[index], reply)
+                turn = job.cases[index], reply
+                while turn:
+                    turn = yield from self._run(*turn)
             elif isinstance(reply, Grant):
                 yield from self._release("unused")
         self._exit(0)
 
     def _run(self, case, grant, again=False):
+        """Returns the next test and its grant, if the lease is kept for one."""
         if isinstance(grant, Refusal):
             return self.refusals.append((grant, case, self.job))
         assert not case.too_big, "a test that is too big was granted"
+        self.job.turns.append(began_at := self.daemon.clock.now)
+        found = self.fixture and self.fixture.fixture, self.leaked, list(self.contexts)
         self.order = list(grant.order) if not self.contexts else self.order
         leased = self.order[: max(len(grant.cards), case.count)]
         assert list(grant.cards) == leased, "the cards are not cuda:0, cuda:1, ..."
@@ -247,12 +288,13 @@ class Worker:
             min(c.capacity - c.used + c.held[self.id] - self.context for c in cards) - self.leaked
         )
         if case.memory > (room if grant.exclusive else grant.memory_bytes):
-            assert not case.in_child or grant.exclusive, "a size was learned too low"
+            is_all_there_is = grant.exclusive or grant.source == "default"
+            assert not case.in_child or is_all_there_is, "a size was learned too low"
             yield from self._release("retried", children=case.in_child)
             if not again:
                 demand = Demand(memory_bytes=case.memory, count=case.count, exclusive=True)
                 grant = yield from self._acquire(changed(case.as_call(), demand=demand))
-                yield from self._run(case, grant, again=True)
+                return (yield from self._run(case, grant, again=True))
             return None
         self.contexts = self.order[: max(case.count, len(self.contexts))]
         self.fixture = case if case.fixture else None
@@ -263,7 +305,12 @@ class Worker:
         self.leaked += case.leak
         self._hold()
         counted = case.fixture_memory if case.in_child else case.memory
-        yield from self._release("passed", counted, case.count, case.in_child)
+        ending = self._ending("passed", counted, case.count, case.in_child)
+        is_as_found = found == (self.fixture and self.fixture.fixture, self.leaked, self.contexts)
+        is_quick = self.daemon.clock.now - began_at < QUICK_SECONDS
+        if is_as_found and is_quick and not case.in_child and (turn := self._go_on(ending)):
+            return turn
+        return (yield from self._send_release(ending))
 
 
 class Controller(Worker):

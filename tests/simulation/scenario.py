@@ -6,17 +6,21 @@ from random import Random
 from leased.core.records import Most, Record
 from leased.units import GIB, MIB
 from simulation import checks
+from simulation.contest import contest
 from simulation.daemon import Daemon
 from simulation.jobs import NEVER, Case, Controller, Job, Worker
 from simulation.world import Card, Clock
 
+FAULTS = {"kill": 8, "restart": 6, "silence": 5, "outside": 6, "stop": 3, "hang": 1.5, "lose": 0.3}
 FAULTS_END = 40.0
 HANG_SECONDS = 100.0
 STALL_SECONDS = 400.0  # with no lease granted, once the faults have stopped
 
 
-def simulate(seed, trace=None, off=checks.PENDING):
+def simulate(seed, trace=None):
     """Returns the number of leases. Raises AssertionError if a promise is broken."""
+    if seed % 10 == 7:
+        return contest(seed, trace)
     random, clock = Random(seed), Clock()
     sizes = [random.choice([24, 48])] * random.choice([1, 1, 2, 4])
     sizes[-1] = random.choice([sizes[0], sizes[0], 80])
@@ -32,8 +36,8 @@ def simulate(seed, trace=None, off=checks.PENDING):
     if learned := leaky and random.random() < 0.7:
         daemon.records.update({name: dict(_as_learned(cases)) for name, cases in suites.items()})
     daemon.on_learned = lambda action: checks.learned_size(action, suites)
-    if "idle-card" not in off:
-        clock.spawn(checks.no_idle_card(daemon))
+    clock.spawn(checks.no_idle_card(daemon))
+    clock.spawn(checks.no_grant_lies_unused(daemon))
     starts_cuda = {project for project in suites if random.random() < 0.1}
     jobs, refusals, faults = [], [], set()
 
@@ -59,6 +63,7 @@ def simulate(seed, trace=None, off=checks.PENDING):
             random.randint(-1, 1),
             project in starts_cuda,
             random.choice([NEVER] * 4 + [6]),
+            random.random() < 0.15,
         )
         jobs.append(Job(f"job{number}", project, suites[project], *habits))
         at = random.uniform(0, FAULTS_END / 2) * random.randint(0, 1) + random.random()
@@ -132,8 +137,7 @@ def _faults(random, daemon, start_worker, happened):
             start_worker(victim.job)
 
     while (yield random.expovariate(0.5)) or clock.now < FAULTS_END:
-        weights = {"kill": 8, "restart": 6, "silence": 5, "outside": 6, "hang": 1.5, "lose": 0.3}
-        [fault] = random.choices(list(weights), list(weights.values()))
+        [fault] = random.choices(list(FAULTS), list(FAULTS.values()))
         card = random.choice(cards)
         workers = [client for client in daemon.clients.values() if not client.supervises]
         if fault == "kill" and workers:
@@ -142,6 +146,10 @@ def _faults(random, daemon, start_worker, happened):
             victim = daemon.clients[min(card.entitled, key=card.entitled.get)]
             victim.hangs = True
             clock.later(HANG_SECONDS, functools.partial(kill, victim))
+        elif fault == "stop" and (waiters := [w for w in workers if w.is_waiting and not w.job.is_old]):
+            mailbox = random.choice(waiters).mailbox
+            mailbox.is_stopped = True
+            clock.later(random.choice([1, 10, 30]), mailbox.resume)
         elif fault == "restart":
             daemon.crash()
             yield random.uniform(0.1, 2)

@@ -40,6 +40,15 @@ class Mailbox:
 
     def __init__(self):
         self._reader, self._unread = None, deque()
+        self.is_stopped = False  # as by Ctrl-Z
+
+    @property
+    def has_news(self):
+        return bool(self._unread)
+
+    def resume(self):
+        self.is_stopped = False
+        self._deliver()
 
     def receive(self, reader):
         self._reader = reader
@@ -56,7 +65,7 @@ class Mailbox:
             self.put("restarted")
 
     def _deliver(self):
-        if self._reader and self._unread:
+        if self._reader and self._unread and not self.is_stopped:
             reader, self._reader = self._reader, None
             reader(self._unread.popleft())
 
