@@ -47,6 +47,8 @@ class Cards:
         self._shown: list[str] = []
         self.worker: int | None = None  # its number under xdist
         self.expects_pick = False  # the project's worker N is known to use cuda:N
+        self.has_used_several = False  # under one lease, which leaves any of them current
+        self._has_picked: bool | None = None
         self.is_given = False  # a launcher has chosen them for this process alone
         self.allowed = self._named(os.environ[VISIBLE]) if VISIBLE in os.environ else local
         if not self.allowed:
@@ -93,7 +95,11 @@ class Cards:
             own, first = self._driver.has_context(place), self._driver.has_context(0)
         except cuda.CudaError:
             return None
-        return own and (not first or self._driver.current() == place) if own or first else None
+        if own != first:
+            self._has_picked = own
+        elif own and not self.has_used_several:
+            self._has_picked = self._driver.current() == place
+        return self._has_picked
 
     def visible(self) -> list[str]:
         """By ordinal."""

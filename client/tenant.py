@@ -282,6 +282,8 @@ class Tenant:
         port = grant.port
         if len(grant.cards) > 1:
             port = free_port(port)
+            if self.cards:
+                self.cards.has_used_several = True
             defaults = {"MASTER_ADDR": "127.0.0.1", **grant.environment}
             if self._has_launcher or self.has_ranks:
                 del defaults["MASTER_ADDR"]

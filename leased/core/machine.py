@@ -616,10 +616,8 @@ class Machine:
 
     def _conclude(self, tenant: Tenant, lease: Lease, used: Measurement) -> None:
         """Learn from a run, and report it."""
-        project, holdings = tenant.project, tenant.holdings.values()
+        project = tenant.project
         facts, record = project.facts, None
-        if any(held.context for held in lease.activity.held):  # else data would pass for context
-            facts = facts.raised(context=max(map(samples.shown_context_bytes, holdings), default=0))
         if lease.teaches:
             at = self._state.rules.epoch + self._now
             record = record_after(project.records.get(lease.name), lease, used, at)
@@ -636,6 +634,9 @@ class Machine:
         self._actions += outputs.closed(self._state, tenant, lease, used)
 
     def _close(self, tenant: Tenant, lease: Lease, used: Measurement) -> None:
+        if any(held.context for held in lease.activity.held):  # else data would pass for context
+            context = max(map(samples.shown_context_bytes, tenant.holdings.values()), default=0)
+            self._learn(tenant.project, tenant.project.facts.raised(context=context))
         self._conclude(tenant, lease, used)
         for holding in tenant.holdings.values():
             holding.last_promised_bytes = holding.promised_bytes * lease.kind.is_work

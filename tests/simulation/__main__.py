@@ -54,9 +54,7 @@ def main():
     began_at, total, failures = time.monotonic(), 0, 0
     with multiprocessing.Pool() as pool:
         for first in itertools.count(options.first, 20):
-            for seed, leases, error in pool.map(
-                attempt, range(first, first + 20), chunksize=1
-            ):
+            for seed, leases, error in pool.map(attempt, range(first, first + 20), chunksize=1):
                 total, failures = total + leases, failures + bool(error)
                 if error:
                     print(f"seed {seed}: {error[:200]}", flush=True)

@@ -51,7 +51,8 @@ def no_idle_card(daemon):
             for card in daemon.cards.values()
             if _would_fit(daemon.clients[request.tenant.id], request, card)
         }
-        assert now - min(since.values(), default=now) < IDLE_SECONDS, "a card lies idle"
+        for (request, card), at in since.items():
+            assert now - at < IDLE_SECONDS, f"a card lies idle: {card.uuid}, for request {request}"
 
 
 def no_grant_lies_unused(daemon):
@@ -68,6 +69,14 @@ def _would_fit(worker, request, card):
     free = card.capacity - card.committed(float("inf"))
     if card.lost or free < card.capacity * 0.75 or worker.contexts[:1] not in ([], [card.uuid]):
         return False
+    if worker.mailbox.is_stopped:
+        return False
+    # Where a job may need most of the card, one more context or fixture could deadlock it.
+    is_large = any(c.memory + c.leak > free / 2 or not c.declared for c in worker.job.cases)
+    is_wary = is_large and sum(bool(n) for id_, n in card.held.items() if id_ != worker.id) > 1
+    if is_wary and not worker.contexts:
+        return False
     offered = {test.name for test, _ in request.options}
     cases = (case for case in worker.job.cases if case.name in offered and case.count == 1)
+    cases = (case for case in cases if not (is_wary and (case.fixture or case.leak)))
     return any(case.memory + worker.context < free / 2 for case in cases)

@@ -3,6 +3,7 @@
 import itertools
 from random import Random
 
+from leased.core.records import Record
 from leased.units import GIB, MIB
 from simulation.daemon import Daemon
 from simulation.jobs import NEVER, Case, Job, Worker
@@ -17,7 +18,12 @@ def contest(seed, trace=None):
     daemon = Daemon(clock, random, {"GPU-0": Card("GPU-0", 24 * GIB)}, True, trace)
     seconds, refusals = random.choice([0.1, 0.2, 0.5]), []  # the first two are quick enough to keep
     cases = [Case(f"m::t[{n}]", 14 * GIB, 1, seconds, declared=True) for n in range(2000)]
-    wide, serial = (Job(name, name, cases, name == "wide", 0, False, NEVER) for name in ("wide", "serial"))
+    wide, serial = (
+        Job(name, name, cases, name == "wide", 0, False, NEVER) for name in ("wide", "serial")
+    )
+    for job in (wide, serial) * (random.random() < 0.7):
+        known = Record((14 * GIB,), (1,), seconds, allocator_only=True)
+        daemon.records[job.project] = {case.name: known for case in cases}
     random.choice([wide, serial]).is_old = random.random() < 0.3
     starts = random.sample([0, random.uniform(1, 20)], 2)
     for job, at in [(wide, starts[0])] * random.randint(4, 8) + [(serial, starts[1])]:

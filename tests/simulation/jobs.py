@@ -67,6 +67,7 @@ class Worker:
         self.hangs = False  # in its test, until it is killed
         self.is_waiting = False
         self.kept = None  # a grant that lists more tests, and the machine that made it
+        self.recalled = 0
         self.steps = self._live()
         job.collecting.add(self)
 
@@ -133,7 +134,7 @@ class Worker:
         while True:
             self.daemon.feed(make_event())
             while isinstance(reply := (yield self.mailbox), unasked):
-                pass
+                self.recalled = getattr(reply, "lease", self.recalled)
             if reply != "restarted":
                 assert isinstance(reply, answers), "an answer was left behind"
                 return reply
@@ -205,7 +206,8 @@ class Worker:
     def _go_on(self, ending):
         """The next test and its grant, if the lease may be kept for one."""
         (grant, granter), job = self.kept, self.job
-        if granter is not self.daemon.machine or self.mailbox.has_news:
+        is_recalled = self.mailbox.has_news or self.recalled == grant.lease
+        if granter is not self.daemon.machine or is_recalled:
             return None
         free = (test for test in grant.following if test.index not in job.taken)
         test = next((t for t in free if job.dispatched or t.index == len(job.taken)), None)
@@ -287,12 +289,15 @@ class Worker:
         room = (
             min(c.capacity - c.used + c.held[self.id] - self.context for c in cards) - self.leaked
         )
-        if case.memory > (room if grant.exclusive else grant.memory_bytes):
-            is_all_there_is = grant.exclusive or grant.source == "default"
+        is_whole = grant.exclusive or any(c.entitled.get(self.id) == c.capacity for c in cards)
+        if case.memory > (room if is_whole else grant.memory_bytes):
+            is_all_there_is = is_whole or grant.source == "default"
             assert not case.in_child or is_all_there_is, "a size was learned too low"
             yield from self._release("retried", children=case.in_child)
             if not again:
-                demand = Demand(memory_bytes=case.memory, count=case.count, exclusive=True)
+                demand = Demand(
+                    memory_bytes=case.memory, count=case.count, exclusive=True, or_rest=True
+                )
                 grant = yield from self._acquire(changed(case.as_call(), demand=demand))
                 return (yield from self._run(case, grant, again=True))
             return None

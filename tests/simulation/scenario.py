@@ -146,7 +146,9 @@ def _faults(random, daemon, start_worker, happened):
             victim = daemon.clients[min(card.entitled, key=card.entitled.get)]
             victim.hangs = True
             clock.later(HANG_SECONDS, functools.partial(kill, victim))
-        elif fault == "stop" and (waiters := [w for w in workers if w.is_waiting and not w.job.is_old]):
+        elif fault == "stop" and (
+            waiters := [w for w in workers if w.is_waiting and not w.job.is_old]
+        ):
             mailbox = random.choice(waiters).mailbox
             mailbox.is_stopped = True
             clock.later(random.choice([1, 10, 30]), mailbox.resume)

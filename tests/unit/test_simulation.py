@@ -1,12 +1,13 @@
 import dataclasses
 
 import pytest
-from simulation import checks
 from simulation.scenario import simulate
 
-from leased.core import ledger, outputs, plan, records, state
+from leased.core import lease, ledger, machine, outputs, plan, records, sizing, state
 from leased.core.metering import samples
-from leased.core.queue import deadlock
+from leased.core.metering.figures import Doubts
+from leased.core.queue import deadlock, keeping
+from leased.structs import changed
 
 SEEDS = range(60)
 
@@ -34,7 +35,7 @@ def contexts_are_free(patch):
 
 
 def every_context_is_admitted(patch):
-    patch.setattr(deadlock, "may_admit", lambda *arguments: True)
+    patch.setattr(deadlock.Bank, "may_admit", lambda *arguments: True)
 
 
 def a_restart_forgets_leases(patch):
@@ -52,7 +53,7 @@ def a_test_that_is_too_big_hides_the_rest(patch):
 
 
 def gaps_go_unnoticed(patch):
-    patch.setattr(samples, "gap", lambda *arguments: ())
+    patch.setattr(samples, "gap", lambda *arguments: Doubts())
 
 
 def new_suites_are_taken_to_be_small(patch):
@@ -68,6 +69,46 @@ def nobody_sheds(patch):
     patch.setattr(deadlock, "next_to_shed", lambda requests: None)
 
 
+def nothing_is_recalled(patch):
+    patch.setattr(keeping, "recalled", lambda *arguments: ())
+
+
+def any_test_may_follow(patch):
+    patch.setattr(
+        keeping, "_may_follow", lambda tenant, test, need, cards, size: need.count == cards
+    )
+
+
+def each_worker_has_a_turn(patch):
+    patch.setattr(machine.Machine, "_count_turn", lambda *arguments: None)
+    patch.setattr(state, "FULL_LOAD_SECONDS", 0)
+
+
+def grants_never_lapse(patch):
+    patch.setattr(machine, "CONFIRM_SECONDS", 1e9)
+
+
+def a_lapsed_grant_is_confirmed(patch):
+    def confirmed(self, event):
+        self._actions.append(machine.Tell(event.tenant, machine.protocol.Done(count=1)))
+
+    patch.setattr(machine.Machine, "_confirmed", confirmed)
+
+
+def nothing_is_overdue(patch):
+    patch.setattr(lease, "LONG_SECONDS", 1e9)
+
+
+def children_get_estimates(patch):
+    need = sizing.Project.need
+
+    def as_if_capped(project, test, *rest):
+        demand = changed(test.demand, uncappable=False) if test.demand.uncappable else test.demand
+        return need(project, test._replace(demand=demand), *rest)
+
+    patch.setattr(sizing.Project, "need", as_if_capped)
+
+
 @pytest.mark.parametrize(
     ("plant", "symptom"),
     [
@@ -80,6 +121,13 @@ def nobody_sheds(patch):
         (new_suites_are_taken_to_be_small, "was refused"),
         (leftovers_are_forgotten, "was refused"),
         (gaps_go_unnoticed, "learned too low"),
+        (nothing_is_recalled, "waits too long|most of the turns"),
+        (any_test_may_follow, "overran"),
+        (each_worker_has_a_turn, "most of the turns"),
+        (grants_never_lapse, "a grant lies unused"),
+        (a_lapsed_grant_is_confirmed, "overran"),
+        (nothing_is_overdue, "a card lies idle"),
+        (children_get_estimates, "learned too low"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
@@ -87,10 +135,3 @@ def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
     with pytest.raises(AssertionError, match=symptom):
         for seed in SEEDS:
             simulate(seed)
-
-
-@pytest.mark.parametrize("check", sorted(checks.PENDING))
-def test_a_check_is_off_only_while_the_scheduler_fails_it(check):
-    with pytest.raises(AssertionError, match=r"a card lies idle|was refused"):
-        for seed in SEEDS:
-            simulate(seed, off=checks.PENDING - {check})

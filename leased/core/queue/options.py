@@ -91,7 +91,7 @@ def _part_bytes(state: State, tenant: Tenant, test: Test) -> int:
 
 def _rest_bytes(state: State, tenant: Tenant, now: float) -> int:
     """The most that long leases leave of a card. 0 if there is a card without any."""
-    cards = tenant.order[:1] if tenant.pinned else tenant.order
+    cards = tenant.order[:1] if tenant.pinned else placement.homes(tenant, tenant.order)
     rests = []
     for card in (card for card in cards if not (card.lost or card.drained_by)):
         leases = (holding.lease for holding in card.holdings.values())
