@@ -69,9 +69,11 @@ async def serve(options: Options) -> None:
         time.time() - time.monotonic(),
     )
     host = Host(rules, store, samplers)
-    _take_stock(host, inventory)
+    for card in inventory.managed():
+        host.add_card(card)
     tenants = Tenants(host, owners)
-    tenants.adopt_survivors()
+    tenants.adopt_survivors()  # before any sample, which would take workers for their parent's
+    _take_stock(host, inventory)
     handler = Handler(host, tenants)
     if options.metrics:
         from leased.daemon.metrics import serve_metrics  # 10 MB that most daemons do without

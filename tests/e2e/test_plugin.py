@@ -64,7 +64,7 @@ def test_a_malformed_marker_fails_its_own_test_only(host):
     [
         (["--leased-timeout", "60"], "", "--leased-timeout: '60' is not a duration: add a unit"),
         (["--leased-mode", "on"], "", "'on' is not one of auto, require, off"),
-        ([], "leased_default = lots", "pytest.ini: 'lots' is not one of card, host, none"),
+        ([], "leased_default = lots", "pytest.ini: 'lots' is not one of auto, card, host, none"),
         ([], 'leased_timeout = "60"  # a minute', "'60' is not a duration: add a unit"),
         ([], "leased_strict = maybe", "leased_strict in"),
         ([], "leased_rules =\n a 1GiB\n b 12", "rule 2 of leased_rules"),

@@ -166,7 +166,7 @@ def test_a_neighbours_victim_is_not_blamed_and_shares_again(host):
     assert [
         line for line in host.daemon.output.splitlines() if "overrun" in line and "test_it" in line
     ] == []
-    assert host.sizes()["test_it.py::test_it"]["needs"] == ""
+    assert not any(size["needs"] for size in host.sizes().values())
 
 
 def test_a_broken_commit_stops_being_confirmed_and_keeps_its_failures(host):

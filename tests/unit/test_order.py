@@ -1,93 +1,16 @@
 """The queue's rules, on the core alone and in simulated time."""
 
 import functools
-import json
 
-from simulation import invariants
+from simulation.bench import Bench
 
-from leased import structs
-from leased.core import events, outputs
-from leased.core.machine import Machine
-from leased.core.metering.figures import Doubts, GpuProcess, Sample
+from leased.core import events
+from leased.core.metering.figures import Doubts
 from leased.core.needs import Test as Named
 from leased.core.queue import forecast
 from leased.core.records import Record
-from leased.core.saved import Saved
-from leased.protocol import AcquireCall, Activity, Demand, Held, HelloCall, ReleaseCall, Usage
+from leased.protocol import Activity, Demand, Held, ReleaseCall, Usage
 from leased.units import GIB
-
-
-class Bench:
-    """Each request is a tenant of its own, which leaves when its time is up."""
-
-    def __init__(self, cards=1, timed=True, gib=(24, 24)):
-        self.machine, self.timed, self.last_id = Machine(events.Rules()), timed, 0
-        self.state, self.records = self.machine._state, {}
-        self.now, self.started, self.seconds, self._ends = 0.0, {}, {}, {}
-        for n in range(cards):
-            self.feed(events.CardFound(f"c{n}", n, "card", gib[n] * GIB))
-
-    def feed(self, event):
-        actions = self.machine.handle(event, self.now)
-        for action in actions:
-            if isinstance(action, events.Granted):
-                self.started[action.lease.name] = self.now
-                self._ends[action.lease.tenant] = self.now + self.seconds[action.lease.name]
-        invariants.check(self.state)
-        return actions
-
-    def join(self, tenant, **hello):
-        self.feed(events.Joined(tenant, HelloCall(project="p", **hello)))
-        self.feed(events.SizesRead(0, "p", self.records))
-
-    def request(self, tenant, name="", gib=None, count=None, **call):
-        self.last_id += 1
-        demand = Demand(memory_bytes=gib and int(gib * GIB), count=count)
-        return self.feed(
-            events.Requested(tenant, self.last_id, AcquireCall(name=name, demand=demand, **call))
-        )
-
-    def ask(self, name, gib, seconds, count=1, priority=0):
-        tenant, self.seconds[name] = self.last_id + 1, seconds
-        if self.timed:
-            self.records[name] = Record((gib * GIB,), (count,), seconds)
-        self.join(tenant, priority=priority)
-        self.request(tenant, name, gib, count)
-        self.sample()
-
-    def show(self, card, began_at, sizes, used=None):
-        """A sample in which each of these tenants holds so much."""
-        processes = [GpuProcess(tenant, "", size, tenant, True) for tenant, size in sizes.items()]
-        used = sum(sizes.values()) if used is None else used
-        return self.feed(Sample(card, began_at, used, processes, used))
-
-    def sample(self):
-        for uuid in self.state.cards:
-            self.show(uuid, self.now, {})
-
-    def restarted(self):
-        new = Bench()
-        for id_, tenant in self.state.tenants.items():
-            new.join(id_)
-            saved = json.loads(structs.to_json(outputs.saved(tenant)))
-            new.feed(events.Adopted(id_, structs.read(Saved, saved)))
-        return new
-
-    def run(self, seconds, each_step=lambda: None):
-        for _ in range(int(seconds * 4)):
-            self.now += 0.25
-            for tenant in [tenant for tenant, end in self._ends.items() if end <= self.now]:
-                del self._ends[tenant]
-                self.feed(events.Left(tenant))
-            self.sample()
-            each_step()
-
-    def stream(self, gib, seconds, priority=0):
-        def top_up():
-            while len(self.state.requests) < 3:
-                self.ask(f"small{self.last_id}", gib, seconds, priority=priority)
-
-        return top_up
 
 
 def planned(name, gib):

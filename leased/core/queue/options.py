@@ -29,12 +29,12 @@ def need_of(tenant: Tenant, test: Test, capped: bool) -> Need:
     return need._replace(count=ranks) if 0 < need.count < ranks else need
 
 
-def key_of(state: State, request: Request, now: float) -> object:
+def key_of(state: State, request: Request, now: float, has_long_leases: bool) -> object:
     """Sizes are looked up again as they are learned, so a waiter gains from its siblings' runs."""
     plan = request.test is None and request.tenant.job.plan
     pools = any(need.pooled_bytes or need.served_bytes for _, need in request.options)
     present = pools and residents.present_bytes(request.tenant)
-    takes_rest = any(need.or_rest for _, need in request.options)
+    takes_rest = has_long_leases and any(need.or_rest for _, need in request.options)
     return (
         takes_rest and _rest_bytes(state, request.tenant, now) // REST_STEP_BYTES,
         request.tenant.project.version,

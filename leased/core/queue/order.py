@@ -41,6 +41,7 @@ Step = tuple[Request, Options | Choice | Blocked | Refuse | Shed | MakeDo]
 def serve(state: State, now: float, unstick: bool, thorough: bool) -> Iterator[Step]:
     """The search for deadlocks costs more than the rest, and can wait for the next tick."""
     round_, impatient, held_back = Round(state, now), False, 0
+    has_long_leases = any(lease.is_long(now) for lease in state.leases.values())
     for request in state.queue(now):
         if (
             request.blocked is Blocked.ADMISSION
@@ -48,7 +49,7 @@ def serve(state: State, now: float, unstick: bool, thorough: bool) -> Iterator[S
             and not thorough
         ):
             continue
-        if (key := options.key_of(state, request, now)) != request.options_key:
+        if (key := options.key_of(state, request, now, has_long_leases)) != request.options_key:
             yield request, Options(options.options_of(state, request, now), key)
         step = _hopeless(request)
         if step is None and impatient and deadlock.can_shed(request, Shed.FIXTURES):
