@@ -256,9 +256,7 @@ def large_report() -> Figures:
             for n in range(10**6)
         )  # fmt: skip
         with contextlib.closing(sqlite3.connect(host.state / "leased.db")) as database, database:
-            sql = (
-                "INSERT INTO history VALUES (NULL, ?, ?, ?, 0, ?, ?, ?, ?, 1, ?, ?, 1, 0, 'passed')"
-            )
+            sql = "INSERT INTO history VALUES (NULL, ?, ?, ?, 0, ?, ?, ?, ?, 1, ?, ?, 1, 0, 'passed', 0, 0, 0, 0, 0, 0)"
             database.executemany(sql, rows)
         began_at, slowest = time.perf_counter(), 0.0
         report = host.start("leasectl", "report", "--html", "page.html")

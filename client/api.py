@@ -18,11 +18,11 @@ from leased.client.unmocked import monotonic
 from leased.errors import BadInput, LeasedError, Unreachable
 from leased.protocol import AcquireCall, Demand, Grant, HelloCall, Refusal
 from leased.structs import changed
+from leased.terms import PRIORITIES
 from leased.text import wire_name
 from leased.units import parse_duration
 
 MODES = ("auto", "require", "off")
-PRIORITIES = {"low": -1, "normal": 0, "high": 1}
 
 # A process has one lease at a time: a nested block shares it, and another thread waits for it.
 _turn = threading.RLock()
@@ -144,6 +144,8 @@ def holding(
         grant = tenant.acquire(call, timeout_seconds, _MeteredWaiter(meter))
         if isinstance(grant, Refusal):
             raise refusal_error(grant)
+        for notice in tenant.notices:
+            Waiter().tell(notice)
         port = free_port(tenant.enter(grant, only_leased=for_child))
         block = Block(describe(tenant, grant, monotonic() - began_at, port), grant.lease)
         block.name_heir = tenant.name_heir

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import sys
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -12,6 +13,7 @@ from leased.client.connection import Connection, ConnectionLost
 from leased.client.cuda import Cuda
 from leased.client.discovery import LEAST_SILENCE_SECONDS, Daemon
 from leased.client.environment import Environment
+from leased.client.origin import origin
 from leased.client.ports import free_port
 from leased.client.unmocked import getpid, monotonic
 from leased.errors import LeasedError, NoDriver, Refused, TooBig, Unreachable
@@ -34,6 +36,7 @@ from leased.protocol import (
     Usage,
     Welcome,
 )
+from leased.rpc.paths import log_socket
 from leased.structs import changed
 
 FIRST_NOTICE_SECONDS = 5.0
@@ -98,7 +101,9 @@ class Tenant:
         self.local = self._local_cards() if local is None else list(local)
         parent = os.environ.get("LEASED_TENANT", "")
         tenant = int(parent) if parent.isdecimal() and len(parent) < 19 else 0
-        self._hello = changed(hello, key=os.urandom(16).hex(), parent=tenant)
+        self._hello = changed(hello, key=os.urandom(16).hex(), parent=tenant, origin=origin())
+        self.notices: dict[str, None] = {}  # of the host's limits that it has met
+        self._log = _standard_error()
         self.cards: cards.Cards | None = None
         self.welcome = Welcome()
         try:
@@ -148,6 +153,18 @@ class Tenant:
     def say_hello(self, supervisor: bool) -> None:
         self._hello = changed(self._hello, supervisor=supervisor)
         self.welcome = self.ask(self._hello, Welcome)
+        self._offer_log()
+
+    def _offer_log(self) -> None:
+        """An older daemon has no such socket."""
+        if self.welcome.tenant and self._log is not None:
+            with (
+                contextlib.suppress(OSError),
+                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line,
+            ):
+                line.settimeout(1)
+                line.connect(os.fsencode(log_socket(self.daemon.socket)))
+                socket.send_fds(line, [self.welcome.token.encode()], [self._log])
 
     def name_heir(self) -> None:
         """In a forked child: keep the lease for this process if its parent is killed."""
@@ -165,6 +182,7 @@ class Tenant:
                     self._connection = self.daemon.connect(lost_at or began_at)
                     self.connections += 1
                     self.welcome = self._connection.ask(self._hello, Welcome)
+                    self._offer_log()
                     began_at = monotonic()
                 return exchange(self._connection)
             except ConnectionLost as lost:
@@ -215,6 +233,7 @@ class Tenant:
                         or connection.ask(ConfirmCall(lease=reply.lease), Done).count
                     ):
                         self._kept = reply
+                        self.notices.update(dict.fromkeys(reply.notices))
                         self.following = {test.name: test for test in reply.following}
                         break
                     send(connection)  # this process was stopped, and the grant has lapsed
@@ -349,11 +368,23 @@ class Tenant:
         self._hang_up()
         self._lease_environment.restore()
         self.environment.restore()
+        if self._log is not None:
+            with contextlib.suppress(OSError):
+                os.close(self._log)
+        self._log = None
 
     def _hang_up(self) -> None:
         if self._connection:
             self._connection.close()
         self._connection, self.following = None, {}
+
+
+def _standard_error() -> int | None:
+    """As it is now, before pytest captures it."""
+    try:
+        return os.dup(2)
+    except OSError:
+        return None
 
 
 def refusal_error(refusal: Refusal) -> LeasedError:

@@ -4,15 +4,13 @@ Any call may hang, so the daemon's loop makes none. An error never becomes a zer
 """
 
 import ctypes
-import re
 from collections.abc import Collection
 from typing import Any, Protocol
 
 from leased import nvml
 from leased.core.events import CardFound
 from leased.errors import BadInput, NoDriver
-from leased.terms import MAX_CARDS
-from leased.units import MIB, parse_size
+from leased.units import MIB, parse_cards
 
 # Listings are dear, so graphics processes are asked for only if this much is unaccounted for.
 UNLISTED_BYTES = 16 * MIB
@@ -161,18 +159,7 @@ class Simulated:
     simulated = True
 
     def __init__(self, text: str) -> None:
-        self._sizes: list[int] = []
-        if re.search(r"(?<![\w.%])\d+,\d", text):
-            raise BadInput(f"{text!r} has a decimal comma, or a size without a unit: write 1.5GiB")
-        for part in text.lower().split(","):
-            times, _, size = part.replace("\N{MULTIPLICATION SIGN}", "x").rpartition("x")
-            count = times.strip() or "1"
-            size_bytes = parse_size(size.strip()).bytes
-            if not (size_bytes and re.fullmatch(r"[1-9]\d?", count, re.ASCII)):
-                raise BadInput(f"{text!r} is not a list of cards: write 2x24GiB or 24GiB,80GiB")
-            self._sizes += [size_bytes] * int(count)
-        if len(self._sizes) > MAX_CARDS:
-            raise BadInput(f"{text!r} is more than {MAX_CARDS} cards")
+        self._sizes = parse_cards(text)
 
     def start(self) -> int:
         return len(self._sizes)

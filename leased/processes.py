@@ -1,10 +1,15 @@
 """What /proc says of a process. A pid and its start time name one process for good."""
 
 import contextlib
+import os
+import signal
 import socket
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+GRACE_SECONDS = 10.0
 
 
 class Process(NamedTuple):
@@ -33,6 +38,38 @@ def lineage(pid: int) -> Iterator[Process]:
     while pid > 0 and (process := read_process(pid)):
         yield process
         pid = process.parent
+
+
+def lives(process: Process) -> bool:
+    found = read_process(process.pid)
+    return found is not None and found.start_ticks == process.start_ticks
+
+
+def owner_of(process: Process) -> int | None:
+    """The real uid."""
+    try:
+        return int(Path(f"/proc/{process.pid}/status").read_bytes().split(b"\nUid:")[1].split()[0])
+    except OSError:
+        return None
+
+
+def with_descendants(ancestors: Sequence[Process]) -> list[Process]:
+    roots = {ancestor.pid for ancestor in ancestors}
+    pids = (int(name) for name in os.listdir("/proc") if name.isdecimal())
+    lines = (list(lineage(pid)) for pid in pids if pid != os.getpid() and pid not in roots)
+    return [*ancestors, *(line[0] for line in lines if any(p.pid in roots for p in line))]
+
+
+def end_all(processes: Sequence[Process]) -> bool:
+    """SIGTERM, and SIGKILL if that is not enough. Returns whether all have gone."""
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        for process in filter(lives, processes):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, number)
+        deadline = time.monotonic() + GRACE_SECONDS
+        while any(map(lives, processes)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+    return not any(map(lives, processes))
 
 
 def digest(key: str) -> str:

@@ -31,6 +31,19 @@ class HelloCall(Message):
     worker: int | None = None
     ranks: int = 0
     rank: bool = False
+    origin: Origin | None = None
+
+
+class Origin(Message):
+    run_id: str = ""
+    commit: str = ""
+    branch: str = ""
+    pull_request: str = ""
+    link: str = ""
+
+
+class SeedCall(Message):
+    sizes: Sequence[LearnedSize] = ()
 
 
 class Welcome(Message):
@@ -139,6 +152,7 @@ class Grant(Message):
     has_passed: bool = False
     following: Sequence[GrantNext] = ()
     unconfirmed: bool = False
+    notices: Sequence[str] = ()
 
 
 class ConfirmCall(Message):
@@ -298,6 +312,7 @@ class ImportCall(Message):
     user: str = ""
     sizes: Sequence[LearnedSize] = ()
     more: bool = False
+    replace: bool = False
 
 
 class ForgetCall(Message):
@@ -313,11 +328,15 @@ class DrainCall(Message):
 
 class CancelCall(Message):
     id: int = 0
+    reason: str = ""
 
 
 class ReportCall(Message):
     since_seconds: float = 0.0
     timeline: bool = False
+    run_id: str = ""
+    what_if: str = ""
+    own_growth: bool = False
 
 
 class ReportGroup(Message):
@@ -349,6 +368,95 @@ class ReportCardUse(Message):
     leased_share: float = 0.0
     used_share: float | None = None
     blocks: Sequence[ReportBlock] = ()
+    resident_share: float = 0.0
+    outside_share: float = 0.0
+    columns: Sequence[ReportColumn] = ()
+
+
+class ReportColumn(Message):
+    start: float = 0.0
+    seconds: float = 0.0
+    resident_bytes: int = 0
+    outside_bytes: int = 0
+
+
+class ReportAccount(Message):
+    name: str = ""
+    gib_hours: float = 0.0
+    leased_gib_hours: float = 0.0
+    resident_gib_hours: float = 0.0
+
+
+class ReportRun(Message):
+    origin: Origin | None = None
+    start: float = 0.0
+    end: float = 0.0
+    requests: int = 0
+    waited_seconds: float = 0.0
+    leased_gib_hours: float = 0.0
+
+
+class ReportRunJob(Message):
+    name: str = ""
+    seconds: float = 0.0
+    processes: int = 0
+    waited_seconds: float = 0.0
+    leased_seconds: float = 0.0
+    other_seconds: float = 0.0
+
+
+class ReportRunWait(Message):
+    job: str = ""
+    name: str = ""
+    waited_seconds: float = 0.0
+
+
+class ReportRunHolder(Message):
+    kind: str = ""
+    user: str = ""
+    job: str = ""
+    run_id: str = ""
+    name: str = ""
+    waited_seconds: float = 0.0
+
+
+class ReportRunDetail(Message):
+    jobs: Sequence[ReportRunJob] = ()
+    longest_waits: Sequence[ReportRunWait] = ()
+    holders: Sequence[ReportRunHolder] = ()
+
+
+class ReportGrowth(Message):
+    project: str = ""
+    name: str = ""
+    before_bytes: int = 0
+    after_bytes: int = 0
+    commit: str = ""
+    at: float = 0.0
+
+
+class ReportTiming(Message):
+    wait_median_seconds: float = 0.0
+    wait_p95_seconds: float = 0.0
+    waited_seconds: float = 0.0
+    job_seconds: float = 0.0
+    refused: int = 0
+
+
+class ReportForecast(Message):
+    name: str = ""
+    runs: int = 0
+    recorded: ReportTiming | None = None
+    replayed: ReportTiming | None = None
+    forecast: ReportTiming | None = None
+
+
+class ReportWhatIf(Message):
+    cards: str = ""
+    leases: int = 0
+    left_out: int = 0
+    overall: ReportForecast | None = None
+    jobs: Sequence[ReportForecast] = ()
 
 
 class ReportTest(Message):
@@ -369,10 +477,17 @@ class Report(Message):
     largest: Sequence[ReportTest] = ()
     oversized: Sequence[ReportTest] = ()
     overruns: Sequence[ReportTest] = ()
+    user_accounts: Sequence[ReportAccount] = ()
+    project_accounts: Sequence[ReportAccount] = ()
+    job_accounts: Sequence[ReportAccount] = ()
+    runs: Sequence[ReportRun] = ()
+    grown: Sequence[ReportGrowth] = ()
+    run: ReportRunDetail | None = None
+    what_if: ReportWhatIf | None = None
 
 
-Call = HelloCall | PlanCall | AcquireCall | MeasureCall | ReleaseCall | StatusCall | SizesCall | ImportCall | ForgetCall | ReportCall | DrainCall | CancelCall | ConfirmCall | GoOnCall
-CALLS: dict[str, type[Call]] = {"hello": HelloCall, "plan": PlanCall, "acquire": AcquireCall, "measure": MeasureCall, "release": ReleaseCall, "status": StatusCall, "sizes": SizesCall, "import_sizes": ImportCall, "forget": ForgetCall, "report": ReportCall, "drain": DrainCall, "cancel": CancelCall, "confirm": ConfirmCall, "go_on": GoOnCall}
+Call = HelloCall | PlanCall | AcquireCall | MeasureCall | ReleaseCall | StatusCall | SizesCall | ImportCall | ForgetCall | ReportCall | DrainCall | CancelCall | ConfirmCall | GoOnCall | SeedCall
+CALLS: dict[str, type[Call]] = {"hello": HelloCall, "plan": PlanCall, "acquire": AcquireCall, "measure": MeasureCall, "release": ReleaseCall, "status": StatusCall, "sizes": SizesCall, "import_sizes": ImportCall, "forget": ForgetCall, "report": ReportCall, "drain": DrainCall, "cancel": CancelCall, "confirm": ConfirmCall, "go_on": GoOnCall, "seed": SeedCall}
 
 Reply = Error | Done | Welcome | Waiting | Shed | Grant | Refusal | Usage | Status | Sizes | Report | Holder | Recall
 REPLIES: dict[str, type[Reply]] = {"error": Error, "done": Done, "welcome": Welcome, "waiting": Waiting, "shed": Shed, "grant": Grant, "refusal": Refusal, "usage": Usage, "status": Status, "sizes": Sizes, "report": Report, "holder": Holder, "recall": Recall}

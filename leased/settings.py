@@ -1,16 +1,22 @@
 """The daemon's config file and options. `leasectl doctor` checks it too."""
 
 import difflib
+import math
+import pwd
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from leased.core.limits import OTHER_USERS, Limits, UserLimits
+from leased.defaults import parse_default
 from leased.errors import BadInput
-from leased.terms import DEFAULT_CONTEXT_BYTES
-from leased.units import GIB, MIB, parse_duration, parse_size
+from leased.protocol import Demand
+from leased.terms import DEFAULT_CONTEXT_BYTES, PRIORITIES
+from leased.text import printable
+from leased.units import GIB, MIB, as_text, parse_duration, parse_size
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -21,6 +27,7 @@ HOST_CONFIG = Path("/etc/leased/config.toml")
 MAX_CONFIG_BYTES = MIB
 
 T = TypeVar("T")
+Keys = Mapping[str, tuple[str, Callable[[Any], Any]]]  # each with its field, and how to read it
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,30 @@ class Settings:
     keep_sizes_seconds: float = 90 * 86400
     context_bytes: int = DEFAULT_CONTEXT_BYTES
     listing_share: float = 0.035
+    max_hold_seconds: float = math.inf
+    max_leases: float = math.inf
+    default: Demand | None = None
+    users: Mapping[str, UserLimits] = field(default_factory=dict)
+
+    @property
+    def limits(self) -> Limits:
+        users = {name.lower(): limits for name, limits in self.users.items()}
+        return Limits(self.max_hold_seconds, self.max_leases, self.default, users)
+
+    def unknown_users(self) -> Iterator[str]:
+        """No error: a user who has been removed must not stop the daemon at its next start."""
+        for name in self.users:
+            if not (
+                name == OTHER_USERS or name.isdecimal() or any(map(_exists, (name, name.lower())))
+            ):
+                yield printable(name)
+
+
+def _exists(user: str) -> bool:
+    try:
+        return bool(pwd.getpwnam(user))
+    except (KeyError, ValueError):
+        return False
 
 
 def load_settings(path: Path | None) -> Settings:
@@ -58,22 +89,40 @@ def load_settings(path: Path | None) -> Settings:
             else "a number that is too long"
         )
         raise BadInput(f"{path} has {cause}") from None
+    try:
+        return Settings(**_fields(table, _KEYS))
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
+def _spelled(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def _fields(table: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
     values = {}
     for key, value in table.items():
-        known = key.strip().lower().replace("-", "_")
-        if known not in _KEYS:
-            close = difflib.get_close_matches(known, _KEYS, n=1)
-            hint = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(_KEYS)}"
-            raise BadInput(f"{path}: unknown key {key!r}: {hint}")
-        name, parse = _KEYS[known]
+        known = _spelled(key)
+        if known not in keys:
+            raise BadInput(f"unknown key {key!r}: {_hint(known, keys)}")
+        name, parse = keys[known]
         if name in values:
-            raise BadInput(f"{path}: {known} is set twice")
+            raise BadInput(f"{known} is set twice")
         try:
             values[name] = parse(value)
         except (ValueError, RecursionError) as error:  # Python cannot even print some values
             cause = str(error) if isinstance(error, BadInput) else "the value is far too large"
-            raise BadInput(f"{path}: {key}: {cause}") from None
-    return Settings(**values)
+            raise BadInput(f"{key}: {cause}") from None
+    return values
+
+
+def _hint(key: str, keys: Keys) -> str:
+    if key in _KEYS:
+        return "it is inside this table, so move it above the [table] line"
+    if key in _USER_KEYS:
+        return 'it belongs under a line such as [users.alice], or [users."*"] for everyone'
+    close = difflib.get_close_matches(key, keys, n=1)
+    return f"did you mean {close[0]}?" if close else f"the keys are {', '.join(keys)}"
 
 
 def parse_address(text: str) -> tuple[str, int]:
@@ -135,7 +184,7 @@ def _environment(value: Any) -> dict[str, str]:
     if not isinstance(value, dict):
         raise BadInput('write a table, with lines such as NCCL_P2P_DISABLE = "1"')
     for name, text in value.items():
-        if name.lower() in _KEYS:
+        if name.lower() in _KEYS and name not in ("DEFAULT", "USERS"):  # variables too
             raise BadInput(f"{name} is inside this table: move it above the [table] line")
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise BadInput(f"{name!r} is not the name of a variable")
@@ -146,12 +195,68 @@ def _environment(value: Any) -> dict[str, str]:
     return {name: str(text) for name, text in value.items()}
 
 
-_KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+def _max_hold(value: Any) -> float:
+    if (seconds := _like(parse_duration, value, "2h")) < 1:
+        raise BadInput("write at least 1s, or remove the key for no limit")
+    return seconds
+
+
+def _number(value: Any, least: float, most: float) -> float:
+    text = as_text(value, "number")
+    if not (re.fullmatch(r"\d*\.?\d+", text, re.ASCII) and least <= float(text) <= most):
+        raise BadInput(f"{value!r} is not a number from {least} to {most}")
+    return float(text)
+
+
+def _max_leases(value: Any) -> int:
+    if (count := _number(value, 1, 1000)) % 1:
+        raise BadInput(f"{value!r} is not a whole number")
+    return int(count)
+
+
+def _priority(value: Any) -> int:
+    if (word := as_text(value, "priority")) not in PRIORITIES:
+        raise BadInput(f"{value!r} is not one of {', '.join(PRIORITIES)}")
+    return PRIORITIES[word]
+
+
+def _max_memory(value: Any) -> int:
+    size = _like(parse_size, value, "40GiB")
+    if not size.bytes:
+        raise BadInput('write a size above 0 for all cards together, as in "40GiB"')
+    return size.bytes
+
+
+def _users(value: Any) -> dict[str, UserLimits]:
+    if not (isinstance(value, dict) and all(isinstance(table, dict) for table in value.values())):
+        raise BadInput("write a table for each, with a line such as [users.alice] above its limits")
+    users: dict[str, dict[str, Any]] = {}
+    for key, table in value.items():
+        name = str(int(key)) if key.strip().isdecimal() else key.strip()
+        if name.lower() in map(str.lower, users):
+            raise BadInput(f"{key!r} is there twice")
+        try:
+            users[name] = _fields(table, _USER_KEYS)
+        except BadInput as error:
+            raise BadInput(f"{key!r}: {error}") from None
+    return {name: UserLimits(**users.get(OTHER_USERS, {}) | own) for name, own in users.items()}
+
+
+_USER_KEYS: Keys = {
+    "max_memory": ("max_bytes", _max_memory),
+    "max_priority": ("max_priority", _priority),
+    "weight": ("weight", lambda value: _number(value, 0.01, 100)),
+}
+_KEYS: Keys = {
     "cards": ("cards", _cards),
     "context": ("context_bytes", _context),
+    "default": ("default", parse_default),
     "headroom": ("headroom_bytes", _bytes),
     "history": ("history_seconds", _days),
     "keep_sizes": ("keep_sizes_seconds", _keep_sizes),
     "listing_share": ("listing_share", _listing_share),
+    "max_hold": ("max_hold_seconds", _max_hold),
+    "max_leases_per_card": ("max_leases", _max_leases),
     "multi_gpu_environment": ("multi_gpu_environment", _environment),
+    "users": ("users", _users),
 }

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from leased.errors import BadInput
+from leased.terms import MAX_CARDS
 
 MIB = 2**20
 GIB = 2**30
@@ -57,6 +58,23 @@ def parse_size(value: object) -> Size:
     if size_bytes > MAX_BYTES:
         raise BadInput(f"{value!r} is larger than any GPU: check the unit")
     return Size(size_bytes)
+
+
+def parse_cards(text: str) -> list[int]:
+    """Read `2x24GiB` or `24GiB,80GiB`, as each card's bytes."""
+    sizes: list[int] = []
+    if re.search(r"(?<![\w.%])\d+,\d", text):
+        raise BadInput(f"{text!r} has a decimal comma, or a size without a unit: write 1.5GiB")
+    for part in text.lower().split(","):
+        times, _, size = part.replace("\N{MULTIPLICATION SIGN}", "x").rpartition("x")
+        count = times.strip() or "1"
+        size_bytes = parse_size(size.strip()).bytes
+        if not (size_bytes and re.fullmatch(r"[1-9]\d?", count, re.ASCII)):
+            raise BadInput(f"{text!r} is not a list of cards: write 2x24GiB or 24GiB,80GiB")
+        sizes += [size_bytes] * int(count)
+    if len(sizes) > MAX_CARDS:
+        raise BadInput(f"{text!r} is more than {MAX_CARDS} cards")
+    return sizes
 
 
 def parse_duration(value: object) -> float:

@@ -9,6 +9,7 @@ import re
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -29,7 +30,7 @@ _PRINT_ENVIRONMENT = (
     "import os, json, sys; print(json.dumps(dict(os.environ)), flush=True); sys.stdin.read()"
 )
 _NOT_INHERITED = re.compile(
-    r"LEASED_|PYTEST_|XDG_|GITHUB_|CI_|BUILDKITE|SLURM_|JOB_NAME|CI$|COLUMNS|PYTHONDONT|.*COLOR"
+    r"LEASED_|PYTEST_|XDG_|GITHUB_|CI_|BUILDKITE|SLURM_|JOB_NAME|BUILD_|GIT_COMMIT|CI$|COLUMNS|PYTHONDONT|.*COLOR"
 )
 
 
@@ -55,6 +56,18 @@ def needs_pytorch(*version):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def add_history(host, rows):
+    usual = {
+        "ended": time.time() - 100, "seconds": 10, "waited": 0, "uid": 0, "project": "lib",
+        "job": "pr", "name": "t", "cards": host.status()["cards"][0]["uuid"], "count": 1,
+        "memory_bytes": GIB, "peak_bytes": GIB, "declared": 0, "overrun": 0, "outcome": "passed",
+        "job_number": 0, "tenant": 0,
+    }  # fmt: skip
+    sql = f"INSERT INTO history ({', '.join(usual)}) VALUES (:{', :'.join(usual)})"
+    with contextlib.closing(sqlite3.connect(host.state / "leased.db")) as database, database:
+        database.executemany(sql, ({**usual, **row} for row in rows))
 
 
 def real_card_bytes():

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import click
 
 from leased import __version__, protocol
-from leased.client.api import PRIORITIES
 from leased.errors import BadInput, LeasedError
+from leased.terms import PRIORITIES
 from leased.text import plural, printable, wire_name
-from leased.units import parse_duration
+from leased.units import parse_cards, parse_duration
 
 R = TypeVar("R")
 _FILE = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
@@ -64,6 +64,7 @@ def status(as_json: bool, watch: bool) -> None:
 @click.option(
     "--priority", default="normal", type=click.Choice(list(PRIORITIES), case_sensitive=False)
 )
+@click.option("--announce", is_flag=True, help="Say on standard error when the wait is over.")
 @click.argument("command", nargs=-1, required=True)
 def run(command: tuple[str, ...], **options: Any) -> None:
     """Run any program under a lease. Its exit status and signals pass through."""
@@ -111,12 +112,13 @@ def export_sizes(file: Path, project: str, user: str) -> None:
 
 @sizes.command("import")
 @click.argument("file", type=_FILE)
+@click.option("--replace", is_flag=True, help="Even where this host has seen a larger size.")
 @_user
-def import_sizes(file: Path, user: str) -> None:
-    """Store those of an export, unless one is malformed. They replace sizes of the same name."""
+def import_sizes(file: Path, replace: bool, user: str) -> None:
+    """Merge those of an export with this host's, unless one is malformed."""
     from leased.client.cli import sizes
 
-    click.echo(f"Imported {plural(sizes.store(file, user), 'size')}.")
+    click.echo(f"Imported {plural(sizes.store(file, user, replace), 'size')}.")
 
 
 @sizes.command()
@@ -140,12 +142,27 @@ def forget(pattern: str | None, project: str, user: str) -> None:
 @click.option("--since", default="7d", metavar="DURATION", help="How far back. Default: 7d.")
 @_json
 @click.option("--html", "page", type=_FILE, help="Write one page, with a timeline for each card.")
-def report(since: str, as_json: bool, page: Path | None) -> None:
-    """Show queue times, success rates and the use of each card."""
+@click.option("--run", "run_id", metavar="ID", help="Where this CI run's time went.")
+@click.option("--what-if", metavar="CARDS", help="Replay the load on other cards, such as 4x80GiB.")
+def report(
+    since: str, as_json: bool, page: Path | None, run_id: str | None, what_if: str | None
+) -> None:
+    """Show who used the cards, how long jobs waited, and which tests have grown."""
     from leased.client.cli import report, report_page
 
-    call = protocol.ReportCall(since_seconds=max(parse_duration(since), 1e-3), timeline=bool(page))
+    if run_id is not None and not run_id.strip():
+        raise BadInput("--run needs a CI run's id: `leasectl report` lists the latest")
+    if what_if is not None:
+        parse_cards(what_if)
+    call = protocol.ReportCall(
+        since_seconds=max(parse_duration(since), 1e-3),
+        timeline=bool(page),
+        run_id=wire_name((run_id or "").strip()),
+        what_if=" ".join((what_if or "").split()),
+    )
     found = _call(call, protocol.Report, start=True)
+    if (run_id and not found.run) or (what_if and not found.what_if):
+        raise LeasedError("the daemon is too old for this option: upgrade it")
     if page:
         _write(page, report_page.render(found))
     if as_json:
@@ -172,11 +189,12 @@ def resume(card: str) -> None:
 
 @main.command()
 @click.argument("number", metavar="ID", type=click.IntRange(0, 2**63))
-def cancel(number: int) -> None:
+@click.option("--reason", default="", metavar="TEXT", help="For the job's log.")
+def cancel(number: int, reason: str) -> None:
     """Refuse a waiting request, or end the process that holds a lease."""
     from leased.client.cli.cancel import end_holder
 
-    reply = _call(protocol.CancelCall(id=number), object)
+    reply = _call(protocol.CancelCall(id=number, reason=wire_name(reason.strip())), object)
     click.echo(
         end_holder(reply) if isinstance(reply, protocol.Holder) else f"Refused request {number}."
     )

@@ -48,5 +48,5 @@ def table(
             yield Text(f"      {row[-1]}")
         else:
             yield Text(f"{text}  {row[-1]}".rstrip())
-        if number and notes:
+        if number and notes and notes[number - 1]:
             yield line(f"      {notes[number - 1]}", "dim")

@@ -6,7 +6,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from leased.client.cli import output
-from leased.protocol import Report, ReportGroup, ReportTest
+from leased.protocol import (
+    Report,
+    ReportAccount,
+    ReportForecast,
+    ReportGroup,
+    ReportRun,
+    ReportRunDetail,
+    ReportTest,
+    ReportWhatIf,
+)
 from leased.structs import to_json
 from leased.text import plural
 from leased.units import format_duration, format_size
@@ -16,6 +25,7 @@ class Section(NamedTuple):
     title: str
     heading: str  # as `output.table` takes it
     rows: list[list[str]]
+    links: Sequence[str] = ()  # for each row's last cell
 
 
 def period(report: Report) -> str:
@@ -26,20 +36,37 @@ def period(report: Report) -> str:
 
 
 def sections(report: Report) -> list[Section]:
-    groups = ">REQUESTS,>PASSED,>MEDIAN WAIT,>P95 WAIT,GPUS,"
+    """A question that was asked gets only its answer. The JSON has everything."""
+    asked = _what_if(report.what_if) if report.what_if else []
+    if report.run:
+        return [_runs("Run", report.runs), *_run(report.run), _grown(report), *asked]
+    return asked or _overview(report)
+
+
+def _overview(report: Report) -> list[Section]:
+    groups, hours = ">REQUESTS,>PASSED,>MEDIAN WAIT,>P95 WAIT,GPUS,", ">TOTAL,>LEASED,>RESIDENT,"
     cards = [
         [
             str(card.index),
-            _percent(card.leased_share),
-            _percent(card.used_share),
+            *map(
+                _percent,
+                (card.leased_share, card.used_share, card.resident_share, card.outside_share),
+            ),
             card.name,
         ]
         for card in report.cards
     ]
     return [
-        Section("Cards: share of memory and time", ">CARD,>LEASED,>USED,NAME", cards),
-        Section("By project", groups + "PROJECT", _groups(report.projects)),
-        Section("By CI job", groups + "JOB", _groups(report.jobs)),
+        Section(
+            "Cards: share of memory and time", ">CARD,>LEASED,>USED,>RESIDENT,>OUTSIDE,NAME", cards
+        ),
+        Section("GiB-hours by user", hours + "USER", _accounts(report.user_accounts)),
+        Section("GiB-hours by project", hours + "PROJECT", _accounts(report.project_accounts)),
+        Section("GiB-hours by CI job", hours + "JOB", _accounts(report.job_accounts)),
+        Section("Waits by project", groups + "PROJECT", _groups(report.projects)),
+        Section("Waits by CI job", groups + "JOB", _groups(report.jobs)),
+        _runs("Latest CI runs", report.runs),
+        _grown(report),
         Section("Largest tests", ">PEAK,>LEASE,>RUNS,TEST", _tests(report.largest)),
         Section(
             "Declared far above real use", ">PEAK,>DECLARED,>RUNS,TEST", _tests(report.oversized)
@@ -51,18 +78,109 @@ def sections(report: Report) -> list[Section]:
 def show(report: Report) -> None:
     console = output.console()
     console.print(output.line(period(report)))
-    for title, heading, rows in sections(report):
+    for title, heading, rows, links in sections(report):
         console.print()
         console.print(output.line(title if rows else f"{title}: none", "bold"))
-        for line in output.table(heading, rows, console.width) if rows else ():
+        for line in output.table(heading, rows, console.width, links) if rows else ():
             console.print(line, soft_wrap=True)
 
 
 def as_json(report: Report) -> str:
     fields = json.loads(to_json(report))
     for card in fields["cards"]:
-        card.pop("blocks")
+        del card["blocks"], card["columns"]
     return json.dumps(fields, indent=2)
+
+
+def _accounts(accounts: Sequence[ReportAccount]) -> list[list[str]]:
+    return [
+        [*map(_hours, (a.gib_hours, a.leased_gib_hours, a.resident_gib_hours)), a.name]
+        for a in accounts
+    ]
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:,.{1 if hours >= 1 else 3}f}"
+
+
+def _runs(title: str, runs: Sequence[ReportRun]) -> Section:
+    rows, links = [], []
+    for run, origin in ((run, run.origin) for run in runs if run.origin):
+        branch = f"{origin.branch} #{origin.pull_request}" if origin.pull_request else origin.branch
+        took, waited = format_duration(run.end - run.start), format_duration(run.waited_seconds)
+        rows.append(
+            [took, waited, _hours(run.leased_gib_hours), origin.commit[:12], branch, origin.run_id]
+        )
+        links.append(origin.link)
+    return Section(title, ">TOOK,>WAITED,>GIB-HOURS,COMMIT,BRANCH,RUN", rows, links)
+
+
+def _run(run: ReportRunDetail) -> list[Section]:
+    jobs = [
+        [
+            format_duration(job.seconds),
+            str(job.processes),
+            *map(format_duration, (job.waited_seconds, job.leased_seconds, job.other_seconds)),
+            job.name,
+        ]
+        for job in run.jobs
+    ]
+    what = {"resident": "kept between tests", "outside": "processes outside leased"}
+    holders = [
+        [format_duration(h.waited_seconds), h.user, h.run_id, h.job, what.get(h.kind, h.name)]
+        for h in run.holders
+    ]
+    waits = [[format_duration(w.waited_seconds), w.job, w.name] for w in run.longest_waits]
+    return [
+        Section(
+            "Where its processes' time went", ">TOOK,>PROCESSES,>WAITING,>LEASED,>OTHER,JOB", jobs
+        ),
+        Section("Who held the memory while it waited", ">WAIT,USER,RUN,JOB,MOSTLY FOR", holders),
+        Section("Longest waits", ">WAIT,JOB,TEST", waits),
+    ]
+
+
+def _grown(report: Report) -> Section:
+    rows = [
+        [
+            format_size(test.before_bytes),
+            format_size(test.after_bytes),
+            test.commit[:12] or time.strftime("%Y-%m-%d", time.localtime(test.at)),
+            f"{test.name} ({test.project})",
+        ]
+        for test in report.grown
+    ]
+    return Section("Grown", ">BEFORE,>AFTER,SINCE,TEST", rows)
+
+
+def _what_if(found: ReportWhatIf) -> list[Section]:
+    def rows(forecast: ReportForecast) -> list[list[str]]:
+        timings = {
+            "as recorded": forecast.recorded,
+            "replayed on this host's cards": forecast.replayed,
+            f"replayed on {found.cards}": forecast.forecast,
+        }
+        return [
+            [
+                *map(
+                    format_duration,
+                    (t.job_seconds, t.wait_median_seconds, t.wait_p95_seconds, t.waited_seconds),
+                ),
+                f"{t.refused:,}",
+                label,
+            ]
+            for label, t in timings.items()
+            if t and forecast.runs
+        ]
+
+    heading = ">JOB TIME,>MEDIAN WAIT,>P95 WAIT,>ALL WAITS,>REFUSED,HOW"
+    title = f"What if: {plural(found.leases, 'lease')}"
+    title += f", with {found.left_out:,} older ones left out" * bool(found.left_out)
+    each = found.jobs if len(found.jobs) > 1 else ()
+    return [
+        Section(title, heading, rows(found.overall or ReportForecast())),
+        *(Section(f"{job.name}, {plural(job.runs, 'run')}", heading, rows(job)) for job in each),
+    ]
 
 
 def _groups(groups: Sequence[ReportGroup]) -> list[list[str]]:

@@ -1,5 +1,6 @@
 """The report as one page that needs nothing else. Every name goes through `escape`."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from leased.units import format_duration, format_size
 WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 1000, 180, 64, 8, 24
 COLOURS = 8  # the classes job0 to job7 in the template; further jobs share one more
 TICKS = 5
+_KEPT = {"outside": "outside leased", "resident": "kept by jobs"}
 
 
 def render(report: Report) -> str:
@@ -23,6 +25,9 @@ def render(report: Report) -> str:
     keys = [*classes.items(), *([("other jobs", "other")] if len(jobs) > COLOURS else [])]
     if any(block.merged for card in report.cards for block in card.blocks):
         keys.append(("many short leases", "merged"))
+    for kind in ("resident", "outside"):
+        if any(getattr(c, f"{kind}_bytes") for card in report.cards for c in card.columns):
+            keys.append((_KEPT[kind], kind))
     template = Template(files(__package__).joinpath("report.html").read_text(encoding="utf-8"))
     return template.substitute(
         period=escape(period(report)),
@@ -33,18 +38,30 @@ def render(report: Report) -> str:
 
 
 def _table(section: Section) -> str:
+    heading = f"<h2>{escape(section.title)}</h2>"
     if not section.rows:
-        return f"<h2>{section.title}</h2><p>None.</p>"
+        return f"{heading}<p>None.</p>"
     titles = section.heading.split(",")
     aligned = [' class="number"' if title.startswith(">") else "" for title in titles]
 
-    def row(tag: str, cells: list[str]) -> str:
-        pairs = zip(aligned, cells, strict=True)
-        return f"<tr>{''.join(f'<{tag}{kind}>{escape(cell)}</{tag}>' for kind, cell in pairs)}</tr>"
+    def row(tag: str, cells: list[str], link: str = "") -> str:
+        texts = [*map(escape, cells[:-1]), _linked(cells[-1], link)]
+        pairs = zip(aligned, texts, strict=True)
+        return f"<tr>{''.join(f'<{tag}{kind}>{text}</{tag}>' for kind, text in pairs)}</tr>"
 
-    head = row("th", [title.lstrip(">").capitalize().replace("Gpus", "GPUs") for title in titles])
-    body = "".join(row("td", cells) for cells in section.rows)
-    return f"<h2>{section.title}</h2><table>{head}{body}</table>"
+    words = (title.lstrip(">").capitalize() for title in titles)
+    head = row("th", [word.replace("Gpus", "GPUs").replace("Gib", "GiB") for word in words])
+    linked = zip(section.rows, section.links or [""] * len(section.rows), strict=True)
+    return (
+        f"{heading}<table>{head}{''.join(row('td', cells, link) for cells, link in linked)}</table>"
+    )
+
+
+def _linked(text: str, link: str) -> str:
+    """Any job can say what its link is, so only a web address becomes one."""
+    if re.fullmatch(r"https?://\S+", link, re.I):
+        return f'<a href="{escape(link)}" rel="noreferrer">{escape(text)}</a>'
+    return escape(f"{text} {link}".strip())
 
 
 def _timeline(report: Report, card: ReportCardUse, classes: dict[str, str]) -> str:
@@ -73,6 +90,16 @@ def _timeline(report: Report, card: ReportCardUse, classes: dict[str, str]) -> s
         shapes.append(
             f'<text x="{LEFT + WIDTH * tick / TICKS}" y="{TOP + HEIGHT + 17}" text-anchor="{anchor}">{label}</text>'
         )
+    for column in () if unmetered else card.columns:
+        ceiling = card.capacity_bytes
+        for kind, words in _KEPT.items():
+            if size := getattr(column, f"{kind}_bytes"):
+                shapes.append(
+                    f'<rect class="{kind}" x="{LEFT + WIDTH * (column.start - start) / span:.2f}" '
+                    f'y="{y(ceiling):.2f}" width="{WIDTH * column.seconds / span:.2f}" '
+                    f'height="{HEIGHT * size / top:.2f}" aria-label="{format_size(size)} {words}"/>'
+                )
+                ceiling -= size
     for block, floor in placed:
         kind = "merged" if block.merged else classes.get(block.job, "other")
         kind += " failed" * (block.outcome in ("failed", "died"))

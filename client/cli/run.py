@@ -32,6 +32,7 @@ def run_under_lease(
     project: str,
     timeout: str,
     priority: str,
+    announce: bool,
 ) -> NoReturn:
     demand, timeout_seconds = demand_of(memory, count, exclusive), parse_duration(timeout)
     if not shutil.which(command[0]):  # before waiting an hour to find out
@@ -42,6 +43,8 @@ def run_under_lease(
     with holding(
         name, demand, timeout_seconds, project=project.strip(), priority=priority, for_child=True
     ) as block:
+        if announce:
+            _complain("the lease is granted")
         status = _run(command, block.name_heir)
         block.outcome = "failed" if status else "passed"
     if block.overrun:
@@ -78,4 +81,4 @@ def _run(command: list[str], name_heir: Callable[[], None]) -> int:
 
 
 def _complain(text: str) -> None:
-    print(f"leasectl: {printable(text)}", file=sys.stderr)
+    print(f"leasectl: {printable(text)}", file=sys.stderr, flush=True)

@@ -51,14 +51,14 @@ def as_file(sizes: list[LearnedSize]) -> str:
     return f'{{"format": "{FORMAT}", "version": {VERSION}, "sizes": [\n{entries}\n]}}\n'
 
 
-def store(file: Path, user: str) -> int:
+def store(file: Path, user: str, replace: bool) -> int:
     try:
         sizes = [_entry(number, entry) for number, entry in enumerate(_read(file), 1)]
         with connect(start=True) as remote:
             for start in range(0, len(sizes), SENT_AT_ONCE):
                 chunk = sizes[start : start + SENT_AT_ONCE]
                 remote.call(ImportCall(user=wire_name(user), sizes=chunk, more=True), Done)
-            return remote.call(ImportCall(user=wire_name(user)), Done).count
+            return remote.call(ImportCall(user=wire_name(user), replace=replace), Done).count
     except BadInput as error:
         raise BadInput(f"{file}: {error}. Nothing was imported.") from None
 

@@ -7,7 +7,7 @@ import pytest
 from leased.client.compat.pytest import skip_at_the_test
 from leased.client.demand import has_size
 from leased.client.plugin import rerun
-from leased.client.plugin.declarations import UNDECLARED, Declaration
+from leased.client.plugin.declarations import UNDECLARED, Declaration, name_of
 from leased.client.plugin.options import Options
 from leased.client.plugin.run import Run
 from leased.client.plugin.summary import Large, Summary, marker_for, warn
@@ -109,6 +109,8 @@ class Attempts:
                 run.needs = self._lesson(run)
         if last and getattr(self.item.config.option, "xmlpath", None) and not run.again:
             report.user_properties += _properties(run)
+        if self._options.sizes_update and (name := name_of(self.item)) != report.nodeid:
+            vars(report)["leased_name"] = name
         run.note(report)
 
     def judge_forked(self, report: pytest.TestReport) -> None:

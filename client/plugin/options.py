@@ -5,22 +5,18 @@ import math
 import os
 import re
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
 
-from leased.client.api import MODES, PRIORITIES
-from leased.client.demand import demand_of
+from leased.client.api import MODES
+from leased.defaults import parse_default
 from leased.errors import BadInput
 from leased.protocol import Demand
+from leased.terms import PRIORITIES
 from leased.text import wire_name
 from leased.units import Size, parse_duration, parse_size
-
-WORDS: dict[str, Demand] = {
-    "card": Demand(exclusive=True),
-    "host": Demand(exclusive=True, all_cards=True),
-    "none": Demand(count=0),
-}
 
 
 class Options(NamedTuple):
@@ -32,7 +28,10 @@ class Options(NamedTuple):
     report: Size | None
     project: str
     reruns: float
+    sizes: Path | None
     strict: bool
+    sizes_update: bool
+    grown: bool
     wordings: list[str]
 
 
@@ -45,12 +44,6 @@ def _one_of(words: Collection[str]) -> Callable[[str], str]:
     return parse
 
 
-def _default(text: str) -> Demand | None:
-    if text.isalpha():
-        return WORDS.get(_one_of(["auto", *WORDS, "a size such as 4GiB"])(text))
-    return demand_of(memory=text)
-
-
 def _reruns(text: str) -> float:
     if text.isdecimal() and len(text) < 10:
         return int(text)
@@ -60,7 +53,7 @@ def _reruns(text: str) -> float:
 _OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
     "mode": ("auto|require|off", "auto", _one_of(MODES),
              "require: the host's daemon or an error. off: markers only. Also LEASED_MODE."),
-    "default": ("auto|card|host|none|SIZE", "auto", _default,
+    "default": ("auto|card|host|none|SIZE", "auto", parse_default,
                 "The lease for a test never seen before."),
     "timeout": ("DURATION", "1h", parse_duration, "The longest wait for a lease."),
     "priority": ("low|normal|high", "normal", _one_of(PRIORITIES), "Waiting raises it."),
@@ -68,8 +61,13 @@ _OPTIONS: dict[str, tuple[str, str, Callable[[str], Any], str]] = {
     "report": ("SIZE", "", parse_size, "List the tests that peak above SIZE."),
     "project": ("NAME", "", wire_name, "The namespace of learned sizes. Default: the repository."),
     "reruns": ("N|off|any", "any", _reruns, "How many tests each process may run again."),
+    "sizes": ("FILE", "", Path, "Start from the sizes in this file of the repository."),
 }  # fmt: skip
-_STRICT = "Fail a test that overruns its declared size, or is too big for this host."
+_FLAGS = {
+    "strict": "Fail a test that overruns its declared size, or is too big for this host.",
+    "sizes_update": "Write what this run has learned to the file of --leased-sizes.",
+    "grown": "List the tests whose size has grown, in $GITHUB_STEP_SUMMARY too.",
+}
 
 
 def add_to(parser: pytest.Parser) -> None:
@@ -78,8 +76,9 @@ def add_to(parser: pytest.Parser) -> None:
         text += f" Default: {default}." if default else ""
         group.addoption(f"--leased-{name}", metavar=metavar, help=text)
         parser.addini(f"leased_{name}", text)
-    group.addoption("--leased-strict", action="store_true", help=_STRICT)
-    parser.addini("leased_strict", _STRICT, type="bool", default=False)
+    for name, text in _FLAGS.items():
+        group.addoption(f"--leased-{name.replace('_', '-')}", action="store_true", help=text)
+        parser.addini(f"leased_{name}", text, type="bool", default=False)
     parser.addini("leased_rules", "A node id pattern and a size on each line.", type="linelist")
     parser.addini("leased_wordings", "Words that mean a lack of GPU memory.", type="linelist")
 
@@ -101,9 +100,16 @@ def read(config: pytest.Config, given: argparse.Namespace) -> Options:
                 except BadInput as error:
                     raise BadInput(f"{source}: {error}") from None
                 break
-    strict = getattr(given, "leased_strict", False) or ini(config, "leased_strict")
+    for name in _FLAGS:
+        values[name] = getattr(given, f"leased_{name}", False) or ini(config, f"leased_{name}")
+    if values["sizes"]:
+        is_typed = getattr(given, "leased_sizes", None) or not config.inipath
+        folder = config.invocation_params.dir if is_typed else Path(str(config.inipath)).parent
+        values["sizes"] = folder / os.path.expanduser(values["sizes"])
+    elif values["sizes_update"]:
+        raise BadInput("--leased-sizes-update needs a file: add --leased-sizes FILE")
     wordings = [str(line).strip().strip("\"'") for line in ini(config, "leased_wordings")]
-    return Options(**values, strict=strict, wordings=[w for w in wordings if w.strip("*? ")])
+    return Options(**values, wordings=[w for w in wordings if w.strip("*? ")])
 
 
 def _bare(value: object) -> str:

@@ -47,6 +47,8 @@ class Queueing(Waiter):
         self.keeps = False  # it may run several tests under one lease
         self.can_repeat: Callable[[], bool] = lambda: False
         self.send_plan: Callable[[], None] = lambda: None
+        self.send_seeds: Callable[[], None] = lambda: None
+        self._seeded_on_connection = tenant.connections
         self.should_stop: Callable[[], bool] = lambda: False
 
     def wait(self, call: AcquireCall, at_most_seconds: float = math.inf) -> Answer:
@@ -73,6 +75,9 @@ class Queueing(Waiter):
         self._keep_planned()
 
     def _keep_planned(self) -> None:
+        if self._seeded_on_connection != self._tenant.connections:
+            self._seeded_on_connection = self._tenant.connections
+            self.send_seeds()
         if self._planned_on_connection != self._tenant.connections and self._tenant.sends_plans:
             self._planned_on_connection = self._tenant.connections
             self.send_plan()

@@ -6,6 +6,7 @@ import pytest
 
 from leased.client.demand import demand_of
 from leased.client.plugin import options
+from leased.defaults import WORDS
 from leased.errors import BadInput
 from leased.protocol import Demand
 from leased.structs import changed
@@ -39,9 +40,9 @@ def _parse(text: str) -> Rule:
     if not rule:
         raise BadInput(_FORM)
     size = rule["size"].lower()
-    if size not in options.WORDS and not size[0].isdigit() and size[0] != ".":
-        raise BadInput(f"{_FORM}. In place of the size, {', '.join(options.WORDS)} will do")
+    if size not in WORDS and not size[0].isdigit() and size[0] != ".":
+        raise BadInput(f"{_FORM}. In place of the size, {', '.join(WORDS)} will do")
     demand = changed(
-        options.WORDS.get(size) or demand_of(memory=size), **vars(demand_of(count=rule["count"]))
+        WORDS.get(size) or demand_of(memory=size), **vars(demand_of(count=rule["count"]))
     )
     return name_pattern(rule["pattern"].removeprefix("./").rstrip("/:")), demand

@@ -38,7 +38,7 @@ class Runner:
         self.queueing = Queueing(config, tenant, self.meter, self.fixtures, options.timeout)
         self.queueing.can_repeat = self._can_repeat
         self.is_dispatched = False
-        self.summary = Summary(options.report)
+        self.summary = Summary(options.report, tenant.notices)
         self._second_runs = SecondRuns(options.reruns)
         # From a worker that was given its test with an answer: that, and the demand that it met.
         self.prepared: tuple[Answer, Demand | None] | None = None

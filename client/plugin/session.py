@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from leased.client import compat, naming
-from leased.client.api import PRIORITIES, Lease, describe
+from leased.client.api import Lease, describe
 from leased.client.compat import pluggy
 from leased.client.compat import pytest as private_pytest
 from leased.client.demand import beyond
@@ -29,7 +29,8 @@ from leased.client.ports import free_port
 from leased.client.ranks import launch
 from leased.client.tenant import NoGpu, Tenant, refusal_error
 from leased.errors import LeasedError
-from leased.protocol import AcquireCall, Demand, Grant, HelloCall, Refusal
+from leased.protocol import AcquireCall, Demand, Grant, HelloCall, LearnedSize, Refusal
+from leased.terms import PRIORITIES
 from leased.text import plural
 from leased.units import format_size
 
@@ -81,6 +82,7 @@ class Session:
         self._job_id = inherited.get("job_id") or os.urandom(8).hex()
         project = chosen.project or naming.project_name(config.rootpath)
         each = getattr(self._given, "dist", "") == "each"  # every worker runs it all
+        seeds = [] if inherited else self._seeds()  # so that an error is told without a GPU too
         self._supervises = not inherited and bool(getattr(self._given, "numprocesses", 0))
         worker = os.environ.get("PYTEST_XDIST_WORKER", "").removeprefix("gw")
         hello = HelloCall(
@@ -114,6 +116,10 @@ class Session:
         runner = self.runner = Runner(config, chosen, self._declarations, tenant)
         config.add_cleanup(self._leave)
         runner.meter.allocator.install()
+        if tenant.sends_plans:
+            self._bring_sizes(runner, seeds)
+        if tenant.sends_plans and not inherited:
+            self._add_closing_parts(tenant, project)
         answer = runner.queueing.wait(AcquireCall(startup=True))
         if isinstance(answer.reply, Refusal):
             raise refusal_error(answer.reply)
@@ -123,6 +129,31 @@ class Session:
         self._startup = answer.reply
         for part in (runner, runner.fixtures, runner.summary):
             config.pluginmanager.register(part)
+
+    def _seeds(self) -> list[LearnedSize]:
+        if not self._options.sizes:
+            return []
+        from leased.client.plugin import sizes_file
+
+        return list(sizes_file.read(self._options.sizes, self._options.sizes_update).sizes.values())
+
+    def _bring_sizes(self, runner: Runner, seeds: list[LearnedSize]) -> None:
+        """A worker's have been sent by its controller, but a new daemon needs them again."""
+        if self._options.sizes:
+            from leased.client.plugin.travelling import send_seeds
+
+            send_seeds(runner.tenant, seeds)
+            runner.queueing.send_seeds = lambda: send_seeds(runner.tenant, self._seeds())
+
+    def _add_closing_parts(self, tenant: Tenant, project: str) -> None:
+        if self._options.sizes and self._options.sizes_update:
+            from leased.client.plugin.travelling import Updater
+
+            self._config.pluginmanager.register(Updater(tenant, project, self._options.sizes))
+        if self._options.grown:
+            from leased.client.plugin.growth import Growth
+
+            self._config.pluginmanager.register(Growth(tenant))
 
     def _end_startup(self, outcome: str) -> None:
         if self.runner and self._startup:

@@ -4,7 +4,7 @@ import json
 import math
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pytest
@@ -35,8 +35,8 @@ class _Export(NamedTuple):
 
 @shield.shielded
 class Summary:
-    def __init__(self, threshold: Size | None) -> None:
-        self._threshold = threshold
+    def __init__(self, threshold: Size | None, limits_met: Collection[str]) -> None:
+        self._threshold, self._limits_met = threshold, limits_met
         self.counts: Counter[str] = Counter()
         self.large: list[Large] = []
         self._waited_seconds, self._longest = 0.0, (0.0, "")
@@ -56,7 +56,11 @@ class Summary:
             )
 
     def notices(self) -> list[str]:
-        return list(dict.fromkeys([*compat.missing.values(), *shield.bugs[:1], *self._notices]))
+        return list(
+            dict.fromkeys(
+                [*compat.missing.values(), *shield.bugs[:1], *self._limits_met, *self._notices]
+            )
+        )
 
     def export(self) -> str:
         return structs.to_json(

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from leased.core.lease import Lease
+from leased.core.limits import Limits
 from leased.core.metering.figures import Sample
 from leased.core.needs import Test
 from leased.core.records import Facts, Record
@@ -27,6 +28,7 @@ class Rules(NamedTuple):
     simulated: bool = False  # the cards are imaginary, so nothing is measured or learned
     context_bytes: int = DEFAULT_CONTEXT_BYTES  # until a project has shown its own
     epoch: float = 0.0  # the Unix time at which the machine's clock read 0
+    limits: Limits = Limits()
 
 
 class CardFound(NamedTuple):
@@ -57,6 +59,8 @@ class Joined(NamedTuple):
     user: str = ""
     pid: int = 0
     start_ticks: int = 0
+    origin: int = 0  # these two stand for its CI run and its job in the history
+    job_number: int = 0
 
 
 class Adopted(NamedTuple):
@@ -79,6 +83,13 @@ class SizesRead(NamedTuple):
     facts: Facts | None = None
 
 
+class Seeded(NamedTuple):
+    """Sizes that a job has brought. The host's own for those names have been read."""
+
+    tenant: int
+    records: Mapping[str, Record]
+
+
 class Planned(NamedTuple):
     tenant: int
     tests: Sequence[Test]
@@ -98,6 +109,7 @@ class Withdrawn(NamedTuple):
 class Cancelled(NamedTuple):
     tenant: int
     by: str
+    reason: str = ""
 
 
 class Confirmed(NamedTuple):
@@ -125,8 +137,9 @@ class Tick(NamedTuple):
 
 
 Event = (
-    CardFound | Sample | CardLost | Drained | Joined | Adopted | Left | SizesRead | Planned
-    | Requested | Withdrawn | Cancelled | Confirmed | WentOn | Measured | Released | Tick
+    CardFound | Sample | CardLost | Drained | Joined | Adopted | Left | SizesRead | Seeded
+    | Planned | Requested | Withdrawn | Cancelled | Confirmed | WentOn | Measured | Released
+    | Tick
 )  # fmt: skip
 
 
@@ -154,12 +167,22 @@ class Learned(NamedTuple):
     record: Record | None = None
 
 
-class Ended(NamedTuple):
-    """A line for the history: a lease that has closed, or a request that was refused."""
+class Owner(NamedTuple):
+    """Whose memory it is, in the history."""
 
     uid: int
     project: str
     job: str
+    origin: int
+    job_number: int
+
+
+class Ended(NamedTuple):
+    """A line for the history: a lease that has closed, or a request that was refused."""
+
+    owner: Owner
+    tenant: int
+    priority: int
     name: str
     outcome: str
     ended_at: float
@@ -171,6 +194,15 @@ class Ended(NamedTuple):
     peak_bytes: int | None = None
     declared: bool = False
     overrun: bool = False
+    exclusive: bool = False
+    workers: int = 0  # if the daemon hands the job's tests to them
+
+
+class Evict(NamedTuple):
+    """End the tenant's processes, and tell its log why."""
+
+    tenant: int
+    text: str
 
 
 class Log(NamedTuple):
@@ -182,4 +214,4 @@ class SampleSoon(NamedTuple):
     listed: bool = False  # the total alone will not do
 
 
-Action = Tell | Granted | Save | Learned | Ended | Log | SampleSoon
+Action = Tell | Granted | Save | Learned | Ended | Evict | Log | SampleSoon

@@ -1,9 +1,13 @@
 """A wait or a refusal in words, with the holders' names."""
 
+from collections.abc import Iterator
+
 from leased.core import ledger
+from leased.core.lease import Lease
 from leased.core.needs import Need, Option, title
 from leased.core.queue import placement
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Holding, Request, State, Tenant
+from leased.terms import PRIORITIES
 from leased.text import plural
 from leased.units import format_duration, format_size
 
@@ -38,6 +42,8 @@ def cause(state: State, request: Request, now: float) -> str:
     text, tenant = request.blocked.value, request.tenant
     if request.blocked in (Blocked.SAMPLE, Blocked.SHEDDING, Blocked.PLAN, Blocked.ADMISSION):
         return text
+    if limit := _limit(state, tenant, request.blocked):
+        return f"{text} ({limit})"
     test, need = request.options[0]
     possible = placement.candidates(tenant, need)
     holdings = [h for card in possible for h in card.holdings.values()]
@@ -74,9 +80,40 @@ def deadlocked(state: State, request: Request, now: float) -> str:
     )
 
 
-def cancelled(request: Request, by: str) -> str:
+def _limit(state: State, tenant: Tenant, blocked: Blocked) -> str:
+    if blocked is Blocked.CARD_LIMIT:
+        return f"this host's max_leases_per_card is {state.rules.limits.max_leases}"
+    if blocked is Blocked.USER_LIMIT:
+        size = format_size(tenant.job.user.limits.max_bytes)
+        return f"this host's max_memory for {tenant.joined.user} is {size}"
+    return ""
+
+
+def limits_met(state: State, request: Request, option: Option) -> Iterator[str]:
+    tenant, (test, need) = request.tenant, option
+    for blocked in (Blocked.CARD_LIMIT, Blocked.USER_LIMIT):
+        if blocked in request.has_met:
+            yield f"this job has waited because {_limit(state, tenant, blocked)}."
+    if tenant.priority < tenant.joined.hello.priority:
+        word = next(word for word, level in PRIORITIES.items() if level == tenant.priority)
+        yield f"this job has {word} priority, which is this host's max_priority for {tenant.joined.user}."
+    default = None if tenant.joined.hello.default else tenant.default
+    if default and need.source == "default" and test.kind.is_work and test.demand.count != 0:
+        gets = "every card" if default.all_cards else wish(need) if need.count else "no lease"
+        yield f"a test never seen has had this host's default: {gets}."
+
+
+def cancelled(request: Request, by: str, reason: str) -> str:
     name = title(request.options[0][0].name) if request.options else "The request"
-    return f"{name} was cancelled by {by} while it waited."
+    return f"{name} was cancelled by {by} while it waited{f': {reason}' if reason else '.'}"
+
+
+def held_too_long(state: State, lease: Lease, waiter: Request, now: float) -> str:
+    held, most = map(format_duration, (now - lease.granted_at, state.rules.limits.max_hold_seconds))
+    return (
+        f"{title(lease.name)} has held its lease for {held}, over this host's max_hold of {most}, "
+        f"and {who(waiter.tenant)} waits for its room. Its process is being ended."
+    )
 
 
 def too_big(tenant: Tenant, option: Option) -> str:

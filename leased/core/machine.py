@@ -10,10 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from leased import protocol
-from leased.core import events, explain, ledger, outputs
+from leased.core import events, explain, ledger, load, outputs
 from leased.core.events import Action, Event, Learned, SampleSoon, Tell
 from leased.core.lease import UNTOLD, Before, Lease, Phase, free_port
-from leased.core.load import LEAST_SHARE
 from leased.core.metering import residents, runs, samples
 from leased.core.metering.figures import (
     NOISE_BYTES,
@@ -24,17 +23,27 @@ from leased.core.metering.figures import (
     Sample,
     Share,
 )
-from leased.core.needs import CONTROLLER, Test, asked_for
+from leased.core.needs import Test, asked_for
 from leased.core.plan import Plan
-from leased.core.queue import keeping, options, order, placement
+from leased.core.queue import keeping, limits, options, order, placement
 from leased.core.queue.fit import Choice
 from leased.core.records import WEEK_SECONDS, Facts, Most, Record, record_after
 from leased.core.sizing import Project
 from leased.core.snapshot import Snapshots
-from leased.core.state import FRESH_SECONDS, Blocked, Card, Holding, Job, Request, State, Tenant
+from leased.core.state import (
+    FRESH_SECONDS,
+    Blocked,
+    Card,
+    Holding,
+    Job,
+    Request,
+    State,
+    Tenant,
+    User,
+)
 from leased.protocol import Activity, Held, Refusal, ReleaseCall, Usage
 from leased.structs import changed
-from leased.terms import Shed
+from leased.terms import CONTROLLER, Shed
 from leased.units import MAX_BYTES
 
 RESTART_GRACE_SECONDS = 0.5  # for waiters to come back, so that they keep their order
@@ -46,8 +55,8 @@ THOROUGH_SECONDS = 1.0
 DEFAULT_TIMEOUT_SECONDS = 3600.0
 # These matter to waiters only where their handler says so.
 _QUIET = (
-    Sample | events.Joined | events.SizesRead | events.Requested | events.Confirmed | events.WentOn
-    | events.Measured | events.Released
+    Sample | events.Joined | events.SizesRead | events.Seeded | events.Requested | events.Confirmed
+    | events.WentOn | events.Measured | events.Released
 )  # fmt: skip
 
 
@@ -68,6 +77,7 @@ class Machine:
             events.Adopted: self._adopted,
             events.Left: self._left,
             events.SizesRead: self._sizes_read,
+            events.Seeded: self._seeded,
             events.Planned: self._planned,
             events.Requested: self._requested,
             events.Withdrawn: lambda event: self._withdraw(self._state.tenants[event.tenant]),
@@ -115,6 +125,9 @@ class Machine:
                 self._abandon(state.tenants[lease.tenant], "unused")
         for request in [r for r in state.requests.values() if self._now - r.shed_at > SHED_SECONDS]:
             self._withdraw(request.tenant)
+        for lease, waiter in limits.over_max_hold(state, self._now):
+            state.tenants[lease.tenant].evicted_at = self._now
+            self._actions += outputs.evicted(state, lease, waiter, self._now)
 
     def _prospects(self, event: Event) -> object:
         """What matters to waiters of a sample, which usually changes none of it."""
@@ -207,19 +220,29 @@ class Machine:
             tenant.joined = event
         else:
             key = event.uid, hello.project
-            job_key = event.uid, hello.job_id or f"#{event.tenant}"
             project = state.projects.setdefault(
                 key, Project(*key, event.facts, state.rules.context_bytes)
             )
-            job = state.jobs.setdefault(job_key, Job(job_key, hello.job_name or hello.project))
+            job, default = self._job_of(event), hello.default or state.rules.limits.default
             cards = [c for c in state.cards.values() if not hello.cards or c.uuid in hello.cards]
-            tenant = Tenant(event.tenant, event, project, job, cards, idle_since=self._now)
+            tenant = Tenant(event.tenant, event, project, job, default, cards, idle_since=self._now)
             if hello.worker is not None and not job.numbering:
                 job.numbering = placement.numbering(state, tenant, self._now)
             tenant.order = placement.first_order(state, tenant, self._now)
             state.tenants[tenant.id] = tenant
         (tenant.job.supervisors if hello.supervisor else tenant.job.workers).append(tenant)
         self._unsaved.add(tenant.id)
+
+    def _job_of(self, event: events.Joined) -> Job:
+        state, hello, house = self._state, event.hello, self._state.rules.limits
+        if event.uid not in state.users:
+            own = house.of(event.uid, event.user)
+            state.users[event.uid] = User(own, load.of_user(house.relative_weight(own)))
+        key, user = (event.uid, hello.job_id or f"#{event.tenant}"), state.users[event.uid]
+        if key not in state.jobs:
+            state.jobs[key] = Job(key, user, hello.job_name or hello.project)
+            user.jobs.append(state.jobs[key])
+        return state.jobs[key]
 
     def _adopted(self, event: events.Adopted) -> None:
         """Cards that this daemon does not manage are left out."""
@@ -255,7 +278,8 @@ class Machine:
             job.uploader, job.draft = None, []
         if not (job.workers or job.supervisors):
             job.plan = None
-            del self._state.jobs[job.key]
+            job.user.jobs.remove(self._state.jobs.pop(job.key))
+            tenant.project.unseed(job.key)
         for holding in tenant.holdings.values():
             holding.share = holding.share._replace(held=NOTHING_HELD, guessed_bytes=0)
             self._disturb(holding)
@@ -305,6 +329,11 @@ class Machine:
             project.keep(event.records)
             project.facts = event.facts or project.facts
 
+    def _seeded(self, event: events.Seeded) -> None:
+        tenant = self._state.tenants[event.tenant]
+        tenant.project.seed(tenant.job.key, event.records)
+        self._actions.append(Tell(tenant.id, protocol.Done(count=len(event.records))))
+
     def _learn(
         self, project: Project, facts: Facts, name: str = "", record: Record | None = None
     ) -> None:
@@ -316,7 +345,7 @@ class Machine:
     def _learn_servers(self, supervisor: Tenant) -> None:
         """They may come up at any time, so this waits for the job's end."""
         project, size = supervisor.project, supervisor.most_seen_bytes
-        known = project.records.get(CONTROLLER)
+        known = project.learned(CONTROLLER)
         if size or known:
             week = int((self._state.rules.epoch + self._now) // WEEK_SECONDS)
             most = Most(size, 1, leaves_bytes=size)
@@ -403,14 +432,14 @@ class Machine:
 
     def _cancelled(self, event: events.Cancelled) -> None:
         if request := self._state.tenants[event.tenant].request:
-            self._refuse(request, "cancelled", explain.cancelled(request, event.by))
+            self._refuse(request, "cancelled", explain.cancelled(request, event.by, event.reason))
 
     def _carry_out(self, request: Request, step: object) -> None:
         match step:
             case order.Options():
                 request.options, request.options_key = step
             case Blocked():
-                request.blocked = step
+                request.blocked, request.has_met = step, request.has_met | {step}
             case Choice():
                 self._grant(request, step)
             case order.Refuse(cause, message):
@@ -487,7 +516,10 @@ class Machine:
         if cards and test.kind.is_work:
             self._count_turn(request)
         self._unsaved.add(tenant.id)
-        self._actions.append(Tell(tenant.id, outputs.grant(state, tenant, lease, following)))
+        notices = explain.limits_met(state, request, (test, need))
+        self._actions.append(
+            Tell(tenant.id, outputs.grant(state, tenant, lease, following, notices))
+        )
         self._actions.append(events.Granted(lease))
 
     def _count_turn(self, granted: Request) -> None:
@@ -500,12 +532,15 @@ class Machine:
 
     def _weigh(self, job: Job) -> None:
         share = sum(
-            max(holding.promised_bytes / holding.card.size_bytes, LEAST_SHARE)
+            max(holding.promised_bytes / holding.card.size_bytes, load.LEAST_SHARE)
             for worker in job.workers
             for holding in worker.holdings.values()
             if holding.lease and holding.lease.kind.is_work
         )
         job.load = job.load.changed(share / len(self._state.cards), self._now)
+        if job.user.load.full_seconds:
+            shares = (other.load.share for other in job.user.jobs)
+            job.user.load = job.user.load.changed(sum(shares), self._now)
 
     def _confirmed(self, event: events.Confirmed) -> None:
         lease = self._state.tenants[event.tenant].lease
@@ -620,7 +655,7 @@ class Machine:
         facts, record = project.facts, None
         if lease.teaches:
             at = self._state.rules.epoch + self._now
-            record = record_after(project.records.get(lease.name), lease, used, at)
+            record = record_after(project.learned(lease.name), lease, used, at)
         if lease.kind.is_work and not used.allocator_only:
             tenant.most_seen_bytes = max(tenant.most_seen_bytes, used.peak_bytes)
         if lease.activity.picks_cards is not None:

@@ -31,7 +31,6 @@ class Test(NamedTuple):
 
 
 COLLECTION = Test("", kind=Kind.COLLECTION)
-CONTROLLER = "(xdist controller)"  # the name under which the servers that it starts are learned
 
 
 def asked_for(call: AcquireCall) -> Test | None:
@@ -69,7 +68,7 @@ class Need(NamedTuple):
 
     @property
     def is_estimate(self) -> bool:
-        return self.source != "declared" or self.alone
+        return self.source != "declared" or self.alone or self.or_rest
 
     def whatever_is_left(self) -> "Need":
         return self._replace(bytes=0, fraction=0.0, exclusive=True, alone=False, or_rest=False)

@@ -15,7 +15,13 @@ from leased.structs import changed
 from leased.terms import Shed
 
 
-def grant(state: State, tenant: Tenant, lease: Lease, following: Iterable[Option] = ()) -> Grant:
+def grant(
+    state: State,
+    tenant: Tenant,
+    lease: Lease,
+    following: Iterable[Option] = (),
+    notices: Iterable[str] = (),
+) -> Grant:
     return Grant(
         lease=lease.id,
         cards=lease.cards,
@@ -42,6 +48,7 @@ def grant(state: State, tenant: Tenant, lease: Lease, following: Iterable[Option
             for test, need in following
         ],
         unconfirmed=lease.is_unconfirmed,
+        notices=list(notices),
     )
 
 
@@ -68,29 +75,35 @@ def _peak_bytes(used: Measurement) -> int | None:
 def closed(state: State, tenant: Tenant, lease: Lease, used: Measurement) -> Iterator[Action]:
     if used.overrun:
         yield Log(f"overrun: {explain.who(tenant)} {lease.name} {used.overrun}")
-    if (
-        ((lease.cards and lease.need.count) or used.overrun)
-        and lease.kind.is_work
-        and lease.outcome != "unused"
-    ):
-        yield Ended(
-            *_owner(tenant), lease.name, lease.outcome, lease.told_at, lease.waited_seconds,
-            len(lease.cards), lease.memory_bytes, lease.cards,
-            seconds=lease.told_at - lease.granted_at,
-            peak_bytes=None if state.rules.simulated else _peak_bytes(used),
-            declared=lease.need.source == "declared" and not lease.exclusive,
-            overrun=bool(used.overrun),
-        )  # fmt: skip
+    if (is_reported(lease) or used.overrun) and lease.outcome != "unused":
+        yield history(tenant, lease, None if state.rules.simulated else _peak_bytes(used))._replace(
+            overrun=bool(used.overrun)
+        )
+
+
+def is_reported(lease: Lease) -> bool:
+    return bool(lease.cards and lease.need.count and lease.kind.is_work)
+
+
+def history(tenant: Tenant, lease: Lease, peak_bytes: int | None) -> Ended:
+    return Ended(
+        owner(tenant), tenant.id, tenant.priority, lease.name, lease.outcome, lease.told_at,
+        lease.waited_seconds, len(lease.cards), lease.memory_bytes, lease.cards,
+        seconds=lease.told_at - lease.granted_at,
+        peak_bytes=peak_bytes,
+        declared=lease.need.source == "declared" and not lease.exclusive,
+        exclusive=lease.exclusive,
+        workers=len(tenant.job.workers) * bool(tenant.job.plan and tenant.job.plan.call.dispatch),
+    )  # fmt: skip
 
 
 def refused(request: Request, refusal: Refusal, now: float) -> Iterator[Action]:
     test, need = request.options[0] if request.options else (COLLECTION, Need(count=1))
     if refusal.cause != "plan_empty":
         yield Log(f"refused ({refusal.cause}): {explain.who(request.tenant)} {refusal.message}")
-        waited = now - request.arrived_at
-        yield Ended(
-            *_owner(request.tenant), test.name, refusal.cause, now, waited, need.count, need.bytes
-        )
+        tenant, waited = request.tenant, now - request.arrived_at
+        who = owner(tenant), tenant.id, tenant.priority
+        yield Ended(*who, test.name, refusal.cause, now, waited, need.count, need.bytes)
 
 
 def shed(tenant: Tenant, level: Shed) -> Iterator[Action]:
@@ -102,8 +115,17 @@ def lapsed(tenant: Tenant, lease: Lease) -> Action:
     return Log(f"lapsed: {explain.who(tenant)} has not taken up its lease for {title(lease.name)}")
 
 
-def _owner(tenant: Tenant) -> tuple[int, str, str]:
-    return tenant.project.uid, tenant.project.name, tenant.job.name
+def evicted(state: State, lease: Lease, waiter: Request, now: float) -> Iterator[Action]:
+    text = explain.held_too_long(state, lease, waiter, now)
+    yield Log(f"ending {explain.who(state.tenants[lease.tenant])}: {text}")
+    yield events.Evict(lease.tenant, text)
+
+
+def owner(tenant: Tenant) -> events.Owner:
+    project, joined = tenant.project, tenant.joined
+    return events.Owner(
+        project.uid, project.name, tenant.job.name, joined.origin, joined.job_number
+    )
 
 
 def saved(tenant: Tenant) -> Saved:
@@ -140,8 +162,12 @@ def as_events(state: State, now: float) -> Iterator[events.Event]:
         if not card.lost:
             yield Sample(card.uuid, card.use.sampled_at, card.use.used_bytes, card.use.processes)
     for project in state.projects.values():
-        yield events.SizesRead(project.uid, project.name, dict(project.records), project.facts)
+        learned = {name: project.learned(name) for name in project.records}
+        yield events.SizesRead(project.uid, project.name, learned, project.facts)
     for job in state.jobs.values():
+        member = [*job.workers, *job.supervisors][0]
+        if seeds := member.project.seeds.get(job.key):
+            yield events.Seeded(member.id, dict(seeds))
         if job.plan and job.workers:
             whole = changed(job.plan.call, first=True)
             yield events.Planned(job.workers[0].id, list(job.plan.left.values()), whole)

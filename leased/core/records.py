@@ -78,6 +78,20 @@ class Record(NamedTuple):
         most = self.most()
         return run.peak_bytes[0] <= most.peak_bytes and run.counts[0] <= most.cards
 
+    def merged(self, brought: "Record") -> "Record":
+        """With what another host has seen. Nothing is lowered."""
+        most, theirs = self.most(), brought.most()
+        # It has outgrown a lease here, and must have a whole card to show by how much.
+        is_in_doubt = self.seconds is None and most.cards and not self.allocator_only
+        users = [record for record in (self, brought) if record.most().cards] or [self]
+        return self._replace(
+            seconds=brought.seconds if self.seconds is None and not is_in_doubt else self.seconds,
+            fixture_bytes=max(self.fixture_bytes, brought.fixture_bytes),
+            allocator_only=all(record.allocator_only for record in users),
+            this_week=self.this_week if most.join(theirs) == most else self.this_week.join(theirs),
+            needs=max(self.needs, brought.needs),
+        )
+
     def followed_by(self, run: "Record") -> "Record":
         seconds = run.seconds
         if self.seconds is not None:

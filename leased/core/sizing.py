@@ -19,8 +19,10 @@ class Project:
     name: str
     facts: Facts
     assumed_context_bytes: int
-    records: dict[str, Record | None] = field(default_factory=dict)
+    records: dict[str, Record | None] = field(default_factory=dict)  # with the seeds
+    seeds: dict[object, dict[str, Record]] = field(default_factory=dict)  # what each job brought
     version: int = 0
+    _unseeded: dict[str, Record | None] = field(default_factory=dict)
     _families: dict[str, Family] = field(default_factory=dict)  # each made when first needed
     _members: dict[str, list[str]] = field(default_factory=dict)
     _circles: dict[str, Circle] | None = None  # likewise
@@ -29,8 +31,29 @@ class Project:
     def context_bytes(self) -> int:
         return self.facts.context_bytes or self.assumed_context_bytes
 
-    def keep(self, records: Mapping[str, Record | None]) -> None:
-        for name, record in records.items():
+    def learned(self, name: str) -> Record | None:
+        """On this host."""
+        return self._unseeded.get(name, self.records.get(name))
+
+    def seed(self, job: object, records: Mapping[str, Record]) -> None:
+        self.seeds.setdefault(job, {}).update(records)
+        self.keep({name: self.learned(name) for name in records})
+
+    def unseed(self, job: object) -> None:
+        self.keep({name: self.learned(name) for name in self.seeds.pop(job, ())})
+
+    def _seeded(self, name: str, learned: Record | None) -> Record | None:
+        record = self._unseeded[name] = learned
+        for seed in filter(None, (seeds.get(name) for seeds in self.seeds.values())):
+            record = record.merged(seed) if record else seed
+        if record is learned:
+            del self._unseeded[name]
+        return record
+
+    def keep(self, learned: Mapping[str, Record | None]) -> None:
+        for name, record in learned.items():
+            if self.seeds or self._unseeded:
+                record = self._seeded(name, record)
             earlier, family = self.records.get(name), family_of(name)
             self.records[name] = record
             self.version += record != earlier

@@ -1,6 +1,8 @@
 """Frozen answers about the state, for whoever drives the machine."""
 
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from leased import protocol
@@ -72,6 +74,10 @@ class Snapshots:
     def planned_so_far(self, tenant: int) -> int:
         return len(self._state.tenants[tenant].job.draft)
 
+    def seeded_so_far(self, tenant: int) -> int:
+        found = self._state.tenants[tenant]
+        return len(found.project.seeds.get(found.job.key, ()))
+
     def unread_names(self, tenant: int, names: Iterable[str]) -> list[str]:
         """Those whose sizes the machine has not been given."""
         records = self._state.tenants[tenant].project.records
@@ -96,6 +102,44 @@ class Snapshots:
         """Who waits, and for what."""
         found = self._state.requests[request]
         return explain.who(found.tenant), explain.waited(self._state, found, now)
+
+    def gpu_pids(self, tenant: int) -> list[int]:
+        cards = self._state.cards.values()
+        return [p.pid for card in cards for p in card.use.processes if p.tenant == tenant]
+
+    def lease_name(self, lease: int) -> str:
+        return title(self._state.leases[lease].name)
+
+    def running(self, now: float) -> list[events.Ended]:
+        """As the history would have the leases, if they ended now."""
+        rows = []
+        for lease in filter(outputs.is_reported, self._state.leases.values()):
+            tenant = self._state.tenants[lease.tenant]
+            peaks = (
+                holding.watch.peak_bytes
+                - ledger.context_bytes(tenant, holding.card)
+                - lease.kept_bytes(uuid)
+                for uuid, holding in tenant.holdings.items()
+            )
+            if lease.is_running:
+                lease = replace(lease, outcome="running", told_at=now)
+            rows.append(outputs.history(tenant, lease, max(0, *peaks)))
+        return rows
+
+    def beside_leases(self) -> Counter[tuple[str, events.Owner | None]]:
+        """The bytes that each job keeps on each card. Outside memory has no owner."""
+        found: Counter[tuple[str, events.Owner | None]] = Counter()
+        for uuid, card in self._state.cards.items():
+            outside = ledger.room_on(self._state, card).outside_bytes
+            outside -= max(card.use.latest_bytes - card.use.used_bytes, 0)  # not yet listed
+            for holding in card.holdings.values():
+                kept, lease = holding.share.resident_bytes, holding.lease
+                if lease and outputs.is_reported(lease):
+                    kept = holding.promised_bytes - lease.memory_bytes
+                    outside -= holding.promised_bytes * (not holding.share.named_bytes)
+                found[uuid, outputs.owner(holding.tenant)] += max(kept, 0)
+            found[uuid, None] = max(outside, ledger.strangers_bytes(card))
+        return +found
 
     def as_events(self, now: float) -> list[events.Event]:
         return list(outputs.as_events(self._state, now))
@@ -191,7 +235,7 @@ def _waiter(state: State, request: Request, starts_at: float | None, now: float)
         memory_bytes=need.on(tenant.order[0].capacity_bytes),
         count=need.count,
         exclusive=need.exclusive,
-        priority=tenant.joined.hello.priority,
+        priority=tenant.priority,
         waited_seconds=now - request.arrived_at,
         reason=f"waits for {explain.cause(state, request, now)}",
         expected_seconds=None if starts_at is None else starts_at - now,

@@ -9,12 +9,13 @@ from enum import Enum
 
 from leased.core.events import Joined, Rules
 from leased.core.lease import Lease
-from leased.core.load import FULL_LOAD_SECONDS, Load
+from leased.core.limits import UserLimits
+from leased.core.load import Load, of_job
 from leased.core.metering.figures import CardUse, Share, Watch
 from leased.core.needs import Need, Option, Test
 from leased.core.plan import Plan
 from leased.core.sizing import Project
-from leased.protocol import AcquireCall, Fixture, Refusal
+from leased.protocol import AcquireCall, Demand, Fixture, Refusal
 
 FRESH_SECONDS = 1.0  # a card with no newer sample is granted to nobody
 SILENT_SECONDS = 3.0  # even an idle card is sampled more often
@@ -36,6 +37,8 @@ class Blocked(Enum):
     ADMISSION = "other jobs to finish: starting now could deadlock them"
     SHEDDING = "its own process to free memory"
     PLAN = "its job's list of tests"
+    CARD_LIMIT = "fewer leases on the card"
+    USER_LIMIT = "its user to hold less, or others to stop waiting"
 
 
 @dataclass(slots=True, eq=False)
@@ -93,6 +96,7 @@ class Request:
     makes_do: bool = False  # with what is left, in place of its estimated size
     options: Sequence[Option] = ()  # best first
     options_key: object = None
+    has_met: frozenset[Blocked] = frozenset()
 
     def rank(self, now: float) -> float:
         """The lowest goes first."""
@@ -108,8 +112,16 @@ class Request:
 
 
 @dataclass(slots=True, eq=False)
+class User:
+    limits: UserLimits
+    load: Load
+    jobs: list[Job] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
 class Job:
     key: tuple[int, str]
+    user: User
     name: str
     workers: list[Tenant] = field(default_factory=list)
     # They take no leases, and keep their memory until the workers have finished.
@@ -120,7 +132,7 @@ class Job:
     uploader: Tenant | None = None
     draft: list[Option] = field(default_factory=list)
     saved_needs: Sequence[Need] = ()  # after a restart, until the plan is sent again
-    load: Load = field(default_factory=Load)
+    load: Load = field(default_factory=of_job)
 
     def needs_ahead(self) -> Sequence[Need]:
         return self.plan.largest_needs() if self.plan else self.saved_needs
@@ -132,6 +144,7 @@ class Tenant:
     joined: Joined
     project: Project
     job: Job
+    default: Demand | None  # for tests never seen: its own, or else the host's
     order: Sequence[Card]
     pinned: bool = False  # its order of cards can no longer change
     can_shed: bool = False
@@ -150,11 +163,16 @@ class Tenant:
     # The tests that may follow under its lease. None if a restart has lost track of them.
     following: Mapping[str, Option] | None = None
     may_go_on: bool = False  # there are such tests, and the lease has not been recalled
+    evicted_at: float = -math.inf
     streak: int = 0  # how many runs in a row could have gone without a round trip
 
+    @property
+    def priority(self) -> int:
+        return min(self.joined.hello.priority, self.job.user.limits.max_priority)
+
     def handicap_seconds(self, now: float) -> float:
-        priority = self.joined.hello.priority
-        return self.job.load.at(now) * FULL_LOAD_SECONDS - priority * PRIORITY_SECONDS
+        had = self.job.load.handicap_seconds(now) + self.job.user.load.handicap_seconds(now)
+        return had - self.priority * PRIORITY_SECONDS
 
     def has_residents(self) -> bool:
         return any(holding.share.resident_bytes for holding in self.holdings.values())
@@ -181,6 +199,7 @@ class State:
     frozen_until: float = -math.inf  # after a restart, while waiters come back
     cards: dict[str, Card] = field(default_factory=dict)
     tenants: dict[int, Tenant] = field(default_factory=dict)
+    users: dict[int, User] = field(default_factory=dict)
     jobs: dict[tuple[int, str], Job] = field(default_factory=dict)
     projects: dict[tuple[int, str], Project] = field(default_factory=dict)
     requests: dict[int, Request] = field(default_factory=dict)

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from leased.core.events import Ended
 from leased.errors import CannotStart
 
 log = logging.getLogger(__name__)
@@ -40,10 +41,27 @@ MIGRATIONS = [
         '"claims":', '"needs_ahead":'), '"watches":', '"before":'),
         '"name": "",', '"name": "", "kind": "COLLECTION",');
     """,
+    """
+    ALTER TABLE history ADD COLUMN origin INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE history ADD COLUMN job_number INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE history ADD COLUMN tenant INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE history ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE history ADD COLUMN exclusive INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE history ADD COLUMN workers INTEGER NOT NULL DEFAULT 0;
+    CREATE TABLE origins (
+        id INTEGER PRIMARY KEY, joined REAL NOT NULL, run_id TEXT NOT NULL, commit_id TEXT NOT NULL,
+        branch TEXT NOT NULL, pull_request TEXT NOT NULL, link TEXT NOT NULL);
+    CREATE TABLE stays (
+        id INTEGER PRIMARY KEY, ended REAL NOT NULL, seconds REAL NOT NULL, cards TEXT NOT NULL,
+        memory_bytes INTEGER NOT NULL, uid INTEGER, project TEXT, job TEXT, origin INTEGER,
+        job_number INTEGER);
+    """,
 ]
 RETRY_SECONDS = 2.0
 MAX_UNWRITTEN_HISTORY = 100_000
 _LIVE_TABLES = "facts", "tenants"  # a new file must be told these again
+
+HISTORY_VALUES = f"VALUES (NULL{', ?' * 20})"
 
 Statement = tuple[str, Sequence[Any]]
 
@@ -84,7 +102,7 @@ class Database:
             )
 
     def write(self, row: tuple[str, Hashable] | None, sql: str, *parameters: Any) -> None:
-        """Takes effect at the next `commit`. `row` is a table and a key, or None for history."""
+        """Takes effect at the next `commit`. `row` is a table and a key, or None for a line of the history."""
         statements = self._unwritten.setdefault(row[0] if row else "history", {})
         if row or len(statements) < MAX_UNWRITTEN_HISTORY:
             statements[row[1] if row else len(statements)] = sql, parameters
@@ -192,6 +210,17 @@ class Database:
             "again; `leasectl sizes import` restores an export."
         )
         log.error("%s", self.damage)
+
+
+def history_row(ended: Ended) -> tuple[object, ...]:
+    """Without its id. `ended_at` must be Unix time."""
+    owner = ended.owner
+    return (
+        ended.ended_at, ended.seconds, ended.waited_seconds, owner.uid, owner.project, owner.job,
+        ended.name, ",".join(ended.cards), ended.wanted_cards, ended.memory_bytes, ended.peak_bytes,
+        ended.declared, ended.overrun, ended.outcome, owner.origin, owner.job_number, ended.tenant,
+        ended.priority, ended.exclusive, ended.workers,
+    )  # fmt: skip
 
 
 def open_read_only(path: Path) -> sqlite3.Connection:

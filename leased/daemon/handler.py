@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 
 from leased import __version__, protocol
 from leased.core import events
-from leased.core.needs import CONTROLLER, asked_for
+from leased.core.needs import asked_for
 from leased.daemon import wire
 from leased.daemon.host import Host, Send
 from leased.daemon.operations import Caller, Operations
@@ -26,8 +26,10 @@ from leased.protocol import (
     PlanCall,
     ReleaseCall,
     Reply,
+    SeedCall,
 )
 from leased.structs import changed
+from leased.terms import CONTROLLER
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ MAX_CONNECTIONS_PER_USER = 2048
 MAX_WAITING_PER_USER = 1000
 MAX_PLANNED_TESTS = 2_000_000
 
-TenantCall = PlanCall | AcquireCall | ConfirmCall | GoOnCall | MeasureCall | ReleaseCall
+TenantCall = PlanCall | SeedCall | AcquireCall | ConfirmCall | GoOnCall | MeasureCall | ReleaseCall
 
 
 class Handler:
@@ -77,6 +79,10 @@ class Handler:
                 "say hello on the plain socket, keep it open, and send its token as leased-token"
             )
         return self._by_token[token]
+
+    def tenant_with(self, token: str) -> int:
+        tenant = self.caller_with(token).tenant
+        return tenant if tenant in self._host.lines else 0
 
     def handle(self, caller: Caller, call: Call, send: Send) -> asyncio.Task[None] | None:
         """Replies go to `send`, now or later. Returns the task of a call that takes time."""
@@ -152,6 +158,13 @@ class Handler:
             if host.view.tenant_with(call.lease) not in (None, tenant):
                 raise Denied(f"lease {call.lease} belongs to another tenant")
             return events.Released(tenant, call)
+        if isinstance(call, SeedCall):
+            sizes = (wire.learned_size(changed(size, project="-")) for size in call.sizes)
+            records = {name: record for _, name, record in sizes}
+            length = host.view.seeded_so_far(tenant) + len(records)
+            wire.within("the number of sizes", length, MAX_PLANNED_TESTS)
+            host.read_sizes(tenant, records)
+            return events.Seeded(tenant, records)
         if isinstance(call, PlanCall):
             planned = wire.planned(tenant, call)
             length = host.view.planned_so_far(tenant) + len(planned.tests)

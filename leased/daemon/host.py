@@ -16,6 +16,7 @@ from leased.core.machine import Machine
 from leased.core.metering.figures import Sample
 from leased.daemon.recorder import Recorder
 from leased.daemon.sampler import Failure, Samplers
+from leased.daemon.stays import Stays
 from leased.daemon.store import Store
 from leased.protocol import Card, Reply, Status, Waiting
 from leased.structs import changed
@@ -41,6 +42,7 @@ class Line:
     send: Send = lambda reply: None
     heard_at: float = 0.0
     logged_request: int = 0
+    job_number: int = 0
 
 
 class Host:
@@ -51,6 +53,8 @@ class Host:
         self._machine = Machine(rules)
         self.view = self._machine.view
         self._recorder = Recorder(rules, self.view)
+        self.stays = Stays(store)
+        self._warnings: list[str] = []
         self.lines: dict[int, Line] = {}
         self.observers: list[Callable[[events.Action], None]] = []
         self.answered_at: dict[str, float] = {}
@@ -112,7 +116,7 @@ class Host:
             case events.Learned():
                 self.store.put_learned(action)
             case events.Ended():
-                self.store.put_history(action, time.time() - (now - action.ended_at))
+                self.store.put_history(_in_unix_time(action, now))
             case events.Log(text):
                 log.info("%s", " ".join(text.split()))
             case events.SampleSoon(cards, listed):
@@ -127,6 +131,20 @@ class Host:
             for family in self.view.unread_names(tenant, families):
                 records |= {family: None, **self.store.some_sizes_in(*key, family)}
             self.feed(events.SizesRead(*key, records))
+
+    def warn(self, text: str) -> None:
+        """In the log, and in `status` from now on."""
+        if text not in self._warnings:
+            log.warning("%s", text)
+            self._warnings.append(text)
+
+    def bring_history_up_to_date(self) -> list[events.Ended]:
+        """Returns what it still lacks: the running leases."""
+        self.stays.note(self.view.beside_leases())
+        self.stays.write_all()
+        self.store.database.commit()
+        now = time.monotonic()
+        return [_in_unix_time(ended, now) for ended in self.view.running(now)]
 
     def drain(self, card: str, by: str) -> None:
         self._drained[card] = by
@@ -159,7 +177,11 @@ class Host:
             headroom_bytes=self.rules.headroom_bytes,
             context_bytes=self.rules.context_bytes,
             listing_share=self.samplers.budget.share,
-            problems=problems + [text for text in (database.failure, database.damage) if text],
+            problems=[
+                *problems,
+                *filter(None, (database.failure, database.damage)),
+                *self._warnings,
+            ],
         )
 
     def _explained(self, card: Card, now: float) -> Card:
@@ -188,6 +210,10 @@ class Host:
             if now - line.heard_at >= HEARTBEAT_SECONDS and waiter.listens:
                 line.heard_at = now
                 line.send(Waiting(message=self.view.why_waiting(waiter.id, now)[1]))
+
+
+def _in_unix_time(ended: events.Ended, now: float) -> events.Ended:
+    return ended._replace(ended_at=time.time() - (now - ended.ended_at))
 
 
 def _missing_card(number: int, error: str) -> Card:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fcntl
 import logging
+import math
 import os
 import socket
 import sys
@@ -50,9 +51,12 @@ def main(
         state_dir = state_dir or paths.user_state_dir() / ("simulated" if simulate else "")
         _claim(path, state_dir)
         # These load gRPC, which must not come before the fork.
+        from leased.daemon.evictions import drop_capabilities
         from leased.daemon.serve import Options, serve
         from leased.driver import Nvml, Simulated
 
+        if settings.max_hold_seconds == math.inf:
+            drop_capabilities()
         driver = Nvml() if simulate is None else Simulated(simulate)
         leave_after = parse_duration(idle_limit) if idle_limit else None
         loop = asyncio.new_event_loop()
@@ -78,7 +82,7 @@ def _claim(path: Path, state_dir: Path) -> None:
         path.with_name(path.name + ".lock"),
         f"another leased already serves {path}. Stop it, or choose another --socket.",
     )
-    for door in (path, paths.grpc_socket(path)):
+    for door in (path, paths.grpc_socket(path), paths.log_socket(path)):
         if door.exists() and not door.is_socket():
             raise CannotStart(f"{door} exists and is not a socket: choose another --socket.")
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -14,13 +14,15 @@ from leased import protocol, structs
 from leased.core import events
 from leased.daemon import wire
 from leased.daemon.host import Host
+from leased.daemon.reports import Question
 from leased.daemon.store import SIZES_AT_ONCE, NamedSize
-from leased.daemon.tenants import Tenants, user_name
+from leased.daemon.tenants import Tenants
+from leased.daemon.users import user_name
 from leased.driver import find_card
 from leased.errors import BadInput, Denied, LeasedError
 from leased.protocol import Done, Sizes
 from leased.text import name_pattern
-from leased.units import MAX_SECONDS
+from leased.units import parse_cards
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,7 @@ class Caller:
 class Operations:
     def __init__(self, host: Host, tenants: Tenants) -> None:
         self._host, self._tenants, self._store = host, tenants, host.store
-        self._reporting = asyncio.Lock()
+        self._reporting, self._replaying = asyncio.Lock(), asyncio.Lock()
 
     async def status(self, caller: Caller, call: protocol.StatusCall) -> Replies:
         host, asked_at = self._host, time.monotonic()
@@ -80,10 +82,15 @@ class Operations:
         user = user_name(owner.uid)
         if owner.uid != caller.uid and not caller.is_operator:
             raise Denied(f"{call.id} belongs to {user}: only they or root can cancel it")
+        by, reason = user_name(caller.uid), call.reason.strip()
         if any(waiter.id == call.id for waiter in self._host.view.waiters()):
-            self._host.feed(events.Cancelled(tenant, user_name(caller.uid)))
+            self._host.feed(events.Cancelled(tenant, by, reason))
             yield Done(count=1)
         else:
+            name = self._host.view.lease_name(call.id)
+            text = f"{name} was cancelled by {by} as it ran{f': {reason}' if reason else '.'}"
+            log.info("lease %d of %s: %s", call.id, user, text)
+            await self._tenants.logs.write(tenant, text)
             yield protocol.Holder(
                 id=call.id, pid=owner.pid, user=user, start_ticks=owner.start_ticks
             )
@@ -107,13 +114,15 @@ class Operations:
         if call.more:
             caller.importing = sizes
         else:  # shielded, so that Ctrl-C does not leave half of them
-            await asyncio.shield(self._import(uid, sizes))
+            await asyncio.shield(self._import(uid, sizes, call.replace))
         yield Done(count=len(sizes))
 
-    async def _import(self, uid: int, sizes: list[NamedSize]) -> None:
+    async def _import(self, uid: int, sizes: list[NamedSize], replace: bool) -> None:
         for start in range(0, len(sizes), SIZES_AT_ONCE):
             page = sizes[start : start + SIZES_AT_ONCE]
-            if not self._store.import_sizes(uid, page):
+            if not self._store.import_sizes(
+                uid, page if replace else self._store.merged(uid, page)
+            ):
                 raise LeasedError(f"only {start} sizes were stored. {self._store.database.failure}")
             await self._changed(uid, page)
 
@@ -142,18 +151,28 @@ class Operations:
 
     async def report(self, caller: Caller, call: protocol.ReportCall) -> Replies:
         """Another process reads the history, so that no grant waits for it."""
-        path, cards = str(self._store.database.path), list(self._host.cards.values())
-        question = json.dumps([path, call.since_seconds or MAX_SECONDS, call.timeline, cards])
-        async with self._reporting:
+        host, line = self._host, self._host.lines.get(caller.tenant)
+        if call.own_growth and not line:
+            raise Denied("only a tenant has growth of its own: say hello first")
+        if call.what_if:
+            parse_cards(call.what_if)
+        async with self._replaying if call.what_if else self._reporting:
+            running = host.bring_history_up_to_date()
+            question = Question(
+                str(self._store.database.path), call, list(host.cards.values()), host.rules,
+                time.time(), running, line.job_number if line else 0,
+            )  # fmt: skip
             pipe = asyncio.subprocess.PIPE
             process = await asyncio.create_subprocess_exec(
-                sys.executable, "-m", "leased.daemon.history", stdin=pipe, stdout=pipe, stderr=pipe
+                sys.executable, "-m", "leased.daemon.reports", stdin=pipe, stdout=pipe, stderr=pipe
             )
             try:
-                answer, complaint = await process.communicate(question.encode())
+                answer, complaint = await process.communicate(structs.to_json(question).encode())
             finally:
                 if process.returncode is None:
                     process.kill()
+        if process.returncode == BadInput.exit_status:
+            raise BadInput(complaint.decode(errors="replace").strip())
         if process.returncode:
             cause = complaint.decode(errors="replace").strip().rpartition("\n")[2]
             raise LeasedError(f"the history cannot be read ({cause}): see `leasectl status`")

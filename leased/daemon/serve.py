@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import math
 import os
 import resource
 import signal
@@ -16,6 +17,7 @@ from typing import NamedTuple
 from leased import __version__
 from leased.core.events import CardFound, CardLost, Rules
 from leased.daemon.database import Database
+from leased.daemon.evictions import Evictions
 from leased.daemon.grpc_socket import serve_grpc
 from leased.daemon.handler import Handler
 from leased.daemon.host import Host
@@ -26,13 +28,14 @@ from leased.daemon.sampler import Samplers
 from leased.daemon.store import Store
 from leased.daemon.tenants import Tenants, boot_id
 from leased.driver import Driver
-from leased.rpc.paths import grpc_socket
+from leased.rpc.paths import grpc_socket, log_socket
 from leased.settings import Settings
 from leased.text import plural
 
 log = logging.getLogger(__name__)
 
 TIDY_SECONDS = 1.0
+STAYS_SECONDS = 0.25  # while there are tenants
 
 
 class _KnownCards(NamedTuple):
@@ -67,6 +70,7 @@ async def serve(options: Options) -> None:
         options.driver.simulated,
         settings.context_bytes,
         time.time() - time.monotonic(),
+        settings.limits,
     )
     host = Host(rules, store, samplers)
     for card in inventory.managed():
@@ -75,6 +79,10 @@ async def serve(options: Options) -> None:
     tenants.adopt_survivors()  # before any sample, which would take workers for their parent's
     _take_stock(host, inventory)
     handler = Handler(host, tenants)
+    if settings.max_hold_seconds < math.inf:
+        Evictions(host, tenants)
+    for name in settings.unknown_users():
+        host.warn(f"The config has limits for {name}, and this host has no such user.")
     if options.metrics:
         from leased.daemon.metrics import serve_metrics  # 10 MB that most daemons do without
 
@@ -82,6 +90,7 @@ async def serve(options: Options) -> None:
 
     # Open to all from the first moment: a waiter that came back before a chmod would be refused.
     umask = os.umask(0o111)
+    tenants.logs.listen(log_socket(options.socket), handler.tenant_with)
     grpc_server = await serve_grpc(handler, grpc_socket(options.socket))
     server = await loop.create_unix_server(
         lambda: JsonConnection(handler), options.socket, backlog=1024
@@ -98,6 +107,7 @@ async def serve(options: Options) -> None:
     gc.freeze()
     gc.set_threshold(50_000)  # a large suite's sizes would otherwise be scanned over and over
     options.ready()
+    noting = asyncio.ensure_future(_note_stays(host))
     while not stop.is_set() and not _may_leave(options, handler):
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(stop.wait(), TIDY_SECONDS)
@@ -110,8 +120,17 @@ async def serve(options: Options) -> None:
     # Tenants stay in the database, for the next daemon.
     server.close()
     await grpc_server.stop(0)
+    noting.cancel()
+    host.stays.write_all()
     store.database.close()
+    log_socket(options.socket).unlink(missing_ok=True)
     options.socket.unlink(missing_ok=True)
+
+
+async def _note_stays(host: Host) -> None:
+    while True:
+        await asyncio.sleep(STAYS_SECONDS if host.lines else TIDY_SECONDS)
+        host.stays.note(host.view.beside_leases())
 
 
 def _may_leave(options: Options, handler: Handler) -> bool:

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from leased import structs
-from leased.core.events import Ended, Learned
+from leased.core.events import Ended, Learned, Owner
 from leased.core.records import Facts, Most, Record
 from leased.core.saved import Saved
-from leased.daemon.database import Database, Statement
+from leased.daemon.database import HISTORY_VALUES, Database, Statement, history_row
 from leased.daemon.wire import checked_record
+from leased.protocol import Origin
 
 MAX_HISTORY_ROWS = 2_000_000
 PRUNED_AT_ONCE = 5000
@@ -25,7 +26,7 @@ _PUT_PROJECT = """
     INSERT INTO projects VALUES (?, ?, ?, ?, ?) ON CONFLICT (uid, project) DO UPDATE
     SET context_bytes = excluded.context_bytes, largest_bytes = excluded.largest_bytes,
         picks_cards = excluded.picks_cards"""
-_PUT_HISTORY = f"INSERT INTO history VALUES (NULL{', ?' * 14})"
+ORIGIN_GRACE_SECONDS = 30 * 86400  # a job's last lease may end long after it has joined
 
 NamedSize = tuple[str, str, Record]  # with its project and its name
 
@@ -36,7 +37,7 @@ class Store:
     def __init__(self, database: Database) -> None:
         self.database = database
         self._expiry: Iterator[None] = iter(())
-        self._expiry_began_at = 0.0
+        self._expiry_began_at = self._origins_pruned_at = 0.0
 
     def fact(self, name: str, kind: Any) -> Any:
         for (value,) in self.database.read("SELECT value FROM facts WHERE name = ?", [name]):
@@ -133,6 +134,17 @@ class Store:
         statements += [(sql, (run.most().peak_bytes, uid, project)) for project, _, run in sizes]
         return self.database.apply(statements)
 
+    def merged(self, uid: int, sizes: list[NamedSize]) -> list[NamedSize]:
+        """Each together with what the host has under its name."""
+        known = {
+            project: self.sizes_named(uid, project, [n for p, n, _ in sizes if p == project])
+            for project in {project for project, _, _ in sizes}
+        }
+        return [
+            (project, name, own.merged(record) if (own := known[project][name]) else record)
+            for project, name, record in sizes
+        ]
+
     def forget_sizes(self, uid: int, sizes: list[NamedSize]) -> bool:
         return self.database.apply(
             [(_DROP_SIZE, (uid, project, name)) for project, name, _ in sizes]
@@ -158,21 +170,37 @@ class Store:
                 self.database.apply(stale)
             yield
 
-    def put_history(self, ended: Ended, at: float) -> None:
+    def put_history(self, ended: Ended) -> None:
+        self.database.write(None, f"INSERT INTO history {HISTORY_VALUES}", *history_row(ended))
+
+    def put_stay(
+        self, card: str, owner: Owner | None, size_bytes: int, seconds: float, ended: float
+    ) -> None:
+        sql = f"INSERT INTO stays VALUES (NULL{', ?' * 9})"
+        self.database.write(None, sql, ended, seconds, card, size_bytes, *owner or [None] * 5)
+
+    def put_origin(self, number: int, origin: Origin) -> None:
         self.database.write(
-            None, _PUT_HISTORY, at, ended.seconds, ended.waited_seconds, ended.uid, ended.project,
-            ended.job, ended.name, ",".join(ended.cards), ended.wanted_cards, ended.memory_bytes,
-            ended.peak_bytes, ended.declared, ended.overrun, ended.outcome,
+            ("origins", number), "INSERT OR REPLACE INTO origins VALUES (?, ?, ?, ?, ?, ?, ?)",
+            number, time.time(), origin.run_id, origin.commit, origin.branch, origin.pull_request,
+            origin.link,
         )  # fmt: skip
 
     def prune_history(self, keep_seconds: float) -> None:
         """A little at a time, so that no grant waits for it."""
-        expired = "(ended < ? OR id <= (SELECT max(id) FROM history) - ?)"
-        limits = [time.time() - keep_seconds, MAX_HISTORY_ROWS]
-        oldest = "(SELECT min(id) FROM history)"
-        if self.database.read(f"SELECT 1 FROM history WHERE id = {oldest} AND {expired}", limits):
-            sql = f"DELETE FROM history WHERE id < {oldest} + {PRUNED_AT_ONCE} AND {expired}"
-            self.database.apply([(sql, limits)])
+        before = time.time() - keep_seconds
+        for table in ("history", "stays"):
+            expired = f"(ended < ? OR id <= (SELECT max(id) FROM {table}) - {MAX_HISTORY_ROWS})"
+            oldest = f"(SELECT min(id) FROM {table})"
+            if self.database.read(
+                f"SELECT 1 FROM {table} WHERE id = {oldest} AND {expired}", [before]
+            ):
+                sql = f"DELETE FROM {table} WHERE id < {oldest} + {PRUNED_AT_ONCE} AND {expired}"
+                self.database.apply([(sql, [before])])
+        if time.time() - self._origins_pruned_at > 3600:
+            self._origins_pruned_at = time.time()
+            sql = "DELETE FROM origins WHERE joined < ?"
+            self.database.write(("origins", None), sql, before - ORIGIN_GRACE_SECONDS)
 
 
 def _row(uid: int, project: str, name: str, record: Record) -> tuple[object, ...]:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import pwd
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,12 +14,13 @@ from leased.core import events
 from leased.core.saved import Saved
 from leased.daemon import wire
 from leased.daemon.host import Host, Line
+from leased.daemon.job_logs import JobLogs
 from leased.daemon.owners import Owners
+from leased.daemon.users import user_name
 from leased.errors import BadInput, Denied
-from leased.processes import digest, has_left_farewell, lineage, read_process
+from leased.processes import Process, digest, has_left_farewell, lineage, read_process
 from leased.protocol import Grant, HelloCall
 from leased.structs import changed
-from leased.text import printable
 
 MAX_TENANTS = 4096
 MAX_TENANTS_PER_USER = 2000
@@ -51,21 +51,21 @@ def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def user_name(uid: int) -> str:
-    try:
-        return printable(pwd.getpwuid(uid).pw_name)
-    except KeyError:
-        return f"uid {uid}"
-
-
 class Tenants:
     def __init__(self, host: Host, owners: Owners) -> None:
         self._host, self._owners = host, owners
         self._members: dict[int, _Member] = {}
         self._boot = boot_id()
+        self.logs = JobLogs()
 
     def identity(self, tenant: int) -> Identity:
         return self._members[tenant].identity
+
+    def processes(self, tenant: int) -> list[Process]:
+        """Its own, its ranks', and any others that hold its memory, such as a detached server."""
+        pids = [pid for pid, owner in self._owners.tenant_of_pid.items() if owner == tenant]
+        pids += self._host.view.gpu_pids(tenant)
+        return list(filter(None, map(read_process, dict.fromkeys(pids))))
 
     def adopt_survivors(self) -> None:
         store = self._host.store
@@ -163,7 +163,11 @@ class Tenants:
             host.store.facts(who.uid, line.project),
         )
         process = who.uid, user_name(who.uid), who.pid, who.start_ticks
-        host.feed(events.Joined(tenant, hello, facts, *process), *then)
+        origin = _number(structs.to_json(hello.origin)) if hello.origin else 0
+        if hello.origin:
+            host.store.put_origin(origin, hello.origin)
+        line.job_number = _number(f"{who.uid} {hello.job_id}") if hello.job_id else tenant
+        host.feed(events.Joined(tenant, hello, facts, *process, origin, line.job_number), *then)
 
     def hung_up(self, tenant: int) -> None:
         """A lease outlasts its connection for as long as we can see its process live."""
@@ -198,7 +202,13 @@ class Tenants:
         else:
             del self._host.lines[tenant], self._owners.uid_of_tenant[tenant]
             self._host.store.drop_tenant(tenant)
+            self.logs.drop(tenant)
             self._host.feed(events.Left(tenant))
+
+
+def _number(text: str) -> int:
+    """The same under every daemon, and short in the history."""
+    return int(digest(text)[:12], 16)
 
 
 def _pass_on(identity: Identity) -> bool:

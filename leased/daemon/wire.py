@@ -20,7 +20,23 @@ from leased.text import wire_name
 from leased.units import MAX_BYTES, MAX_SECONDS
 
 OUTCOMES = ("passed", "failed", "skipped", "retried", "unused")
-_NAMES = ("name", "names", "project", "job_id", "job_name", "card", "pattern", "user")
+_NAMES = (
+    "name",
+    "names",
+    "project",
+    "job_id",
+    "job_name",
+    "card",
+    "pattern",
+    "user",
+    "reason",
+    "run_id",
+    "commit",
+    "branch",
+    "pull_request",
+    "link",
+    "what_if",
+)
 _MOST = {
     "bytes": MAX_BYTES,
     "seconds": MAX_SECONDS,

@@ -31,6 +31,10 @@ def grpc_socket(socket: Path) -> Path:
     return socket.with_name(socket.name + _GRPC_SUFFIX)
 
 
+def log_socket(socket: Path) -> Path:
+    return socket.with_name(socket.name + ".log")
+
+
 def user_socket() -> Path:
     """The socket of this user's own daemon, in a folder that nobody else can enter."""
     runtime = Path(os.environ.get("XDG_RUNTIME_DIR", ""))

@@ -3,27 +3,14 @@
 import json
 import re
 import shutil
-import sqlite3
 import time
 import urllib.request
-from contextlib import closing
 
 import pytest
-from harness import GIB, REPOSITORY, free_port, needs, until
+from harness import GIB, REPOSITORY, add_history, free_port, needs, until
 from playwright.sync_api import sync_playwright
 
 NASTY = '</rect></svg><script>document.title="owned"</script><b x="\'&amp;'
-
-
-def add_history(host, rows):
-    usual = {
-        "ended": time.time() - 100, "seconds": 10, "waited": 0, "uid": 0, "project": "lib",
-        "job": "pr", "name": "t", "cards": host.status()["cards"][0]["uuid"], "count": 1,
-        "memory_bytes": GIB, "peak_bytes": GIB, "declared": 0, "overrun": 0, "outcome": "passed",
-    }  # fmt: skip
-    sql = f"INSERT INTO history ({', '.join(usual)}) VALUES (:{', :'.join(usual)})"
-    with closing(sqlite3.connect(host.state / "leased.db")) as database, database:
-        database.executemany(sql, ({**usual, **row} for row in rows))
 
 
 def test_real_runs_reach_the_report(make_host):
@@ -86,6 +73,11 @@ def test_the_page_stands_alone_shows_each_test_on_hover_and_keeps_names_as_text(
         {"name": NASTY, "job": NASTY, "project": NASTY, "seconds": 500, "memory_bytes": 12 * GIB},
         *({"ended": now - n / 100, "seconds": 0.01, "name": f"t{n}"} for n in range(30_000)),
     ])  # fmt: skip
+    for number, link in enumerate(
+        ["javascript:document.title='owned'", f"https://example.org/{NASTY.replace(' ', '')}"]
+    ):
+        env = {"LEASED_RUN_ID": f"run{number}", "LEASED_RUN_URL": link, "LEASED_BRANCH": NASTY}
+        host.ctl("run", "--memory=1GiB", "true", env=env)
     host.ctl("report", "--html", "page.html")
     assert (host.suite / "page.html").stat().st_size < 3 * 2**20
     with sync_playwright() as playwright:
@@ -97,14 +89,17 @@ def test_the_page_stands_alone_shows_each_test_on_hover_and_keeps_names_as_text(
         page.on("request", lambda request: fetched.append(request.url))
         page.on("pageerror", errors.append)
         page.goto((host.suite / "page.html").as_uri())
-        page.locator("rect.job1").hover()
+        page.get_by_label("12 GiB for 8m").hover()
         assert page.inner_text("#tip").splitlines()[:2] == [NASTY, "12 GiB for 8m, passed"]
         assert (page.title(), len(fetched), errors) == ("GPU leases", 1, [])
-        assert page.get_by_role("cell", name=NASTY, exact=True).count() == 2
+        assert page.get_by_role("cell", name=NASTY, exact=True).count() == 6
+        assert [(a.inner_text(), a.get_attribute("href")) for a in page.locator("a").all()] == [
+            ("run1", link)
+        ]
         tips = page.eval_on_selector_all(
-            "rect", "all => all.map(r => r.getAttribute('aria-label'))"
+            "rect:not(.resident, .outside)", "all => all.map(r => r.getAttribute('aria-label'))"
         )
-    assert sum(int(tip.split()[0]) if "short lease" in tip else 1 for tip in tips) == 30_001
+    assert sum(int(tip.split()[0]) if "short lease" in tip else 1 for tip in tips) == 30_003
 
 
 def fetch(url):
@@ -120,7 +115,7 @@ def test_prometheus_scrapes_the_daemon_and_the_rules_fire(make_host):
     host = make_host("2x24GiB", daemon=False)
     daemon, web = (f"127.0.0.1:{free_port()}" for _ in range(2))
     example = (REPOSITORY / "examples" / "config.toml").read_text()
-    host.write(**{"config.toml": re.sub(r"(?m)^# (?=\w+ = )", "", example)})  # with every key
+    host.write(**{"config.toml": re.sub(r"(?m)^# (?=\w+ = |\[)", "", example)})  # with every key
     host.start_daemon("--metrics", daemon, "--config", "config.toml")
     host.holding("a secret name", "4GiB", holds=4)
     host.rig("lose", "1")

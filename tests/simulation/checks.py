@@ -1,5 +1,6 @@
 """The promises that a whole run must keep."""
 
+from leased.core.queue.deadlock import Bank
 from leased.terms import TOLERANCE_BYTES
 
 IDLE_SECONDS = 45.0
@@ -49,7 +50,7 @@ def no_idle_card(daemon):
             (request.id, card): since.get((request.id, card), now)
             for request in requests
             for card in daemon.cards.values()
-            if _would_fit(daemon.clients[request.tenant.id], request, card)
+            if _would_fit(daemon, request, card)
         }
         for (request, card), at in since.items():
             assert now - at < IDLE_SECONDS, f"a card lies idle: {card.uuid}, for request {request}"
@@ -65,18 +66,25 @@ def no_grant_lies_unused(daemon):
                 assert daemon.clock.now - lease.granted_at < LAPSE_SECONDS, "a grant lies unused"
 
 
-def _would_fit(worker, request, card):
-    free = card.capacity - card.committed(float("inf"))
+def _would_fit(daemon, request, card):
+    worker, free = daemon.clients[request.tenant.id], card.capacity - card.committed(float("inf"))
     if card.lost or free < card.capacity * 0.75 or worker.contexts[:1] not in ([], [card.uuid]):
         return False
-    if worker.mailbox.is_stopped:
+    # A job that may need most of a card starts on the largest kind, and only if all can finish.
+    is_large = any(
+        case.memory + case.leak > free / 2 or case.count > 1 or not case.declared
+        for case in worker.job.cases
+    )
+    is_too_small = is_large and card.capacity < max(c.capacity for c in daemon.cards.values())
+    if len(card.entitled) >= daemon.limits.max_leases:
         return False
-    # Where a job may need most of the card, one more context or fixture could deadlock it.
-    is_large = any(c.memory + c.leak > free / 2 or not c.declared for c in worker.job.cases)
-    is_wary = is_large and sum(bool(n) for id_, n in card.held.items() if id_ != worker.id) > 1
-    if is_wary and not worker.contexts:
+    if worker.mailbox.is_stopped or (is_too_small and not worker.contexts):
         return False
-    offered = {test.name for test, _ in request.options}
-    cases = (case for case in worker.job.cases if case.name in offered and case.count == 1)
-    cases = (case for case in cases if not (is_wary and (case.fixture or case.leak)))
-    return any(case.memory + worker.context < free / 2 for case in cases)
+    cases = {case.name: case for case in worker.job.cases if case.count == 1}
+    bank, cards = Bank(daemon.state, {}, wary=True), [daemon.state.cards[card.uuid]]
+    return any(
+        cases[test.name].memory + worker.context < free / 2
+        and (not is_large or bank.may_admit(request.tenant, need, cards))
+        for test, need in request.options
+        if test.name in cases
+    )

@@ -1,11 +1,13 @@
 """What the daemon does around the machine, with delays, silences and crashes."""
 
+import functools
 import itertools
 import json
 from collections import defaultdict
 
 from leased import structs
 from leased.core import events
+from leased.core.limits import Limits
 from leased.core.machine import Machine
 from leased.core.metering.figures import GpuProcess, Sample
 from leased.core.records import Facts
@@ -14,7 +16,8 @@ from simulation import invariants
 
 
 class Daemon:
-    def __init__(self, clock, random, cards, names_processes, trace):
+    def __init__(self, clock, random, cards, names_processes, trace, limits=None):
+        self.limits = limits or Limits()
         self.clock, self.random, self.cards, self.trace = clock, random, cards, trace
         self.names_processes = names_processes
         self.clients = {}  # by tenant id
@@ -23,7 +26,7 @@ class Daemon:
             defaultdict(Facts),
             defaultdict(dict),
         )  # the database
-        self.on_learned = lambda action: None
+        self.on_learned = self.on_evicted = lambda which: None
         self.silent_until = 0.0
         self.machine, self.ids, self.leases = None, itertools.count(1), 0
         self._sampling, self._unseen_since = set(), {}
@@ -40,7 +43,7 @@ class Daemon:
 
     def start(self):
         self._listed_at.clear()
-        self.machine, self._unconfirmed = Machine(events.Rules()), []
+        self.machine, self._unconfirmed = Machine(events.Rules(limits=self.limits)), []
         for number, card in enumerate(self.cards.values()):
             self.feed(events.CardFound(card.uuid, number, "card", card.capacity))
         for tenant, client in self.clients.items():
@@ -55,8 +58,11 @@ class Daemon:
 
     def _announce(self, client):
         project = client.job.project
-        self.feed(events.Joined(client.id, client.hello(), self.facts[project], start_ticks=2))
-        self.feed(events.SizesRead(0, project, self.records[project]))
+        uid = project != "p0"  # so that a user has several projects
+        self.feed(
+            events.Joined(client.id, client.hello(), self.facts[project], int(uid), start_ticks=2)
+        )
+        self.feed(events.SizesRead(int(uid), project, self.records[project]))
 
     def join(self, client):
         client.id = next(self.ids)
@@ -96,6 +102,8 @@ class Daemon:
                 self.facts[project] = facts
                 self.records[project].update({name: record} if record else {})
                 self.on_learned(action)
+            case events.Evict(tenant):
+                self.clock.later(0.1, functools.partial(self.on_evicted, self.clients[tenant]))
             case events.Save(tenant, saved):
                 self.saved[tenant] = structs.to_json(saved)
             case events.SampleSoon(cards, listed):

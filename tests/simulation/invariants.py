@@ -8,6 +8,7 @@ def check(state):
         holdings = card.holdings.values()
         leases = [h.lease for h in holdings if h.lease and h.lease.kind.is_work]
         assert len(leases) < 2 or not any(x.exclusive for x in leases), "exclusive is shared"
+        assert len(leases) <= state.rules.limits.max_leases, "a card has too many leases"
         promised = sum(holding.promised_bytes for holding in holdings)
         assert promised <= card.size_bytes, "more is promised than the card has"
         for tenant_id, holding in card.holdings.items():

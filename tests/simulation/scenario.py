@@ -1,8 +1,10 @@
 """One seed: a random host, random jobs, and faults that stop after a while."""
 
 import functools
+import math
 from random import Random
 
+from leased.core.limits import Limits, UserLimits
 from leased.core.records import Most, Record
 from leased.units import GIB, MIB
 from simulation import checks
@@ -27,7 +29,7 @@ def simulate(seed, trace=None):
     crowded = seed % 3 == 0  # more separate jobs than fit beside the largest test
     sizes = [24] if crowded else sizes
     cards = {f"GPU-{n}": Card(f"GPU-{n}", size * GIB - 400 * MIB) for n, size in enumerate(sizes)}
-    daemon = Daemon(clock, random, cards, random.random() < 0.8, trace)
+    daemon = Daemon(clock, random, cards, random.random() < 0.8, trace, _limits(seed))
     all_declared, context = random.random() < 0.5, random.randrange(250, 600) * MIB
     leaky = random.random() < 0.25
     suites = {
@@ -90,6 +92,16 @@ def simulate(seed, trace=None):
     return leases
 
 
+def _limits(seed):
+    random = Random(-seed)
+    if random.random() < 0.7:
+        return Limits()
+    user = UserLimits(random.randint(-1, 1), random.choice([1, 1, 3]), random.choice([4, 20]) * GIB)
+    return Limits(
+        random.choice([25, math.inf]), random.choice([1, 2, 3, math.inf]), None, {"1": user}
+    )
+
+
 def _suite(random, smallest_gib, cards, all_declared, leaky):
     cases = []
     for module in range(random.randint(1, 4)):
@@ -136,6 +148,13 @@ def _faults(random, daemon, start_worker, happened):
             victim.die(linger_seconds=random.uniform(0, 1))
             start_worker(victim.job)
 
+    def evict(victim):
+        assert victim.hangs or victim.mailbox.is_stopped or victim.id not in daemon.clients, (
+            "a test was ended for nothing"
+        )
+        kill(victim)
+
+    daemon.on_evicted = evict
     while (yield random.expovariate(0.5)) or clock.now < FAULTS_END:
         [fault] = random.choices(list(FAULTS), list(FAULTS.values()))
         card = random.choice(cards)

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 from simulation.scenario import simulate
 
-from leased.core import lease, ledger, machine, outputs, plan, records, sizing, state
+from leased.core import lease, ledger, load, machine, outputs, plan, records, sizing, state
 from leased.core.metering import samples
 from leased.core.metering.figures import Doubts
 from leased.core.queue import deadlock, keeping
@@ -81,7 +81,7 @@ def any_test_may_follow(patch):
 
 def each_worker_has_a_turn(patch):
     patch.setattr(machine.Machine, "_count_turn", lambda *arguments: None)
-    patch.setattr(state, "FULL_LOAD_SECONDS", 0)
+    patch.setattr(load.Load, "handicap_seconds", lambda *arguments: 0)
 
 
 def grants_never_lapse(patch):

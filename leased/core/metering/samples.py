@@ -103,6 +103,8 @@ def next_watch(holding: Holding) -> Watch:
 def watched(holding: Holding, share: Share, use: CardUse) -> Watch:
     watch, before, had = holding.watch, holding.card.use, holding.share.named_bytes
     others_moved = abs(use.named_bytes - share.named_bytes - (before.named_bytes - had))
+    if share.named_bytes:  # then memory without a name is not its own, and a fall hides a rise
+        others_moved += max(before.unnamed_bytes - use.unnamed_bytes, 0)
     undisturbed = watch.undisturbed and others_moved <= NOISE_BYTES
     freed = max(watch.freed_bytes, watch.base_bytes - share.named_bytes)
     children_gain = share.child_bytes - watch.children_at_start_bytes

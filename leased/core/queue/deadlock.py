@@ -149,7 +149,7 @@ def stuck(state: State, requests: list[Request], outside: Bytes | None) -> list[
 
 
 def _seniority(request: Request) -> tuple[int, float, int]:
-    return -request.tenant.joined.hello.priority, request.arrived_at, request.id
+    return -request.tenant.priority, request.arrived_at, request.id
 
 
 def _fits_beside(

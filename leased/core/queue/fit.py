@@ -8,13 +8,14 @@ from typing import NamedTuple
 from leased.core import ledger
 from leased.core.metering.figures import NOISE_BYTES
 from leased.core.needs import Need, Test
-from leased.core.queue import deadlock, placement
+from leased.core.queue import deadlock, limits, placement
 from leased.core.queue.reservations import Reservations
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Request, State, Tenant
 
 # A process that has ended one test asks for its next within this time. Its place is kept meanwhile,
 # or a job with many workers would take each gap that a serial job leaves.
 RETURN_SECONDS = 0.05
+_RESERVING = (Blocked.MEMORY, Blocked.SAMPLE, Blocked.TURN, Blocked.CARD_LIMIT)
 
 
 class Caution(Enum):
@@ -95,7 +96,7 @@ class Round:
                 found = [Blocked.DRIVER]
             # A card that is out of service is the reason only if no other could serve.
             reasons.append(min(found, key=lambda o: (o is Blocked.DRAINED, o is Blocked.DRIVER)))
-        if caution is Caution.FULL and reasons[0] in (Blocked.MEMORY, Blocked.SAMPLE, Blocked.TURN):
+        if caution is Caution.FULL and reasons[0] in _RESERVING:
             return self._reservations.reserve(request, reasons[0])
         return reasons[0]
 
@@ -145,10 +146,17 @@ class Round:
         wanted = ledger.wanted_bytes(self.state, tenant, card, test, need)
         extra = wanted - (own.charged_bytes if own else 0)
         exclusive = ledger.is_exclusive(self.state, card, need, wanted)
+        is_limited = caution is Caution.FULL and test.kind.is_work
+        if is_limited and limits.is_over_max_memory(
+            self.state, request, card, extra * need.count, self.now
+        ):
+            return Blocked.USER_LIMIT  # first, so that it reserves nothing
         if room.exclusive or (exclusive and (room.leases or self.now < card.use.lingering_until)):
             return Blocked.MEMORY
         if extra > room.free_bytes or (need.alone and not ledger.is_alone(tenant, room, self.now)):
             return Blocked.MEMORY
+        if test.kind.is_work and room.leases >= self.state.rules.limits.max_leases:
+            return Blocked.CARD_LIMIT
         if caution is not Caution.FULL:
             return None
         kept = sum(size for rank, size in self._returning[card] if rank < request.rank(self.now))

@@ -18,7 +18,10 @@ MOST_FOLLOWING = 256
 FIRST_WITHOUT_CARD = 8
 # A test of unknown length follows only if it leaves little of the lease unused.
 SIMILAR_SHARE = 0.8
-_FOR_ROOM = (Blocked.MEMORY, Blocked.TURN, Blocked.OVERDUE, Blocked.RESIDENTS, Blocked.OUTSIDE)
+_FOR_ROOM = (
+    Blocked.MEMORY, Blocked.TURN, Blocked.OVERDUE, Blocked.RESIDENTS, Blocked.OUTSIDE,
+    Blocked.CARD_LIMIT, Blocked.USER_LIMIT,
+)  # fmt: skip
 
 
 def following(request: Request, test: Test, need: Need, memory_bytes: int) -> Iterator[Option]:

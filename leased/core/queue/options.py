@@ -2,9 +2,10 @@
 
 from leased.core import ledger
 from leased.core.metering import residents
-from leased.core.needs import CONTROLLER, Need, Option, Test
+from leased.core.needs import Need, Option, Test
 from leased.core.queue import placement
 from leased.core.state import Card, Request, State, Tenant
+from leased.terms import CONTROLLER
 
 # An estimate is at least an equal part of the card, for up to so many processes.
 MOST_PARTS = 8
@@ -15,7 +16,7 @@ REST_STEP_BYTES = 2**28
 
 
 def need_of(tenant: Tenant, test: Test, capped: bool) -> Need:
-    default, project, cards = tenant.joined.hello.default, tenant.project, len(tenant.order)
+    default, project, cards = tenant.default, tenant.project, len(tenant.order)
     need = project.need(test, default, cards, capped)
     if (
         not test.kind.is_work

@@ -83,7 +83,10 @@ def _gives_up(state: State, request: Request, now: float) -> bool:
 
     def has_hope(card: Card) -> bool:
         holdings = card.holdings.values()
-        stuck = sum(h.charged_bytes for h in holdings if h.lease and h.lease.granted_at < long_ago)
+        hung = [h.charged_bytes for h in holdings if h.lease and h.lease.granted_at < long_ago]
+        stuck = sum(hung)
+        if len(hung) >= state.rules.limits.max_leases:
+            return False
         if stuck and (need.exclusive or request.blocked in (Blocked.ADMISSION, Blocked.RESIDENTS)):
             return False
         return ledger.wanted_bytes(state, tenant, card, test, need) + stuck <= state.usable_bytes(

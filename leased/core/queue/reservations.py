@@ -44,7 +44,9 @@ class Reservations:
             return True
         if reservation.for_residents:  # those must run on to their end, and no new ones come
             return request.tenant.has_residents()
-        if not self._ends_before(reservation, need) and (need.exclusive or reservation.exclusive):
+        is_last = self._rooms[card].leases + 1 >= self._state.rules.limits.max_leases
+        takes_it = need.exclusive or reservation.exclusive or is_last
+        if takes_it and not self._ends_before(reservation, need):
             return False
         return self._in_the_way(request.tenant, card, need, extra) <= reservation.spare_bytes
 
@@ -115,10 +117,12 @@ class Reservations:
             ((_is_overdue(h.lease, request, now), h.lease, h) for h in others if h.lease),
             key=lambda entry: (entry[0], entry[1].expected_end, entry[1].id),
         )
-        starts_at = now
+        starts_at, places = now, self._state.rules.limits.max_leases - room.leases
         for is_overdue, lease, holding in running:
-            if spare >= 0 and not (lease.kind.is_work and (exclusive or lease.exclusive)):
+            must_end = lease.kind.is_work and (exclusive or lease.exclusive or places <= 0)
+            if spare >= 0 and not must_end:
                 continue
+            places += lease.kind.is_work
             if is_overdue:
                 return Reservation(math.inf, 0, has_lapsed=True)
             spare += max(holding.charged_bytes - ledger.staying_bytes(holding), 0)

@@ -1,0 +1,60 @@
+"""`--leased-grown`: this job's tests whose size has grown, in its summary and in GitHub's."""
+
+import os
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+from leased.client.plugin import shield
+from leased.client.tenant import Tenant
+from leased.errors import LeasedError
+from leased.protocol import Report, ReportCall, ReportGrowth
+from leased.text import plural, printable
+from leased.units import format_size
+
+SINCE_SECONDS = 7 * 86400
+
+
+@shield.shielded
+class Growth:
+    def __init__(self, tenant: Tenant) -> None:
+        self._tenant = tenant
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        try:
+            call = ReportCall(since_seconds=SINCE_SECONDS, own_growth=True)
+            report = self._tenant.ask(call, Report)
+            if report.cards:  # a daemon that does not know the question reports on everything
+                raise LeasedError("upgrade the daemon")
+            terminalreporter.section(f"leased: {_title(report.grown)}")
+            for before, after, commit, name in map(_cells, report.grown):
+                terminalreporter.write_line(
+                    printable(f"{before:>9} -> {after:<9} {commit:<12} {name}")
+                )
+            if report.grown and (path := os.environ.get("GITHUB_STEP_SUMMARY")):
+                with open(path, "a", encoding="utf-8") as summary:
+                    summary.write(_as_html(report.grown))
+        except (LeasedError, OSError) as error:
+            terminalreporter.write_line(printable(f"leased: --leased-grown: {error}"), yellow=True)
+
+
+def _title(grown: Sequence[ReportGrowth]) -> str:
+    return f"GPU memory has grown in {plural(len(grown), 'test')}"
+
+
+def _cells(test: ReportGrowth) -> tuple[str, str, str, str]:
+    return (
+        format_size(test.before_bytes),
+        format_size(test.after_bytes),
+        test.commit[:12],
+        test.name,
+    )
+
+
+def _as_html(grown: Sequence[ReportGrowth]) -> str:
+    """Markdown is not read inside a block of HTML, so names stay text."""
+    rows = ["<tr><th>Before</th><th>After</th><th>First commit</th><th>Test</th></tr>"]
+    for test in grown:
+        cells = (f"<td><code>{escape(printable(cell))}</code></td>" for cell in _cells(test))
+        rows.append(f"<tr>{''.join(cells)}</tr>")
+    return "\n".join(["", f"### {_title(grown)}", "", "<table>", *rows, "</table>", "", ""])

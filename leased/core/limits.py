@@ -1,0 +1,31 @@
+"""The house rules that a host's owner may set. `queue/limits.py` applies them."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from leased.protocol import Demand
+
+OTHER_USERS = "*"
+
+
+class UserLimits(NamedTuple):
+    max_priority: int = 1
+    weight: float = 1.0
+    max_bytes: float = math.inf  # while others wait
+
+
+class Limits(NamedTuple):
+    max_hold_seconds: float = math.inf
+    max_leases: float = math.inf  # on one card
+    default: Demand | None = None
+    users: Mapping[str, UserLimits] = {}  # by uid, or by name in lower case
+
+    def of(self, uid: int, name: str) -> UserLimits:
+        found = (self.users.get(key) for key in (str(uid), name.lower(), OTHER_USERS))
+        return next(filter(None, found), UserLimits())
+
+    def relative_weight(self, user: UserLimits) -> float:
+        """From 1 up. Infinite where all weigh the same, so that only jobs' shares count."""
+        weights = {limits.weight for limits in (*self.users.values(), self.of(-1, ""))}
+        return user.weight / min(weights) if len(weights) > 1 else math.inf

@@ -1,0 +1,67 @@
+"""Ends the processes of a lease that is over `max_hold`. For other users' that takes CAP_KILL."""
+
+import asyncio
+import ctypes
+import logging
+import os
+from pathlib import Path
+
+from leased.core import events
+from leased.daemon.host import Host
+from leased.daemon.tenants import Tenants
+from leased.processes import Process, end_all, owner_of, with_descendants
+
+log = logging.getLogger(__name__)
+
+_CAP_KILL, _CAPABILITY_VERSION = 5, 0x20080522
+_LACKS_CAP_KILL = (
+    "max_hold cannot end other users' jobs, since the daemon lacks CAP_KILL. "
+    "Run `leasectl install` again, then reload systemd and restart the service."
+)
+
+
+def drop_capabilities() -> None:
+    """The unit grants CAP_KILL, which only `max_hold` needs. Call this before any thread starts."""
+    if os.getuid():
+        header, nothing = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
+        ctypes.CDLL(None).capset(header, nothing)
+
+
+def _may_signal_others() -> bool:
+    effective = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
+    return bool(int(effective, 16) >> _CAP_KILL & 1)
+
+
+class Evictions:
+    def __init__(self, host: Host, tenants: Tenants) -> None:
+        self._host, self._tenants = host, tenants
+        self._tasks: set[asyncio.Task[None]] = set()
+        host.observers.append(self._observe)
+        if not _may_signal_others():
+            host.warn(_LACKS_CAP_KILL)
+
+    def _observe(self, action: events.Action) -> None:
+        if isinstance(action, events.Evict) and action.tenant in self._host.lines:
+            uid, processes = (
+                self._host.lines[action.tenant].uid,
+                self._tenants.processes(action.tenant),
+            )
+            task = asyncio.ensure_future(self._evict(action, uid, processes))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+
+    async def _evict(self, action: events.Evict, uid: int, processes: list[Process]) -> None:
+        if not processes:
+            return self._host.warn(
+                "max_hold could not end a job that the daemon cannot see: give it the host's pids."
+            )
+        family = await asyncio.to_thread(with_descendants, processes)
+        # Only what the job's user could end, so that nobody borrows the daemon's right.
+        family = [process for process in family if uid in (0, owner_of(process))]
+        await self._tenants.logs.write(action.tenant, action.text)
+        try:
+            if not await asyncio.to_thread(end_all, family):
+                log.error("pid %d survives SIGKILL, so it hangs in the driver", processes[0].pid)
+        except PermissionError:
+            log.error("cannot end pid %d: %s", processes[0].pid, _LACKS_CAP_KILL)
+        return None

@@ -1,0 +1,57 @@
+"""Each tenant's own log, through a descriptor that it has sent.
+
+A process that hangs in C cannot print why it is being ended, so the daemon does that for it.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from leased.errors import Denied
+from leased.text import printable
+
+WRITE_SECONDS = 2.0  # nobody may be reading it
+
+
+class JobLogs:
+    def __init__(self) -> None:
+        self._descriptors: dict[int, int] = {}
+
+    def listen(self, path: Path, tenant_with: Callable[[str], int]) -> None:
+        path.unlink(missing_ok=True)
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._socket.bind(os.fsencode(path))
+        asyncio.get_running_loop().add_reader(self._socket, self._receive, tenant_with)
+
+    def _receive(self, tenant_with: Callable[[str], int]) -> None:
+        with contextlib.suppress(OSError):
+            token, descriptors, _, _ = socket.recv_fds(self._socket, 64, 1)
+            with contextlib.suppress(Denied):
+                if descriptors and (tenant := tenant_with(token.decode(errors="replace"))):
+                    self.drop(tenant)
+                    self._descriptors[tenant] = descriptors.pop()
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def drop(self, tenant: int) -> None:
+        """At once when it has gone, or whoever reads its output would wait for the end."""
+        if tenant in self._descriptors:
+            with contextlib.suppress(OSError):
+                os.close(self._descriptors.pop(tenant))
+
+    async def write(self, tenant: int, text: str) -> None:
+        if tenant in self._descriptors:
+            line = f"\nleased: {printable(text)}\n".encode()
+            arguments = os.dup(self._descriptors[tenant]), line
+            writer = threading.Thread(target=_write, args=arguments, daemon=True)
+            writer.start()
+            await asyncio.to_thread(writer.join, WRITE_SECONDS)
+
+
+def _write(descriptor: int, line: bytes) -> None:
+    with contextlib.suppress(OSError), open(descriptor, "wb", buffering=0) as log:
+        log.write(line)

@@ -1,0 +1,144 @@
+"""CI runs: the latest, and for one of them, where its time went."""
+
+import bisect
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+from sqlite3 import Connection
+
+from leased.daemon.reports.usage import GIB_HOUR
+from leased.daemon.users import user_name
+from leased.errors import BadInput
+from leased.protocol import (
+    Origin,
+    ReportRun,
+    ReportRunDetail,
+    ReportRunHolder,
+    ReportRunJob,
+    ReportRunWait,
+)
+
+RUNS_LISTED, ROWS_LISTED = 20, 15
+LEAST_WAIT_SECONDS = 0.1  # less is the round trip
+OF_RUN = "origin IN (SELECT id FROM origins WHERE run_id = ? COLLATE NOCASE)"
+_ASKED = "ended - seconds - waited"
+
+
+def period_of(database: Connection, run_id: str) -> tuple[float, float]:
+    sql = f"SELECT min({_ASKED}), max(ended) FROM ever WHERE {OF_RUN}"
+    start, end = database.execute(sql, [run_id]).fetchone()
+    if start is None:
+        raise BadInput(
+            f"this host has no lease of run {run_id!r}: `leasectl report` lists the latest"
+        )
+    return start, end
+
+
+def latest(database: Connection, run_id: str) -> list[ReportRun]:
+    sql = f"""
+        SELECT run_id, max(commit_id), max(branch), max(pull_request), max(link), min(asked),
+            max(ended) AS last, sum(requests), total(waited), total(area)
+        FROM (
+            SELECT origin, min({_ASKED}) AS asked, max(ended) AS ended, count(*) AS requests,
+                total(waited) AS waited, total(memory_bytes * count * inside) AS area
+            FROM leases WHERE origin GROUP BY origin
+        ) JOIN origins ON origins.id = origin
+        WHERE run_id != '' AND (:id = '' OR run_id = :id COLLATE NOCASE)
+        GROUP BY run_id ORDER BY last DESC LIMIT {RUNS_LISTED}"""
+    return [
+        ReportRun(
+            origin=Origin(run_id=id_, commit=commit, branch=branch, pull_request=pull, link=link),
+            start=start, end=end, requests=requests, waited_seconds=waited,
+            leased_gib_hours=area / GIB_HOUR,
+        )
+        for id_, commit, branch, pull, link, start, end, requests, waited, area
+        in database.execute(sql, {"id": run_id})
+    ]  # fmt: skip
+
+
+def detail(database: Connection, run_id: str) -> ReportRunDetail:
+    sql = f"""
+        SELECT job, name, waited FROM leases WHERE {OF_RUN} AND waited >= {LEAST_WAIT_SECONDS}
+        ORDER BY waited DESC LIMIT {ROWS_LISTED}"""
+    waits = [
+        ReportRunWait(job=job, name=name, waited_seconds=waited)
+        for job, name, waited in database.execute(sql, [run_id])
+    ]
+    return ReportRunDetail(
+        jobs=list(_jobs(database, run_id)), longest_waits=waits, holders=_holders(database, run_id)
+    )
+
+
+def _jobs(database: Connection, run_id: str) -> Iterable[ReportRunJob]:
+    sql = f"""
+        SELECT job, max(ended) - min({_ASKED}), max(max(workers), count(DISTINCT tenant)),
+            total(waited), total(seconds)
+        FROM leases WHERE {OF_RUN} GROUP BY job_number ORDER BY min({_ASKED})"""
+    for name, seconds, processes, waited, leased in database.execute(sql, [run_id]):
+        yield ReportRunJob(
+            name=name, seconds=seconds, processes=processes, waited_seconds=waited,
+            leased_seconds=leased, other_seconds=max(seconds * processes - waited - leased, 0),
+        )  # fmt: skip
+
+
+class _Waits:
+    """A run's waits for one card. Each has a weight, since it may have been for several."""
+
+    def __init__(self, waits: list[tuple[float, float, float]]) -> None:
+        steps = sorted(s for a, b, weight in waits for s in ((a, weight), (b, -weight)))
+        self._times = [at for at, _ in steps]
+        self._waiting = list(itertools.accumulate(change for _, change in steps))
+        spans = zip(itertools.pairwise(self._times), self._waiting, strict=False)
+        self._so_far = [0.0, *itertools.accumulate((b - a) * count for (a, b), count in spans)]
+        self.seconds = self._so_far[-1]
+
+    def until(self, moment: float) -> float:
+        at = bisect.bisect(self._times, moment) - 1
+        return self._so_far[at] + self._waiting[at] * (moment - self._times[at]) if at >= 0 else 0
+
+
+def _waits_by_card(database: Connection, run_id: str) -> dict[str, _Waits]:
+    """A wait counts on the cards that it ended with, and a refused one on all that were in use."""
+    sql = "SELECT cards FROM leases UNION SELECT cards FROM kept"
+    in_use = {uuid for (cards,) in database.execute(sql) if cards for uuid in cards.split(",")}
+    waits = defaultdict(list)
+    sql = f"""SELECT {_ASKED}, ended - seconds, cards FROM leases
+        WHERE {OF_RUN} AND waited >= {LEAST_WAIT_SECONDS}"""
+    for asked, granted, cards in database.execute(sql, [run_id]):
+        for uuid in (own := cards.split(",") if cards else in_use):
+            waits[uuid].append((asked, granted, 1 / len(own)))
+    return {uuid: _Waits(found) for uuid, found in waits.items()}
+
+
+def _holders(database: Connection, run_id: str) -> list[ReportRunHolder]:
+    waits = _waits_by_card(database, run_id)
+    sql = """
+        SELECT kind, uid, coalesce(job, ''), coalesce(run_id, ''), name, cards, memory_bytes, began, inside
+        FROM (
+            SELECT 'lease' AS kind, uid, job, origin, name, cards, memory_bytes, began, inside FROM leases
+            UNION ALL SELECT CASE WHEN uid IS NULL THEN 'outside' ELSE 'resident' END, uid, job,
+                origin, '', cards, memory_bytes, began, inside FROM kept
+        ) LEFT JOIN origins ON origins.id = origin"""
+    areas: dict[str, dict[tuple[tuple[str, int | None, str, str], str], float]] = {
+        uuid: defaultdict(float) for uuid in waits
+    }
+    for kind, uid, job, run, name, cards, size, began, seconds in database.execute(sql):
+        for uuid in waits.keys() & cards.split(","):
+            overlap = waits[uuid].until(began + seconds) - waits[uuid].until(began)
+            areas[uuid][(kind, uid, job, run), name] += size * overlap
+    blame: dict[tuple[str, int | None, str, str], dict[str, float]] = defaultdict(
+        lambda: defaultdict(float)
+    )
+    for uuid, on_card in areas.items():
+        whole = sum(on_card.values()) or 1
+        for (holder, name), area in on_card.items():
+            blame[holder][name] += waits[uuid].seconds * area / whole
+    holders = (
+        ReportRunHolder(
+            kind=kind, user="" if uid is None else user_name(uid), job=job, run_id=run,
+            name=max(names, key=names.__getitem__), waited_seconds=sum(names.values()),
+        )
+        for (kind, uid, job, run), names in blame.items()
+    )  # fmt: skip
+    largest = sorted(holders, key=lambda holder: -holder.waited_seconds)[:ROWS_LISTED]
+    return [holder for holder in largest if holder.waited_seconds >= LEAST_WAIT_SECONDS / 2]

@@ -1,0 +1,61 @@
+"""Who had the cards' memory, and for how long."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from sqlite3 import Connection
+
+from leased.core.events import CardFound
+from leased.daemon.reports import timeline
+from leased.daemon.users import user_name
+from leased.protocol import ReportAccount, ReportCardUse
+from leased.units import GIB
+
+ACCOUNTS_LISTED = 100
+GIB_HOUR = GIB * 3600
+
+
+def cards(
+    database: Connection, found: Sequence[CardFound], start: float, end: float, draw: bool
+) -> list[ReportCardUse]:
+    sql = "SELECT cards, total(memory_bytes * inside), sum(peak_bytes * inside) FROM leases GROUP BY 1"
+    areas = database.execute(sql).fetchall()
+    sql = "SELECT cards, uid IS NULL, total(memory_bytes * inside) FROM kept GROUP BY 1, 2"
+    kept = {(uuid, is_outside): area for uuid, is_outside, area in database.execute(sql)}
+    rows = []
+    for uuid, index, name, capacity, *_ in found:
+        whole = capacity * (end - start) or math.inf
+        own = [(leased, used) for names, leased, used in areas if uuid in names.split(",")]
+        measured = [used for _, used in own if used is not None]
+        rows.append(ReportCardUse(
+            index=index, name=name, capacity_bytes=capacity,
+            leased_share=sum(leased for leased, _ in own) / whole,
+            used_share=sum(measured) / whole if capacity and (measured or not own) else None,
+            resident_share=kept.get((uuid, 0), 0) / whole,
+            outside_share=kept.get((uuid, 1), 0) / whole,
+            blocks=timeline.blocks(database, uuid, start, end, len(found)) if draw and own else [],
+            columns=timeline.columns(database, uuid, start, end) if draw else [],
+        ))  # fmt: skip
+    return rows
+
+
+def accounts(database: Connection) -> list[list[ReportAccount]]:
+    """By user, by project and by job."""
+    sql = """
+        SELECT uid, project, job, total(memory_bytes * count * inside), 0 FROM leases GROUP BY 1, 2, 3
+        UNION ALL SELECT uid, project, job, 0, total(memory_bytes * inside) FROM kept
+        WHERE uid IS NOT NULL GROUP BY 1, 2, 3"""
+    totals: list[dict[str, list[float]]] = [defaultdict(lambda: [0.0, 0.0]) for _ in range(3)]
+    for uid, project, job, leased, resident in database.execute(sql):
+        for by_name, name in zip(totals, (user_name(uid), project, job), strict=True):
+            by_name[name][0] += leased / GIB_HOUR
+            by_name[name][1] += resident / GIB_HOUR
+    return [_largest(by_name) for by_name in totals]
+
+
+def _largest(hours: dict[str, list[float]]) -> list[ReportAccount]:
+    found = (
+        ReportAccount(name=name, gib_hours=a + b, leased_gib_hours=a, resident_gib_hours=b)
+        for name, (a, b) in hours.items()
+    )
+    return sorted(found, key=lambda account: -account.gib_hours)[:ACCOUNTS_LISTED]

@@ -1,0 +1,71 @@
+import pytest
+
+from leased.client.origin import origin
+from leased.daemon.reports.growth import Run, line_of, rise_in
+from leased.protocol import Origin
+from leased.units import GIB
+
+
+def rise(*runs, start=0):
+    """Each run is its GiB, its commit, and perhaps its pull request."""
+    series = [
+        Run(at, int(gib * GIB), commit, "".join(pull), True)
+        for at, (gib, commit, *pull) in enumerate(runs)
+    ]
+    found = rise_in(line_of(series), start)
+    return found and (round(found[0] / GIB, 2), found[1].commit, round(found[2] / GIB, 2))
+
+
+def each_a_commit(*sizes):
+    return [(gib, f"c{number}") for number, gib in enumerate(sizes)]
+
+
+@pytest.mark.parametrize(
+    ("runs", "expected"),
+    [
+        (each_a_commit(1, 1, 2, 2), (1, "c2", 2)),
+        (each_a_commit(1, 1.04, 1.08, 1.12, 1.16), (1, "c3", 1.16)),
+        (each_a_commit(1, 1.02, 0.98, 1.03), None),
+        (each_a_commit(1, 1.3, 1.05, 1.25), None),
+        (each_a_commit(1, 2, 1), None),
+        (each_a_commit(0.01, 0.03), None),
+        ([(1, "a"), (4, "a"), (1, "b"), (4, "b")], None),
+        ([(1, "a"), (4, "a"), (6, "b"), (1, "b")], (4, "b", 6)),
+        ([(1, "a"), (2, "p", "7"), (1, "b"), (2, "q", "7")], (1, "p", 2)),
+        ([(1, "a"), (2, "p", "7"), (1, "q", "8")], None),
+        ([(1, "a"), (2, "p", "7"), (2, "b")], (1, "b", 2)),
+    ],
+)
+def test_only_a_lasting_rise_counts(runs, expected):
+    assert rise(*runs) == expected
+
+
+def test_a_rise_before_the_period_is_no_news():
+    assert rise(*each_a_commit(1, 2, 2, 2), start=2) is None
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        (
+            "GITHUB_RUN_ID=5 GITHUB_SHA=abc GITHUB_HEAD_REF= GITHUB_REF_NAME=main GITHUB_REF=refs/heads/12 "
+            "GITHUB_SERVER_URL=https://example.org GITHUB_REPOSITORY=o/r",
+            ["5", "abc", "main", "", "https://example.org/o/r/actions/runs/5"],
+        ),
+        (
+            "GITHUB_RUN_ID=5 GITHUB_HEAD_REF=fix GITHUB_REF=refs/pull/12/merge",
+            ["5", "", "fix", "12", ""],
+        ),
+        ("CI_PIPELINE_ID=6 CI_COMMIT_SHA=abc CI_MERGE_REQUEST_IID=3", ["6", "abc", "", "3", ""]),
+        ("BUILDKITE_BUILD_ID=u BUILDKITE_PULL_REQUEST=false SLURM_JOB_ID=1", ["u", "", "", "", ""]),
+        (
+            "BUILD_TAG=j-1 GIT_BRANCH=origin/main BUILD_URL={x}",
+            ["j-1", "", "origin/main", "", "{x}"],
+        ),
+        ("GITHUB_SHA=abc LEASED_RUN_ID=own", ["own", "abc", "", "", ""]),
+    ],
+)
+def test_each_ci_system_tells_its_run(monkeypatch, variables, expected):
+    monkeypatch.setattr("os.environ", dict(pair.split("=") for pair in variables.split()))
+    fields = "run_id", "commit", "branch", "pull_request", "link"
+    assert origin() == Origin(**dict(zip(fields, expected, strict=True)))

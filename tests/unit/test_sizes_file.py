@@ -1,0 +1,67 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from leased.client.plugin import sizes_file
+from leased.errors import BadInput
+from leased.protocol import LearnedSize
+from leased.terms import TOLERANCE_BYTES
+from leased.text import wire_name
+
+SIZES = st.integers(0, 2**38)
+LEARNED = st.builds(
+    LearnedSize,
+    name=st.text(min_size=1).map(lambda text: wire_name(text).strip()).filter(bool),
+    peak_bytes=st.tuples(SIZES),
+    counts=st.tuples(st.integers(0, 8)),
+    seconds=st.floats(0, 7200),
+    allocator_only=st.booleans(),
+    fixture_bytes=SIZES,
+    leaves_bytes=SIZES,
+    needs=st.sampled_from(["", "card", "alone"]),
+)
+
+
+@given(LEARNED)
+def test_what_is_written_reads_back_covers_the_size_and_does_not_change_again(
+    tmp_path_factory, size
+):
+    path = tmp_path_factory.mktemp("sizes") / "sizes.txt"
+    assert sizes_file.update(path, [size]) == 1
+    [found] = sizes_file.read(path, may_be_missing=False).sizes.values()
+    peak = size.peak_bytes[0] * bool(size.counts[0])
+    assert (found.name, found.counts) == (size.name, size.counts)
+    assert peak <= found.peak_bytes[0] <= peak * 1.125 + TOLERANCE_BYTES
+    assert sizes_file.update(path, [size]) == 0
+
+
+def test_it_reads_the_same_however_it_is_typed(tmp_path):
+    def read(text):
+        (tmp_path / "f").write_bytes(text.encode())
+        return sizes_file.read(tmp_path / "f", may_be_missing=False).sizes
+
+    clean = read("a::b = 1.5GiB, 2 cards, 5s, pytorch only\nc = no GPU\n")
+    assert (
+        read("\r\n\ta::b=1.5 gb ,2 Cards,  5 S, PyTorch  only,\rc = No gpu\r\nc = no GPU") == clean
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (b"a = 1GiB\n\nb\n", "line 3: write it like"),
+        (b"a = 1,5GiB", "line 1: a number has a comma"),
+        (b"a = 50%", "line 1: '50%' is a share"),
+        (b"a = 1GiB, quickly", "line 1: 'quickly' is not known"),
+        (b"a = 1GiB # why", "line 1: a comment needs a line of its own"),
+        (b"a = 1GiB\na = 2GiB", "line 2: line 1 gives this test another size"),
+        (b"<<<<<<< HEAD\na = 1GiB", "line 1: it has a merge conflict"),
+        ("a = 1GiB".encode("utf-16"), "line 1: it is not UTF-8"),
+    ],
+)
+def test_an_error_names_its_line(tmp_path, content, complaint):
+    (tmp_path / "f").write_bytes(content)
+    with pytest.raises(BadInput, match=re.escape(complaint)):
+        sizes_file.read(tmp_path / "f", may_be_missing=True)
