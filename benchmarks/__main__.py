@@ -1,10 +1,10 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import chart, costs, packing, turns
+from benchmarks import answers, chart, costs, packing, turns
 from benchmarks.workload import WORKLOADS
 
-COSTS = (*turns.TURNS, *costs.COSTS)
+COSTS = (*turns.TURNS, *costs.COSTS, *answers.ANSWERS)
 parser = argparse.ArgumentParser()
 names = [workload.name for workload in WORKLOADS] + [cost.__name__ for cost in COSTS]
 parser.add_argument("only", nargs="*", metavar="NAME", help=f"any of: {', '.join(names)}")

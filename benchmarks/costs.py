@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import resource
-import sqlite3
 import time
 from pathlib import Path
 from statistics import median, quantiles
@@ -119,13 +118,17 @@ def collection() -> Figures:
     return {**figures, name: median(shares)}
 
 
+def import_many(host: Host, count: int) -> None:
+    size = {"project": "suite", "peak_bytes": [GIB], "counts": [1], "seconds": 1}
+    with host.connect() as line:
+        for start in range(0, count, 10_000):
+            names = (f"test_it.py::test_old[{n}]" for n in range(start, start + 10_000))
+            line.ask(import_sizes={"sizes": [{**size, "name": name} for name in names]})
+
+
 def stale_sizes() -> Figures:
     with Host() as stale, Host() as fresh:
-        size = {"project": "suite", "peak_bytes": [GIB], "counts": [1], "seconds": 1}
-        with stale.connect() as line:
-            for start in range(0, 300_000, 10_000):
-                names = (f"test_it.py::test_old[{n}]" for n in range(start, start + 10_000))
-                line.ask(import_sizes={"sizes": [{**size, "name": name} for name in names]})
+        import_many(stale, 300_000)
         for host in (stale, fresh):
             host.write(test_it="def test_it(): pass")
         runs = {"fresh": fresh.pytest, "a job beside 300,000 stale sizes, over none": stale.pytest}
@@ -247,36 +250,6 @@ def footprint() -> Figures:
     }
 
 
-def large_report() -> Figures:
-    with Host("2x24GiB") as host:
-        cards, now = [card["uuid"] for card in host.status()["cards"]], time.time()
-        rows = (
-            (now - (10**6 - n) * 0.6, 0.1 + n % 97 / 20, n % 13 / 4, f"p{n % 5}", f"job{n % 11}", f"t{n % 20000}",
-             cards[n % 2], (1 + n % 7) * GIB, (1 + n % 7) * GIB // 2)
-            for n in range(10**6)
-        )  # fmt: skip
-        with contextlib.closing(sqlite3.connect(host.state / "leased.db")) as database, database:
-            sql = "INSERT INTO history VALUES (NULL, ?, ?, ?, 0, ?, ?, ?, ?, 1, ?, ?, 1, 0, 'passed', 0, 0, 0, 0, 0, 0)"
-            database.executemany(sql, rows)
-        began_at, slowest = time.perf_counter(), 0.0
-        report = host.start("leasectl", "report", "--html", "page.html")
-        with host.connect() as line:
-            line.ask(hello={})
-            while report.popen.poll() is None:
-                asked_at = time.perf_counter()
-                line.ask(
-                    release={"lease": line.ask(acquire={})["grant"]["lease"], "activity": IDLE}
-                )
-                slowest = max(slowest, time.perf_counter() - asked_at)
-                time.sleep(0.05)
-        report.ends()
-        return {
-            "a report with its page over a million leases, s": time.perf_counter() - began_at,
-            "the page, MB": (host.suite / "page.html").stat().st_size / 1e6,
-            "the slowest lease meanwhile, ms": slowest * 1000,
-        }
-
-
 COSTS = (
     empty_tests,
     handover,
@@ -285,5 +258,4 @@ COSTS = (
     collection,
     stale_sizes,
     listing_lock,
-    large_report,
 )

@@ -1,5 +1,8 @@
 """How long each guard takes over a workload, against the lower bound."""
 
+import contextlib
+from collections.abc import Iterator
+
 from harness import REPOSITORY, Host
 
 from benchmarks.workload import Workload
@@ -27,7 +30,9 @@ def guards_for(workload: Workload) -> tuple[str, ...]:
     return ("none", "leased") if workload.fixture_gib else GUARDS
 
 
-def measure(workload: Workload, guard: str) -> dict[str, float]:
+@contextlib.contextmanager
+def having_run(workload: Workload, guard: str) -> Iterator[tuple[Host, int]]:
+    """The host, and how many tests have failed. Each CI run's id is its number of the two."""
     cards = f"{workload.cards}x{workload.card_gib}GiB"
     with Host(cards, daemon=guard == "leased", context_ms=250) as host:
         _write_suite(host, workload)
@@ -40,13 +45,19 @@ def measure(workload: Workload, guard: str) -> dict[str, float]:
             BENCH_RESLOCK_MIB=workload.card_gib * 1024 - 400 - contexts_mib,
         )
         # Only leased learns from an earlier run.
-        for jobs in [1, workload.jobs] if guard == "leased" else [workload.jobs]:
+        for number, jobs in list(enumerate([1, workload.jobs], 1))[guard != "leased" :]:
+            host.env["LEASED_RUN_ID"] = number
             for name in ("moments", "builds"):
                 (host.signals / name).write_text("")
             runs = [
                 host.pytest(f"-n{workload.workers}", plugin=guard == "leased") for _ in range(jobs)
             ]
             failed = sum(len(workload.cases) - run.outcomes().get("passed", 0) for run in runs)
+        yield host, failed
+
+
+def measure(workload: Workload, guard: str) -> dict[str, float]:
+    with having_run(workload, guard) as (host, failed):
         moments = [float(moment) for moment in host.said("moments")]
         return {
             "ratio": (max(moments) - min(moments)) / workload.lower_bound(),

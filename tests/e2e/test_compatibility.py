@@ -16,10 +16,13 @@ from harness import GIB, TESTS, free_port
 
 import leased.client
 from leased.client.cli.main import main as leasectl
+from leased.client.plugin import sizes_file
 from leased.daemon.main import main as daemon
 from leased.daemon.tenants import boot_id
 from leased.processes import read_process
+from leased.protocol import Demand
 from leased.rpc import leased_pb2
+from leased.settings import load_settings
 
 FORMATS = TESTS / "formats"
 
@@ -33,7 +36,7 @@ def with_database(make_host, version):
     return host
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_what_each_format_stored_still_opens(make_host, version):
     stored = with_database(make_host, version)
     stored.start_daemon("--config", FORMATS / "config-1.toml")
@@ -45,6 +48,10 @@ def test_what_each_format_stored_still_opens(make_host, version):
         found = json.loads(stored.ctl("sizes", "export", "--user=0"))["sizes"]
         assert [{key: size[key] for key in exported[0]} for size in found] == exported
     assert json.loads(stored.ctl("report", "--json", "--since=3000d"))["requests"] == 2
+    report = json.loads(stored.ctl("report", "--json", "--since=3000d", "--what-if=2x24GiB"))
+    assert [account["name"] for account in report["project_accounts"]] == ["lib"]
+    assert [run["origin"]["run_id"] for run in report["runs"]] == ["42"] * (version > 2)
+    assert report["what_if"]["left_out"] == 2 * (version < 3)
 
 
 def test_a_lease_of_format_1_survives_the_upgrade(make_host):
@@ -90,7 +97,7 @@ def interface(host):
         yield f"python lease({parameter.name}={parameter.default!r}) {parameter.kind.name}"
     options = host.pytest("--help").ends().output
     yield from (
-        f"pytest {word}" for word in re.findall(r"^  (--leased-\w+|leased_\w+)", options, re.M)
+        f"pytest {word}" for word in re.findall(r"^  (--leased-[\w-]+|leased_\w+)", options, re.M)
     )
     markers = host.pytest("--markers").ends().output
     yield from re.findall(r"^@pytest\.mark\.\w*gpu\b", markers, re.M)
@@ -106,3 +113,14 @@ def test_all_that_a_release_offered_is_still_there(make_host):
     released = [path.read_text().splitlines() for path in FORMATS.glob("interface-*.txt")]
     assert released
     assert {line for lines in released for line in lines} - offered == set()
+
+
+def test_the_limits_and_the_repositorys_sizes_of_each_format_still_read():
+    limits = load_settings(FORMATS / "config-2.toml").limits
+    assert limits[:3] == (7200, 8, Demand(memory_bytes=4 * GIB))
+    assert limits.of(5, "nightly") == (0, 0.5, 40 * GIB)
+    gpu, cpu = sizes_file.read(FORMATS / "sizes-1.txt", may_be_missing=False).sizes.values()
+    assert (gpu.peak_bytes, gpu.counts, gpu.seconds, gpu.needs) == ((5.5 * GIB,), (2,), 20, "card")
+    kept = gpu.fixture_bytes, gpu.pooled_bytes, gpu.served_bytes, gpu.total_bytes, gpu.leaves_bytes
+    assert [size / GIB for size in kept] == [2, 6, 7, 8, 1 / 16]
+    assert gpu.allocator_only and cpu.counts == (0,)

@@ -1,7 +1,9 @@
 """Installed outside the checkout, from a wheel and from a git URL, and run by a real systemd."""
 
 import os
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -116,6 +118,34 @@ def test_install_notices_what_the_services_user_could_not_read(from_wheel, make_
     assert not (host.root / "etc").exists()
 
 
+@needs("setpriv")
+@pytest.mark.skipif(bool(os.getuid()), reason="needs root")
+@pytest.mark.parametrize(
+    ("config", "granted"), [('max_hold = "1s"', True), ('max_hold = "1s"', False), ("", True)]
+)
+def test_the_service_needs_cap_kill_for_max_hold_and_drops_it_otherwise(
+    from_wheel, make_host, config, granted
+):
+    host = make_host(None, daemon=False, config=config or "\n")
+    host.root.chmod(0o777)
+    unit = (REPOSITORY / "systemd/leased.service").read_text()
+    assert re.findall(r"Capabilit\w+=(.*)", unit) == ["CAP_KILL"] * 2
+    as_service = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--no-new-privs"]
+    as_service += ["--inh-caps=+kill", "--ambient-caps=+kill"] * granted
+    options = "--simulate=24GiB", "--state-dir", host.state, *host.daemon_options
+    host.daemon = host.start(*as_service, from_wheel / "leased", *options)
+    host.daemon.prints(" serves ")
+    for status in Path(f"/proc/{host.daemon.pid}/task").glob("*/status"):
+        assert int(re.search(r"CapPrm:\s+(\w+)", status.read_text())[1], 16) == 32 * bool(
+            config and granted
+        )
+    assert ("lacks CAP_KILL" in host.ctl("status")) == (not granted)
+    if config and granted:
+        holder = host.holding("holder", "20GiB")
+        host.holding("waiter", "20GiB")
+        assert "max_hold" in holder.ends(-signal.SIGTERM).output
+
+
 SESSION = """
 set -eux
 mount -t tmpfs tmpfs /opt
@@ -128,7 +158,7 @@ chmod 755 /opt/leased
 leasectl install --root /run/root | grep 'systemctl enable --now leased'
 cp /run/root/etc/systemd/system/leased.service /run/units/
 # This systemd has one user, and no cgroups or journal. The sandbox is checked by itself.
-sed -i -E '/^(User|Protect|Private|Restrict|SystemCall|Capability|Lock|RemoveIPC|Limit|State)/d' \\
+sed -i -E '/^(User|Protect|Private|Restrict|SystemCall|Ambient|Capability|Lock|RemoveIPC|Limit|State)/d' \\
   /run/units/leased.service
 sed -i 's|/var/lib/leased|/run/state|' /run/units/leased.service
 env | grep -E '^(GPURIG|LD_)' > /run/rig.env
