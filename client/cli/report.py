@@ -156,9 +156,9 @@ def _grown(report: Report) -> Section:
 def _what_if(found: ReportWhatIf) -> list[Section]:
     def rows(forecast: ReportForecast) -> list[list[str]]:
         timings = {
-            "as recorded": forecast.recorded,
-            "replayed on this host's cards": forecast.replayed,
-            f"replayed on {found.cards}": forecast.forecast,
+            "as it ran": forecast.recorded,
+            "replay: this host": forecast.replayed,
+            f"replay: {found.cards}": forecast.forecast,
         }
         return [
             [

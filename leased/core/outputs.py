@@ -76,9 +76,9 @@ def closed(state: State, tenant: Tenant, lease: Lease, used: Measurement) -> Ite
     if used.overrun:
         yield Log(f"overrun: {explain.who(tenant)} {lease.name} {used.overrun}")
     if (is_reported(lease) or used.overrun) and lease.outcome != "unused":
-        yield history(tenant, lease, None if state.rules.simulated else _peak_bytes(used))._replace(
-            overrun=bool(used.overrun)
-        )
+        is_unseen = state.rules.simulated or not (used.peak_bytes or used.may_lower)
+        ended = history(tenant, lease, None if is_unseen else _peak_bytes(used))
+        yield ended._replace(overrun=bool(used.overrun))
 
 
 def is_reported(lease: Lease) -> bool:
