@@ -236,7 +236,9 @@ class Tenant:
                         self.notices.update(dict.fromkeys(reply.notices))
                         self.following = {test.name: test for test in reply.following}
                         break
-                    send(connection)  # this process was stopped, and the grant has lapsed
+                    # The grant has lapsed, as this process was stopped. That time was no wait.
+                    call = changed(call, timeout_seconds=monotonic() - began_at + timeout_seconds)
+                    send(connection)
                 elif isinstance(reply, protocol.Shed):
                     call = changed(call, shed=reply.level)
                     waiter.shed(reply.level)

@@ -113,13 +113,15 @@ class Attempts:
             vars(report)["leased_name"] = name
         run.note(report)
 
-    def judge_forked(self, report: pytest.TestReport) -> None:
-        """A report that was made in a forked child arrives only as it is logged."""
+    def judge_forked(self, report: pytest.TestReport) -> bool:
+        """A forked child's report arrives only as it is logged. Returns whether it surely is one."""
+        is_forked = _CHILD_PEAK in vars(report)
         if self.run and not any(report is judged for judged in self._judged):
             self.run.child_peak_bytes |= (counted := vars(report).pop(_CHILD_PEAK, 0))
             if rerun.kind_of(report) == "call" and report.passed and not counted:
                 self._check_size(self.run, report)
             self.run.note(report)
+        return is_forked
 
     def _check_size(self, run: Run, report: pytest.TestReport) -> None:
         if breach := run.breach(self._options):

@@ -119,7 +119,7 @@ class Declarations:
         uses_gpu = self._default and self._default.count == 0 and says_anything(demand)
         if demand.count is None and (uses_gpu or "gpu_lease" in getattr(item, "fixturenames", ())):
             demand = changed(demand, count=1)
-        is_open = not (self._default or has_size(demand) or demand.count == 0)
+        is_open = not (has_size(demand) or demand.count == 0)
         if is_open and self._escapes.may_escape(item):
             return changed(demand, uncappable=True)
         return demand

@@ -37,7 +37,7 @@ class Runner:
         self.fixtures = WideFixtures(self.meter, self._measure_other)
         self.queueing = Queueing(config, tenant, self.meter, self.fixtures, options.timeout)
         self.queueing.can_repeat = self._can_repeat
-        self.is_dispatched = False
+        self.is_dispatched = self._forks_tests = False
         self.summary = Summary(options.report, tenant.notices)
         self._second_runs = SecondRuns(options.reruns)
         # From a worker that was given its test with an answer: that, and the demand that it met.
@@ -56,6 +56,7 @@ class Runner:
 
     def _can_repeat(self) -> bool:
         is_possible = self.tenant.can_repeat and compat.works(compat.Feature.SECOND_RUNS)
+        is_possible &= not (self._forks_tests or self._config.getoption("usepdb", False))
         return is_possible and self._second_runs.left > 0 and not self.tenant.welcome.simulated
 
     # Outside pytest-timeout's clock. Each step is shielded by itself, so that the test still runs.
@@ -257,7 +258,7 @@ class Runner:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._attempts and report.nodeid == self._attempts.item.nodeid:
-            self._attempts.judge_forked(report)
+            self._forks_tests |= self._attempts.judge_forked(report)
         # A retry plugin's own kind of report stands for no outcome.
         if self._attempts and (report.passed or report.failed or report.skipped):
             self._attempts.reported[rerun.kind_of(report)] += 1

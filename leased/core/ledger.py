@@ -123,7 +123,8 @@ def terms(
     for card, _, free_bytes, _, _ in rooms:
         if not card.unmetered:  # it gets all that is left
             promised[card] = charged_bytes(tenant, card) + free_bytes
-            sizes[card] = max(sizes[card], promised[card] - base_bytes(tenant, card, test))
+            least = sizes[card] * (need.source == "declared")
+            sizes[card] = max(least, promised[card] - base_bytes(tenant, card, test))
     alone = exclusive and all(is_alone(tenant, room, now) for room in rooms)
     return Terms(promised, min(sizes.values(), default=0), exclusive, alone)
 

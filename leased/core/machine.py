@@ -125,6 +125,9 @@ class Machine:
                 self._abandon(state.tenants[lease.tenant], "unused")
         for request in [r for r in state.requests.values() if self._now - r.shed_at > SHED_SECONDS]:
             self._withdraw(request.tenant)
+        for holding, size_bytes in keeping.oversized(state, self._now):
+            holding.promised_bytes = size_bytes
+            self._unsaved.add(holding.tenant.id)
         for lease, waiter in limits.over_max_hold(state, self._now):
             state.tenants[lease.tenant].evicted_at = self._now
             self._actions += outputs.evicted(state, lease, waiter, self._now)
@@ -550,7 +553,7 @@ class Machine:
         self._actions.append(Tell(event.tenant, protocol.Done(count=int(stands))))
 
     def _recall(self, tenant: Tenant) -> None:
-        tenant.may_go_on, tenant.streak = False, 0
+        tenant.may_go_on, tenant.streak, tenant.recalled_at = False, 0, self._now
         if tenant.lease:
             self._actions.append(Tell(tenant.id, protocol.Recall(lease=tenant.lease.id)))
 

@@ -65,8 +65,11 @@ class Plan:
                 self._using[fixture].append(shelf)
         self._shelves = {s.fixtures: s for s in sorted(shelves, key=lambda s: -s.seconds)}
 
+    def _planned(self, test: Test) -> Test | None:
+        return test if test.index is not None else self._by_name.get(test.name)
+
     def take(self, test: Test) -> None:
-        planned = test if test.index is not None else self._by_name.get(test.name)
+        planned = self._planned(test)
         if planned and self.left.pop(planned.index, None) and planned.fixtures in self._shelves:
             shelf = self._shelves[planned.fixtures]
             shelf.left -= 1
@@ -98,11 +101,13 @@ class Plan:
 
     def after(self, test: Test, workers: int) -> Iterator[Test]:
         """The tests that the process which has just taken this one will probably want next."""
+        if not (planned := self._planned(test)):
+            return
         if not self.call.dispatch:
-            start = (self._by_name.get(test.name, test).index or 0) + 1
+            start = (planned.index or 0) + 1
             yield from map(self.left.__getitem__, takewhile(self.left.__contains__, count(start)))
-        elif shelf := self._shelves.get(test.fixtures):
-            tests = shelf.bin_of[test.index]
+        elif shelf := self._shelves.get(planned.fixtures):
+            tests = shelf.bin_of[planned.index]
             for _ in range(len(tests) // workers):
                 tests.rotate(-1)  # so that the other workers are offered others
                 if tests[-1].index in self.left:

@@ -87,7 +87,7 @@ class Project:
     ) -> Need:
         demand = test.demand
         source: Source = "learned"
-        seen_cards, is_new = 0, record is None
+        seen_cards, is_new, capped = 0, record is None, capped and not demand.uncappable
         if record is None or not record.is_trusted():
             seen_cards = record.most().cards if record else 0
             source, record = "sibling", self._guess(test.name, record) if capped else None
@@ -110,7 +110,7 @@ class Project:
         if default is None:
             count = max(count, min(seen_cards, cards), 1)
             is_first = is_new and family_of(test.name) not in self._families
-            may_estimate = capped and is_first and count == 1 and not demand.uncappable
+            may_estimate = capped and is_first and count == 1
             if may_estimate and (size := self._estimate(test.name)) is not None:
                 return Need(size, count=1, source="estimate")
             return Need(count=count, source="default", exclusive=True, or_rest=True)

@@ -163,6 +163,7 @@ class Tenant:
     # The tests that may follow under its lease. None if a restart has lost track of them.
     following: Mapping[str, Option] | None = None
     may_go_on: bool = False  # there are such tests, and the lease has not been recalled
+    recalled_at: float = -math.inf
     evicted_at: float = -math.inf
     streak: int = 0  # how many runs in a row could have gone without a round trip
 

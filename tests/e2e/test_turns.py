@@ -58,30 +58,55 @@ def test_a_kept_lease_survives_a_restart(host):
 
 
 NEW = """
-    import torch
+    import importlib, platform, torch, helpers
+    from helpers import Server
 
     def note(name):
         [own] = [h for h in status()["cards"][0]["holders"] if h["pid"] == os.getpid()]
-        say(name, own["exclusive"])
+        say("alone" if own["exclusive"] else "shared", name)
 
     def test_first(): tensor(1); note("first")
-    def test_second(): tensor(1); note("second")
+    def test_second(): tensor(1); platform.system(); helpers.Server.port(); note("second")
     def test_child(): subprocess.run(["true"]); note("child")
+    def test_shell(): os.system("true"); note("shell")
+    def test_method(): Server().launch(); note("method")
+    def test_member(): helpers.Server().launch(); note("member")
+    def test_text(): importlib.import_module("ctypes.util"); note("text")
+    def test_group(): torch.distributed.init_process_group; note("group")
+
+    def test_local():
+        from helpers import shell
+        note("local")
+
+    @pytest.mark.parametrize("n", range(2))
+    def test_sibling(n): tensor(1); n and subprocess.run(["true"]); note(f"sibling{n}")
+"""
+HELPERS = """
+    def shell(): os.popen("true").close()
+
+    class Server:
+        def launch(self): self._start()
+        def _start(self): shell()
+        @staticmethod
+        def port(): pass
 """
 
 
-@pytest.mark.parametrize(("default", "second"), [("auto", "False"), ("card", "True")])
-def test_a_new_test_shares_its_card_if_the_cap_has_held_its_relatives(host, default, second):
-    host.write(test_it=NEW)
-    host.pytest(
-        "-n2", "-k", "first or second", "--dist=loadfile", f"--leased-default={default}"
-    ).has(passed=2)
-    host.pytest("test_it.py::test_child", f"--leased-default={default}").has(passed=1)
-    assert [host.said(name) for name in ("first", "second", "child")] == [
-        ["True"],
-        [second],
-        ["True"],
-    ]
+@pytest.mark.parametrize(("default", "shared"), [("auto", ["second"]), ("card", [])])
+def test_a_new_test_shares_its_card_only_if_the_cap_will_hold_it(host, default, shared):
+    host.write(test_it=NEW, helpers=HELPERS)
+    host.pytest("-n2", "--dist=loadfile", f"--leased-default={default}").has(passed=11)
+    assert host.said("shared") == shared
+
+
+def test_a_new_test_gets_no_estimate_where_it_could_not_run_again(host):
+    host.write(test_it="import torch\ndef test_small(): tensor(1)\ndef test_large(): tensor(18)")
+    host.pytest("test_it.py::test_small").has(passed=1)
+    host.holding("neighbour", "1GiB")
+    job = host.pytest("--pdb")
+    assert host.waits("test_large")["exclusive"]
+    host.release("neighbour")
+    job.has(passed=2)
 
 
 def test_a_new_test_far_above_its_estimate_hurts_nobody_and_passes(host):

@@ -78,6 +78,7 @@ class Worker:
         )
 
     def entitle(self, lease):
+        self.begun = lease
         case = next(case for case in [COLLECTION, *self.job.cases] if case.name == lease.name)
         for at, uuid in enumerate(lease.cards):
             card = self.daemon.cards[uuid]
@@ -217,6 +218,15 @@ class Worker:
         call = protocol.GoOnCall(previous=changed(ending, lease=grant.lease), name=test.name)
         self.daemon.feed(events.WentOn(self.id, call))
         self.daemon.leases += 1
+        size = self._resident(0, without=job.cases[test.index].fixture) + test.memory_bytes
+        begun = self.begun = object()
+
+        def run_long():  # so no larger test will follow it
+            for card in self.daemon.cards.values():
+                if self.begun is begun and self.id in card.entitled:
+                    card.entitled[self.id] = min(card.entitled[self.id], size)
+
+        self.daemon.clock.later(2 * QUICK_SECONDS, run_long)
         return job.cases[test.index], changed(grant, memory_bytes=test.memory_bytes)
 
     def _release(self, outcome, children=False):

@@ -42,6 +42,9 @@ def simulate(seed, trace=None):
     clock.spawn(checks.no_grant_lies_unused(daemon))
     starts_cuda = {project for project in suites if random.random() < 0.1}
     jobs, refusals, faults = [], [], set()
+    timeouts = [NEVER] * 4 + [6] * (
+        seed % 2
+    )  # a short one excuses deadlocks, so some seeds have none
 
     def start_worker(job):
         clock.spawn(Worker(job, daemon, context, refusals).steps)
@@ -64,7 +67,7 @@ def simulate(seed, trace=None):
             count > 1,
             random.randint(-1, 1),
             project in starts_cuda,
-            random.choice([NEVER] * 4 + [6]),
+            random.choice(timeouts),
             random.random() < 0.15,
         )
         jobs.append(Job(f"job{number}", project, suites[project], *habits))

@@ -4,7 +4,20 @@ from simulation.bench import Bench
 
 from leased.core import events
 from leased.core.needs import Test as Named
-from leased.protocol import Demand, Fixture, Grant, Held, Refusal, Shed
+from leased.core.records import Record
+from leased.protocol import (
+    Activity,
+    Demand,
+    Fixture,
+    GoOnCall,
+    Grant,
+    Held,
+    PlanCall,
+    Recall,
+    Refusal,
+    ReleaseCall,
+    Shed,
+)
 from leased.units import GIB
 
 FOR_EVER = 1e9
@@ -100,3 +113,46 @@ def test_a_job_that_is_stopped_as_it_gives_up_its_fixtures_loses_its_place():
     bench.run(20)
     assert not bench.state.tenants[102].request
     assert not bench.told(102, Grant | Refusal)
+
+
+def test_a_new_test_of_two_cards_also_takes_what_is_left():
+    bench = Bench(cards=2, gib=[80, 80], timed=False)
+    bench.ask("hung", 1, FOR_EVER)
+    bench.seconds["pair"] = 1
+    bench.join(101)
+    bench.request(101, "pair", count=2)
+    bench.run(45)
+    [grant] = bench.told(101, Grant)
+    assert len(grant.cards) == 2 and 65 * GIB < grant.memory_bytes < 78 * GIB
+
+
+def keeper(sizes, dispatch=False):
+    """Tenant 101 has asked by name for the first of these quick tests, and may go on."""
+    bench, names = Bench(gib=[80], timed=False), [f"test{n}" for n in range(len(sizes))]
+    bench.seconds.update(dict.fromkeys(names, FOR_EVER))
+    for name, gib in zip(names, sizes, strict=True):
+        bench.records[name] = Record((gib * GIB,), (1,), 0.01, allocator_only=True)
+    bench.join(101)
+    bench.state.tenants[101].streak = 5
+    tests = [Named(name, index=index) for index, name in enumerate(names)]
+    bench.feed(events.Planned(101, tests, PlanCall(first=True, last=True, dispatch=dispatch)))
+    bench.request(101, names[0], keeps=True)
+    bench.sample()
+    [grant] = bench.told(101, Grant)
+    return bench, grant
+
+
+def test_a_worker_that_asks_for_a_test_by_name_may_go_on_too():
+    _, grant = keeper([1, 1, 1], dispatch=True)
+    assert {test.name for test in grant.following} == {"test1", "test2"}
+
+
+def test_a_small_test_that_hangs_under_a_large_ones_lease_keeps_only_its_own_size():
+    bench, grant = keeper([70, 1, 70])
+    ended = ReleaseCall(lease=grant.lease, activity=Activity(allocator=True))
+    bench.feed(events.WentOn(101, GoOnCall(previous=ended, name="test1")))
+    bench.ask("neighbour", 60, 1)
+    bench.run(1.5)
+    assert bench.told(101, Recall) and "neighbour" not in bench.started
+    bench.run(5)
+    assert "neighbour" in bench.started

@@ -7,17 +7,19 @@ show something that the tenant's own figures might not explain.
 
 from collections.abc import Iterable, Iterator
 
+from leased.core import ledger
 from leased.core.lease import Lease
 from leased.core.metering.figures import NOISE_BYTES, Measurement
 from leased.core.needs import Need, Option, Test
 from leased.core.queue import options, placement
-from leased.core.state import Blocked, Request, State, Tenant
+from leased.core.state import Blocked, Holding, Request, State, Tenant
 from leased.terms import QUICK_SECONDS, TOLERANCE_BYTES
 
 MOST_FOLLOWING = 256
 FIRST_WITHOUT_CARD = 8
 # A test of unknown length follows only if it leaves little of the lease unused.
 SIMILAR_SHARE = 0.8
+RECALL_SECONDS = 2.0  # by then, the tenant has heard
 _FOR_ROOM = (
     Blocked.MEMORY, Blocked.TURN, Blocked.OVERDUE, Blocked.RESIDENTS, Blocked.OUTSIDE,
     Blocked.CARD_LIMIT, Blocked.USER_LIMIT,
@@ -88,7 +90,7 @@ def shows_too_much(tenant: Tenant, lease: Lease) -> bool:
 
 
 def recalled(state: State, waiting: Iterable[Request], now: float) -> Iterator[Tenant]:
-    """Those whose next request would not come before a waiter that wants their card."""
+    """Those whose next request would not come before a waiter that wants their card, or is far off."""
     keepers = {
         tenant: state.cards[lease.cards[0]]
         for lease in state.leases.values()
@@ -97,8 +99,10 @@ def recalled(state: State, waiting: Iterable[Request], now: float) -> Iterator[T
     wanting = [request for request in waiting if request.blocked in _FOR_ROOM] if keepers else []
     for tenant, card in keepers.items():
         rank = now + tenant.handicap_seconds(now)
+        is_slow = tenant.lease and now - tenant.lease.granted_at > RECALL_SECONDS
         if (
-            card.drained_by
+            (is_slow and wanting)
+            or card.drained_by
             or card.lost
             or any(
                 request.rank(now) <= rank
@@ -107,3 +111,17 @@ def recalled(state: State, waiting: Iterable[Request], now: float) -> Iterator[T
             )
         ):
             yield tenant
+
+
+def oversized(state: State, now: float) -> Iterator[tuple[Holding, int]]:
+    """Recalled leases that were sized for a larger test than their last, each with what will do."""
+    for lease in state.leases.values():
+        tenant = state.tenants[lease.tenant]
+        is_last = not tenant.may_go_on and now - tenant.recalled_at > RECALL_SECONDS
+        if lease.is_kept and lease.is_running and is_last and tenant.following is not None:
+            for holding in (tenant.holdings[uuid] for uuid in lease.cards):
+                base = ledger.context_bytes(tenant, holding.card) + lease.kept_bytes(
+                    holding.card.uuid
+                )
+                if base + lease.memory_bytes < holding.promised_bytes - TOLERANCE_BYTES:
+                    yield holding, base + lease.memory_bytes

@@ -1,5 +1,7 @@
 """The tests that a request could be granted, each with its size, best first."""
 
+from collections.abc import Sequence
+
 from leased.core import ledger
 from leased.core.metering import residents
 from leased.core.needs import Need, Option, Test
@@ -35,9 +37,9 @@ def key_of(state: State, request: Request, now: float, has_long_leases: bool) ->
     plan = request.test is None and request.tenant.job.plan
     pools = any(need.pooled_bytes or need.served_bytes for _, need in request.options)
     present = pools and residents.present_bytes(request.tenant)
-    takes_rest = has_long_leases and any(need.or_rest for _, need in request.options)
+    counts = {need.count for _, need in request.options if need.or_rest and has_long_leases}
     return (
-        takes_rest and _rest_bytes(state, request.tenant, now) // REST_STEP_BYTES,
+        {_rest_bytes(state, request.tenant, count, now) // REST_STEP_BYTES for count in counts},
         request.tenant.project.version,
         request.makes_do,
         plan and (plan, len(plan.left)),
@@ -70,7 +72,7 @@ def _fitted(state: State, request: Request, test: Test, need: Need, now: float) 
         if size <= tenant.order[0].size_bytes / 2:
             return need._replace(bytes=size)
         need = Need(count=1, source="default", exclusive=True, or_rest=True)
-    if need.or_rest and need.count == 1 and (rest := _rest_bytes(state, tenant, now)):
+    if need.or_rest and (rest := _rest_bytes(state, tenant, need.count, now)):
         is_capped = request.call.capped and not test.demand.uncappable
         share = LEAST_CAPPED_REST if is_capped else LEAST_REST
         if rest >= max(need.bytes, tenant.order[0].size_bytes * share):
@@ -90,16 +92,20 @@ def _part_bytes(state: State, tenant: Tenant, test: Test) -> int:
     return max(part, card.size_bytes // MOST_PARTS // 2)
 
 
-def _rest_bytes(state: State, tenant: Tenant, now: float) -> int:
-    """The most that long leases leave of a card. 0 if there is a card without any."""
-    cards = tenant.order[:1] if tenant.pinned else placement.homes(tenant, tenant.order)
-    rests = []
-    for card in (card for card in cards if not (card.lost or card.drained_by)):
-        leases = (holding.lease for holding in card.holdings.values())
-        if not any(lease and lease.kind.is_work and lease.is_long(now) for lease in leases):
-            return 0
-        rests.append(_rest_on(state, tenant, card, now))
-    return max(rests, default=0)
+def _rest_bytes(state: State, tenant: Tenant, count: int, now: float) -> int:
+    """The most that long leases leave of so many cards. 0 if enough cards are free of any."""
+    cards = tenant.order[:count] if tenant.pinned else tenant.order
+    rests, clear = [], 0
+    for card in placement.homes(tenant, cards) if count == 1 else cards:
+        if not (card.lost or card.drained_by):
+            rests.append(_rest_on(state, tenant, card, now))
+            clear += not _is_held([card], now) and rests[-1] >= card.size_bytes * LEAST_REST
+    return sorted(rests)[-count] if clear < count <= len(rests) and _is_held(cards, now) else 0
+
+
+def _is_held(cards: Sequence[Card], now: float) -> bool:
+    leases = (holding.lease for card in cards for holding in card.holdings.values())
+    return any(lease and lease.kind.is_work and lease.is_long(now) for lease in leases)
 
 
 def _rest_on(state: State, tenant: Tenant, card: Card, now: float) -> int:
