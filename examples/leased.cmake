@@ -6,6 +6,17 @@
 # CMake reads this file as it configures, and ctest reads it again before its lists of tests.
 
 if(NOT LEASED_IN_CTEST)
+  # First in every folder, since ctest can be started from any.
+  function(leased_include_under folder)
+    get_property(others DIRECTORY "${folder}" PROPERTY TEST_INCLUDE_FILES)
+    set_property(DIRECTORY "${folder}"
+      PROPERTY TEST_INCLUDE_FILES "${CMAKE_BINARY_DIR}/leased-tests.cmake" ${others})
+    get_property(children DIRECTORY "${folder}" PROPERTY SUBDIRECTORIES)
+    foreach(child IN LISTS children)
+      leased_include_under("${child}")
+    endforeach()
+  endfunction()
+
   if(CMAKE_CURRENT_SOURCE_DIR STREQUAL CMAKE_SOURCE_DIR)
     set(LEASED_WAIT_SECONDS 3600 CACHE STRING "The longest wait for a lease")
     file(WRITE "${CMAKE_BINARY_DIR}/leased-tests.cmake"
@@ -13,9 +24,8 @@ if(NOT LEASED_IN_CTEST)
       "set(LEASED_PROJECT [==[${CMAKE_PROJECT_NAME}]==])\n"
       "set(LEASED_WAIT_SECONDS ${LEASED_WAIT_SECONDS})\n"
       "include([==[${CMAKE_CURRENT_LIST_FILE}]==])\n")
+    cmake_language(DEFER CALL leased_include_under "${CMAKE_BINARY_DIR}")
   endif()
-  # In every folder that calls project(), so that ctest can be started from it.
-  set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES "${CMAKE_BINARY_DIR}/leased-tests.cmake")
   return()
 endif()
 if(COMMAND _add_test)
@@ -33,10 +43,18 @@ macro(leased_quote_from first)
 endmacro()
 
 # The size is learned under the test's name, so it holds in any build folder.
-function(add_test name)
-  leased_quote_from(1)
-  set(options "--name=${name}" "--project=${LEASED_PROJECT}" "--timeout=${LEASED_WAIT_SECONDS}s")
-  cmake_language(EVAL CODE "_add_test(\"\${name}\" leasectl run --announce \${options} -- ${quoted})")
+function(add_test name program)
+  leased_quote_from(2)
+  if(NOT IS_ABSOLUTE "${program}" AND EXISTS "${program}" AND NOT IS_DIRECTORY "${program}")
+    # As ctest would find it: in the build folder that it is reading.
+    execute_process(COMMAND pwd -P OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE)
+    set(program "${folder}/${program}")
+  endif()
+  cmake_language(EVAL CODE "_add_test(\"\${name}\" leasectl run --announce \"--name=\${name}\"
+    \"--project=\${LEASED_PROJECT}\" --timeout=${LEASED_WAIT_SECONDS}s -- \"\${program}\" ${quoted})")
+  if(IS_ABSOLUTE "${program}")  # or one that was never built would pass under WILL_FAIL
+    _set_tests_properties("${name}" PROPERTIES REQUIRED_FILES "${program}")
+  endif()
 endfunction()
 
 # A test's TIMEOUT starts over when it has its lease.

@@ -44,3 +44,24 @@ def test_each_test_is_leased_its_wait_is_not_timed_and_its_size_carries_over(hos
     host.release("neighbour")
     assert "0 tests failed out of 2" in job.ends().output
     assert not host.refused()
+
+
+@needs("cmake")
+def test_a_subfolder_is_leased_by_itself_and_its_programs_are_found_as_ctest_finds_them(host):
+    project = "cmake_minimum_required(VERSION 3.19)\nproject(solver NONE)\nenable_testing()\n"
+    tests = """
+        file(COPY unit DESTINATION . FILE_PERMISSIONS OWNER_READ OWNER_EXECUTE)
+        add_test(plain unit)
+        add_test(NAME "open[" COMMAND unit)
+        add_test(NAME unbuilt COMMAND ${CMAKE_BINARY_DIR}/missing)
+        set_tests_properties(unbuilt PROPERTIES WILL_FAIL ON)
+    """
+    files = {"CMakeLists.txt": project + "add_subdirectory(tests)", "tests/CMakeLists.txt": tests}
+    host.write(**files)
+    (host.suite / "tests/unit").write_text('#!/bin/sh\ntest -n "$LEASED_TENANT"\n')
+    recipe = f"-DCMAKE_PROJECT_INCLUDE={REPOSITORY}/examples/leased.cmake"
+    host.start("cmake", "-B", "build", recipe).ends()
+    for folder in ("build/tests", "build"):
+        output = host.start("ctest", "--test-dir", folder).ends(8).output
+        assert "1 tests failed out of 3" in output and "unbuilt (Not Run)" in output
+    assert set(host.sizes()) == {"plain", "open["}
