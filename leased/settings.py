@@ -81,7 +81,8 @@ def load_settings(path: Path | None) -> Settings:
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
-        raise BadInput(f'{path} is not TOML: {error}. Text needs quotes, as in "1GiB"') from None
+        hint = 'Text needs quotes, as in "1GiB" or [users."*"]'
+        raise BadInput(f"{path} is not TOML: {error}. {hint}") from None
     except (RecursionError, ValueError) as error:
         cause = (
             "brackets nested too deeply"
@@ -186,6 +187,8 @@ def _environment(value: Any) -> dict[str, str]:
     for name, text in value.items():
         if name.lower() in _KEYS and name not in ("DEFAULT", "USERS"):  # variables too
             raise BadInput(f"{name} is inside this table: move it above the [table] line")
+        if name in _USER_KEYS:
+            raise BadInput(f"{name}: {_hint(name, {})}")
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise BadInput(f"{name!r} is not the name of a variable")
         if name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "MASTER_PORT"):
@@ -235,6 +238,8 @@ def _users(value: Any) -> dict[str, UserLimits]:
         name = str(int(key)) if key.strip().isdecimal() else key.strip()
         if name.lower() in map(str.lower, users):
             raise BadInput(f"{key!r} is there twice")
+        if inner := [part for part, found in table.items() if isinstance(found, dict)]:
+            raise BadInput(f'a name with a dot needs quotes, as in [users."{key}.{inner[0]}"]')
         try:
             users[name] = _fields(table, _USER_KEYS)
         except BadInput as error:

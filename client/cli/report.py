@@ -175,7 +175,7 @@ def _what_if(found: ReportWhatIf) -> list[Section]:
 
     heading = ">JOB TIME,>MEDIAN WAIT,>P95 WAIT,>ALL WAITS,>REFUSED,HOW"
     title = f"What if: {plural(found.leases, 'lease')}"
-    title += f", with {found.left_out:,} older ones left out" * bool(found.left_out)
+    title += f", and {found.left_out:,} refused or older ones left out" * bool(found.left_out)
     each = found.jobs if len(found.jobs) > 1 else ()
     return [
         Section(title, heading, rows(found.overall or ReportForecast())),

@@ -178,6 +178,11 @@ class Session:
     def pytest_report_header(self) -> list[str]:
         return self._header
 
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
+        if self._options.sizes_update and not self.runner:
+            why = "this run had no leases of its own, so it learned none"
+            terminalreporter.write_line(f"leased: the sizes were not written: {why}")
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
         config, runner = self._config, self.runner

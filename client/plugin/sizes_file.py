@@ -4,9 +4,11 @@ tests/test_train.py::test_ddp = 5.5GiB, 2 cards, 20s, pytorch only, fixtures 2Gi
 """
 
 import contextlib
+import fcntl
 import math
 import os
 import re
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,10 +36,11 @@ _FORM = "write it like `tests/test_a.py::test_b = 1.5GiB, 2 cards, 5s`"
 class SizesFile(NamedTuple):
     sizes: dict[str, LearnedSize]
     comments: dict[str, list[str]]  # by the name below them. "" is the end of the file
+    lines: dict[str, str]  # as they were typed
 
 
 def read(path: Path, may_be_missing: bool) -> SizesFile:
-    found, comments, lines_of = SizesFile({}, {}), list[str](), dict[str, int]()
+    found, comments, lines_of = SizesFile({}, {}, {}), list[str](), dict[str, int]()
     for number, line in enumerate(_text(path, may_be_missing).split("\n"), 1):
         if (line := line.strip()).startswith("#"):
             comments += [line] * (line != HEADER)
@@ -52,6 +55,7 @@ def read(path: Path, may_be_missing: bool) -> SizesFile:
                     "another size: remove one of them"
                 )
             found.sizes[size.name], lines_of[size.name] = size, number
+            found.lines[size.name] = line
             if comments:
                 found.comments.setdefault(size.name, []).extend(comments)
             comments = []
@@ -113,10 +117,12 @@ def _bytes(text: str) -> int:
 
 
 def updated(old: LearnedSize | None, new: LearnedSize) -> LearnedSize:
-    """Each figure stays as it was, unless it has really changed."""
-    was, count = old or LearnedSize(peak_bytes=(0,), counts=(0,)), max(new.counts)
+    """Each figure stays as it was, unless the last run shows that it has really changed."""
+    was, count = old or LearnedSize(peak_bytes=(0,), counts=(0,)), new.counts[-1]
     if old and old.counts[0] and not count:  # a leg of a matrix that stays on the CPU
         return old
+    if old and count and not (new.peak_bytes[-1] or new.allocator_only):
+        return old  # all that it shows is the context of the tests before it
     seconds = min(DURATIONS, key=lambda usual: abs(math.log(usual / max(new.seconds or 0, 1e-3))))
     if was.seconds is not None:
         shorter, longer = sorted((was.seconds, new.seconds or 0))
@@ -124,7 +130,7 @@ def updated(old: LearnedSize | None, new: LearnedSize) -> LearnedSize:
             seconds = was.seconds
     if not count:
         return changed(was, name=new.name, seconds=seconds, allocator_only=True)
-    peak = _steady(was.peak_bytes[0], max(new.peak_bytes)) if old else _rounded(max(new.peak_bytes))
+    peak = _steady(was.peak_bytes[0], new.peak_bytes[-1]) if old else _rounded(new.peak_bytes[-1])
     kept = {field: _steady(getattr(was, field), getattr(new, field)) for field in _KEPT.values()}
     if peak == was.peak_bytes[0]:  # the rest depends on which tests came before
         kept = {field: max(size, getattr(was, field)) for field, size in kept.items()}
@@ -165,24 +171,37 @@ def _line(size: LearnedSize) -> str:
 
 def update(path: Path, learned: Iterable[LearnedSize]) -> int:
     """Returns how many entries have changed. With none, the file is left as it is."""
+    path = path.resolve()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)  # shards of one suite may end together
+            return _update(path, learned)
+        finally:
+            os.close(folder)
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from None
+
+
+def _update(path: Path, learned: Iterable[LearnedSize]) -> int:
     found = read(path, may_be_missing=True)
     news = (updated(found.sizes.get(size.name), size) for size in learned)
-    changes = {size.name: size for size in news if size != found.sizes.get(size.name)}
+    changes = {size.name: _line(size) for size in news if size != found.sizes.get(size.name)}
     if changes or not path.exists():
         lines = [HEADER]
-        for name, size in sorted({**found.sizes, **changes}.items()):
-            lines += [*found.comments.get(name, ()), _line(size)]
-        _replace(path.resolve(), "\n".join([*lines, *found.comments[""], ""]))
+        for name, line in sorted({**found.lines, **changes}.items()):
+            lines += [*found.comments.get(name, ()), line]
+        _replace(path, "\n".join([*lines, *found.comments[""], ""]))
     return len(changes)
 
 
 def _replace(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_text(text, encoding="utf-8")
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(path, draft)
         draft.replace(path)
-    except OSError as error:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise BadInput(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)

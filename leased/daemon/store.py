@@ -140,10 +140,10 @@ class Store:
             project: self.sizes_named(uid, project, [n for p, n, _ in sizes if p == project])
             for project in {project for project, _, _ in sizes}
         }
-        return [
-            (project, name, own.merged(record) if (own := known[project][name]) else record)
-            for project, name, record in sizes
-        ]
+        for project, name, record in sizes:
+            own = known[project][name]
+            known[project][name] = own.merged(record) if own else record
+        return [(project, name, known[project][name] or record) for project, name, record in sizes]
 
     def forget_sizes(self, uid: int, sizes: list[NamedSize]) -> bool:
         return self.database.apply(

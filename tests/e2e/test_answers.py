@@ -105,11 +105,12 @@ def test_what_if_replays_the_load_on_other_cards(host):
         {"job_number": 1 + n % 4, "tenant": 1 + n % 4, "ended": start + 10 * (n + 1),
          "waited": 10 * min(n, 3), "memory_bytes": 15 * GIB, "declared": 1}
         for n in range(40)
-    ] + [{}])  # fmt: skip
+    ] + [{}, {"cards": "", "outcome": "timeout", "job_number": 1}])  # fmt: skip
 
     def forecast(cards):
         found = report(host, "--what-if", cards)["what_if"]
-        assert (found["leases"], found["left_out"]) == (40, 1)
+        assert (found["leases"], found["left_out"]) == (40, 2)
+        assert found["overall"]["recorded"]["refused"] == 1
         assert found["overall"]["recorded"]["job_seconds"] == pytest.approx(385)
         assert found["overall"]["replayed"]["job_seconds"] == pytest.approx(385, rel=0.02)
         timing = found["overall"]["forecast"]
@@ -120,3 +121,11 @@ def test_what_if_replays_the_load_on_other_cards(host):
     assert forecast("8x12GiB") == (0, 0, 40)
     assert "replay: 4x80GiB" in host.ctl("report", "--what-if=4x80GiB")
     assert "not a size" in host.ctl("report", "--what-if=4x80", status=2)
+
+
+def test_the_idle_start_of_a_period_counts(host):
+    add_history(
+        host, [{"ended": time.time() - 3 * 86400}, {"seconds": 600, "memory_bytes": 24 * GIB}]
+    )
+    [card] = report(host, "--since=10h")["cards"]
+    assert card["leased_share"] == pytest.approx(1 / 60, rel=0.05)

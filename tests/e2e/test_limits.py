@@ -97,6 +97,8 @@ def test_a_job_reads_which_limits_it_has_met(make_host):
         ('[users.ci]\nmax_memory = "50%"', "write a size above 0"),
         ('[users.ci]\nmax_priority = "top"', "not one of low, normal, high"),
         ('[users.ci]\nmax_hold = "2h"', "move it above"),
+        ("[users.a.b]\nweight = 2", 'needs quotes, as in [users."a.b"]'),
+        ("[multi_gpu_environment]\nweight = 2", "it belongs under a line such as"),
         ("[users.ci]\n[users.CI]", "'CI' is there twice"),
     ],
 )

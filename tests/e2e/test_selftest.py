@@ -52,7 +52,8 @@ def test_it_passes_beside_a_neighbour_and_leaves_nothing_behind(card):
     assert "Nothing was found that could oversubscribe a card" in shown
     assert not card.refused()
     assert card.sizes() == {}
-    assert "selftest" not in card.ctl("report")
+    report = json.loads(card.ctl("report", "--json"))
+    assert report["requests"] == 1 and "selftest" not in str([report["projects"], report["jobs"]])
 
 
 @pytest.mark.parametrize(

@@ -101,3 +101,22 @@ def test_an_import_lowers_no_size_unless_it_is_told_to_replace(host):
     assert peaks() == [0, 1, 2, 5]
     host.ctl("sizes", "import", "merged.json")
     assert peaks() == [0, 2, 2, 10]
+
+
+def test_a_size_from_a_larger_card_gets_this_one_and_no_more(host):
+    test = "def test_it(gpu_lease): assert 22 <= gpu_lease.memory_bytes >> 30 < 24"
+    host.write(test_it=test, **{"sizes.txt": "test_it.py::test_it = 60GiB"})
+    host.pytest("--leased-sizes=sizes.txt").has(passed=1)
+
+
+def test_an_update_that_cannot_learn_says_so(host):
+    host.write(test_it="def test_it(): pass")
+    output = host.pytest("-q", "--leased-mode=off", *UPDATE).has(passed=1).output
+    assert "the sizes were not written" in output
+
+
+def test_an_import_that_has_a_test_twice_keeps_the_larger(host):
+    size = {"project": "suite", "name": "t", "counts": [1], "seconds": 1}
+    with host.connect() as line:
+        line.ask(import_sizes={"sizes": [{**size, "peak_bytes": [n * GIB]} for n in (9, 1)]})
+    assert max(host.sizes()["t"]["peak_bytes"]) == 9 * GIB

@@ -77,7 +77,8 @@ def test_what_a_full_disk_refused_is_written_later(tmp_path):
 def test_history_is_bounded_by_age_and_by_length(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "MAX_HISTORY_ROWS", 5)
     with closing(Database(tmp_path / "db")) as opened:
-        sql = "INSERT INTO history VALUES (NULL, ?, 1, 0, 0, '', '', '', '', 1, 1, 1, 0, 0, '')"
+        values = "NULL, ?, 1, 0, 0, '', '', '', '', 1, 1, 1, 0, 0, '', 0, 0, 0, 0, 0, 0"
+        sql = f"INSERT INTO history VALUES ({values})"
         opened.apply((sql, [time.time() - age * 100]) for age in reversed(range(10)))
         for keep_seconds, left in ((10_000, 5), (250, 3)):
             Store(opened).prune_history(keep_seconds)

@@ -7,10 +7,10 @@ from leased.units import GIB
 
 
 def rise(*runs, start=0):
-    """Each run is its GiB, its commit, and perhaps its pull request."""
+    """Each run is its GiB, its commit, and perhaps its pull request's number or its branch."""
     series = [
-        Run(at, int(gib * GIB), commit, "".join(pull), True)
-        for at, (gib, commit, *pull) in enumerate(runs)
+        Run(at, int(gib * GIB), commit, line * line.isdigit(), line, True)
+        for at, (gib, commit, line) in enumerate((*run, "main")[:3] for run in runs)
     ]
     found = rise_in(line_of(series), start)
     return found and (round(found[0] / GIB, 2), found[1].commit, round(found[2] / GIB, 2))
@@ -29,6 +29,12 @@ def each_a_commit(*sizes):
         (each_a_commit(1, 1.3, 1.05, 1.25), None),
         (each_a_commit(1, 2, 1), None),
         (each_a_commit(0.01, 0.03), None),
+        (each_a_commit(8, 1, 1, 1, 6, 6, 6), (1, "c4", 6)),
+        (each_a_commit(8, 1, 1, 1, 6), None),
+        ([(1, "a"), (4, "f", "feature")], (1, "f", 4)),
+        ([(1, "a"), (4, "f", "feature"), (1, "b"), (4, "c"), (4, "d")], (1, "c", 4)),
+        ([(1, "r", "release"), (4, "a"), (4, "b")], None),
+        ([(4, "r", "release"), (1, "a"), (4, "s", "release")], None),
         ([(1, "a"), (4, "a"), (1, "b"), (4, "b")], None),
         ([(1, "a"), (4, "a"), (6, "b"), (1, "b")], (4, "b", 6)),
         ([(1, "a"), (2, "p", "7"), (1, "b"), (2, "q", "7")], (1, "p", 2)),

@@ -1,4 +1,5 @@
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from leased.errors import BadInput
 from leased.protocol import LearnedSize
 from leased.terms import TOLERANCE_BYTES
 from leased.text import wire_name
+from leased.units import GIB
 
 SIZES = st.integers(0, 2**38)
 LEARNED = st.builds(
@@ -65,3 +67,24 @@ def test_an_error_names_its_line(tmp_path, content, complaint):
     (tmp_path / "f").write_bytes(content)
     with pytest.raises(BadInput, match=re.escape(complaint)):
         sizes_file.read(tmp_path / "f", may_be_missing=True)
+
+
+def test_updates_at_the_same_time_lose_nothing(tmp_path):
+    def update(n):
+        size = LearnedSize(name=f"t{n}", peak_bytes=(GIB,), counts=(1,), seconds=1)
+        return sizes_file.update(tmp_path / "f", [size])
+
+    with ThreadPoolExecutor(8) as pool:
+        assert sum(pool.map(update, range(64))) == 64
+    assert len(sizes_file.read(tmp_path / "f", may_be_missing=False).sizes) == 64
+
+
+def test_an_update_writes_the_last_run_and_touches_nothing_else(tmp_path):
+    path = tmp_path / "f"
+    path.write_text("cpu = no GPU\nshrunk = 12GiB\nz=1.3 gb\n")
+    path.chmod(0o664)
+    after_others = LearnedSize(name="cpu", peak_bytes=(0,), counts=(1,), pooled_bytes=GIB)
+    shrunk = LearnedSize(name="shrunk", peak_bytes=(12 * GIB, 2 * GIB), counts=(1, 1))
+    assert sizes_file.update(path, [after_others, shrunk]) == 1
+    assert path.read_text().splitlines()[1:] == ["cpu = no GPU", "shrunk = 2GiB, 0.1s", "z=1.3 gb"]
+    assert path.stat().st_mode & 0o777 == 0o664

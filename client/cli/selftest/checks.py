@@ -88,7 +88,7 @@ class Checks:
             project=PROJECT,
             for_child=True,
         ) as block:
-            block.outcome = "unused"  # so that it is in no report, and teaches nothing
+            block.outcome = "unused"  # so that it counts as no request, and teaches nothing
             yield block
 
     def _used(self) -> int:

@@ -27,7 +27,7 @@ def answer(database: Connection, question: Question) -> Report:
     if run_id:
         start, end = runs.period_of(database, run_id)
     else:
-        start = max(start, _first_moment(database, start) or end)
+        start = max(start, _first_moment(database) or end)
     _narrow(database, start, end)
     projects, jobs = outcomes.groups(database)
     largest, oversized, overruns = outcomes.tests(database)
@@ -59,9 +59,9 @@ def _add_running(database: Connection, question: Question) -> None:
     )
 
 
-def _first_moment(database: Connection, after: float) -> float | None:
-    sql = "SELECT min(ended - seconds) FROM {} WHERE ended >= ?"
-    firsts = (database.execute(sql.format(t), [after]).fetchone()[0] for t in ("ever", "stays"))
+def _first_moment(database: Connection) -> float | None:
+    sql = "SELECT min(ended - seconds) FROM {}"
+    firsts = (database.execute(sql.format(t)).fetchone()[0] for t in ("ever", "stays"))
     return min(filter(None, firsts), default=None)
 
 

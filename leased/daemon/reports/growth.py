@@ -1,6 +1,7 @@
 """The tests whose peak has risen, and stayed there."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from sqlite3 import Connection
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from leased.units import MIB
 
 LEAST_RATIO, LEAST_BYTES = 1.1, 64 * MIB
 LISTED = 50
+SETTLED_COMMITS = 3  # at one size, after which an earlier, larger one no longer counts
+TRUNKS = "main", "master"
 
 
 class Run(NamedTuple):
@@ -17,6 +20,7 @@ class Run(NamedTuple):
     peak_bytes: int
     commit: str
     pull_request: str
+    branch: str
     is_wanted: bool
 
 
@@ -24,7 +28,8 @@ def grown(database: Connection, start: float, wanted: str, value: object) -> lis
     """Since `start`, and up to each test's last run for which the SQL `wanted` holds."""
     passed = "outcome = 'passed' AND peak_bytes IS NOT NULL"
     sql = f"""
-        SELECT project, name, ended, peak_bytes, coalesce(commit_id, ''), coalesce(pull_request, ''), {wanted}
+        SELECT project, name, ended, peak_bytes, coalesce(commit_id, ''), coalesce(pull_request, ''),
+            coalesce(branch, ''), {wanted}
         FROM history LEFT JOIN origins ON origins.id = origin
         WHERE {passed} AND (project, name) IN (
             SELECT project, name FROM history WHERE {passed} GROUP BY project, name
@@ -44,15 +49,21 @@ def grown(database: Connection, start: float, wanted: str, value: object) -> lis
 
 
 def line_of(runs: list[Run]) -> list[Run]:
-    """The runs that led to the last one wanted. A pull request's come after those that it is based on."""
+    """The runs that led to the last one wanted: the trunk's, then its branch's or pull request's."""
     while not runs[-1].is_wanted:
         runs.pop()
-    pull = runs[-1].pull_request
-    base = [run for run in runs if not run.pull_request]
-    if not pull:
-        return base
-    base = base or [run for run in runs if run.pull_request != pull]
-    return base + [run for run in runs if run.pull_request == pull]
+    pull, branch = runs[-1].pull_request, runs[-1].branch
+    pushed = [run for run in runs if not run.pull_request]
+    uses = Counter(run.branch for run in pushed)
+    trunk = max(
+        uses, key=lambda name: (name.removeprefix("origin/") in TRUNKS, uses[name]), default=""
+    )
+    base = [run for run in pushed if run.branch == trunk]
+    if pull:  # which is tested together with the latest trunk
+        base = base or [run for run in runs if run.pull_request != pull]
+        return base + [run for run in runs if run.pull_request == pull]
+    own = [run for run in pushed if run.branch == branch]
+    return [run for run in base if run.at < own[0].at] + own
 
 
 def _by_commit(runs: Sequence[Run]) -> Iterator[Run]:
@@ -77,6 +88,8 @@ def rise_in(runs: Sequence[Run], start: float) -> tuple[int, Run, int] | None:
     lowest_from = list(itertools.accumulate(reversed(peaks), min))[::-1]
     for split in range(1, len(series)):
         before = highest[split - 1]
+        if SETTLED_COMMITS <= split <= len(peaks) - SETTLED_COMMITS:
+            before = max(peaks[split - SETTLED_COMMITS : split])
         threshold = max(before * LEAST_RATIO, before + LEAST_BYTES)
         if series[split].at >= start and lowest_from[split] > before and peaks[-1] > threshold:
             first = next(at for at in range(split, len(peaks)) if peaks[at] > threshold)

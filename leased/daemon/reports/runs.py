@@ -18,7 +18,7 @@ from leased.protocol import (
     ReportRunWait,
 )
 
-RUNS_LISTED, ROWS_LISTED = 20, 15
+RUNS_LISTED, ROWS_LISTED, JOBS_LISTED = 20, 15, 100
 LEAST_WAIT_SECONDS = 0.1  # less is the round trip
 OF_RUN = "origin IN (SELECT id FROM origins WHERE run_id = ? COLLATE NOCASE)"
 _ASKED = "ended - seconds - waited"
@@ -73,7 +73,8 @@ def _jobs(database: Connection, run_id: str) -> Iterable[ReportRunJob]:
     sql = f"""
         SELECT job, max(ended) - min({_ASKED}), max(max(workers), count(DISTINCT tenant)),
             total(waited), total(seconds)
-        FROM leases WHERE {OF_RUN} GROUP BY job_number ORDER BY min({_ASKED})"""
+        FROM leases WHERE {OF_RUN} GROUP BY job_number ORDER BY min({_ASKED})
+        LIMIT {JOBS_LISTED}"""
     for name, seconds, processes, waited, leased in database.execute(sql, [run_id]):
         yield ReportRunJob(
             name=name, seconds=seconds, processes=processes, waited_seconds=waited,

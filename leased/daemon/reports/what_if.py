@@ -11,6 +11,7 @@ from leased.daemon.reports.outcomes import GROUPS_LISTED, percentile
 from leased.daemon.reports.replay import Job, Replay, Result, Step
 from leased.daemon.users import user_name
 from leased.protocol import ReportForecast, ReportTiming, ReportWhatIf
+from leased.structs import changed
 from leased.units import MIB, parse_cards
 
 MOST_LEASES = 30_000  # the latest
@@ -33,19 +34,25 @@ def what_if(database: Connection, question: Question) -> ReportWhatIf:
     for number, job in enumerate(jobs):
         by_name[job.name].append(number)
 
+    # These never ran, so nothing says how long they would take.
+    refused = dict(
+        database.execute("SELECT job, count(*) FROM leases WHERE cards = '' GROUP BY job")
+    )
+
     def forecast(name: str, numbers: Sequence[int]) -> ReportForecast:
         was, again, then = (_timing([each[n] for n in numbers]) for each in results)
+        was = changed(was, refused=refused.get(name, 0) if name else sum(refused.values()))
         return ReportForecast(
             name=name, runs=len(numbers), recorded=was, replayed=again, forecast=then
         )
 
     count = sum(len(job.steps) for job in jobs)
-    granted = database.execute("SELECT count(*) FROM leases WHERE cards != ''").fetchone()[0]
+    requests = database.execute("SELECT count(*) FROM leases").fetchone()[0]
     commonest = sorted(by_name, key=lambda name: -len(by_name[name]))[:GROUPS_LISTED]
     return ReportWhatIf(
         cards=question.call.what_if.strip(),
         leases=count,
-        left_out=granted - count,
+        left_out=requests - count,
         overall=forecast("", range(len(jobs))),
         jobs=[forecast(name, by_name[name]) for name in sorted(commonest)],
     )
