@@ -62,15 +62,15 @@ class Round:
         self._banks.clear()
         self.rooms.update({card: ledger.room_on(self.state, card) for card in cards})
 
+    def shuts_out(self, request: Request) -> bool:
+        """Whether every card is taken whole, and reserved for others after that."""
+        is_behind = self._is_closed and self._reservations.are_all_made
+        return is_behind and request.blocked is Blocked.MEMORY
+
     def choose(self, request: Request, caution: Caution = Caution.FULL) -> Choice | Blocked:
         """The first of its options that can start, or else why the best cannot."""
         tenant = request.tenant
-        is_behind = self._is_closed and self._reservations.are_all_made
-        if (
-            is_behind
-            and request.blocked is Blocked.MEMORY
-            and all(n.count for _, n in request.options)
-        ):
+        if self.shuts_out(request) and all(need.count for _, need in request.options):
             return Blocked.MEMORY
         reasons: list[Blocked] = []
         most = self._most_bytes(tenant) if len(request.options) > 1 else math.inf

@@ -19,6 +19,8 @@ OPTIONAL_PATIENCE_SECONDS = 0.2
 FIXTURE_PATIENCE_SECONDS = 300.0
 # Admission is dear to decide, and seldom changes. So most passes look only at the first few.
 HELD_BACK_LOOKED_AT = 6
+# While every card is taken whole, the same goes for those who wait far back in the queue.
+SHUT_OUT_LOOKED_AT = 32
 
 
 class Options(NamedTuple):
@@ -42,11 +44,10 @@ def serve(state: State, now: float, unstick: bool, thorough: bool) -> Iterator[S
     """The search for deadlocks costs more than the rest, and can wait for the next tick."""
     round_, impatient, held_back = Round(state, now), False, 0
     has_long_leases = any(lease.is_long(now) for lease in state.leases.values())
-    for request in state.queue(now):
-        if (
-            request.blocked is Blocked.ADMISSION
-            and held_back >= HELD_BACK_LOOKED_AT
-            and not thorough
+    for place, request in enumerate(state.queue(now)):
+        if not thorough and (
+            (request.blocked is Blocked.ADMISSION and held_back >= HELD_BACK_LOOKED_AT)
+            or (place >= SHUT_OUT_LOOKED_AT and round_.shuts_out(request))
         ):
             continue
         if (key := options.key_of(state, request, now, has_long_leases)) != request.options_key:
