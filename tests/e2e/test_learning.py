@@ -487,6 +487,24 @@ def test_tests_in_forked_children_are_learned_and_limited(host):
     assert small["seconds"] and 1 <= small["peak_bytes"][0] / GIB < 1.2
 
 
+def test_a_new_test_in_a_forked_child_is_not_held_to_an_estimate(host):
+    host.write(
+        conftest=FORKED,
+        test_it="""
+        import torch
+
+        def test_small(): tensor(0.5)
+        def test_large(): tensor(18)
+    """,
+    )
+    host.holding("neighbour", "1GiB")
+    host.pytest("-k", "small", "--leased-default=2GiB").has(passed=1, deselected=1)
+    job = host.pytest()
+    assert host.waits("test_large")["exclusive"]
+    host.release("neighbour")
+    job.has(passed=2)
+
+
 def test_a_limit_that_cannot_be_checked_says_so(make_host):
     host = make_host("24GiB", "--pids", "hidden")
     host.write(test_it="def test_it(): use(3)")

@@ -138,6 +138,24 @@ def test_a_grant_to_a_stopped_job_lapses_and_the_job_goes_on_when_resumed(host):
     assert not host.refused()
 
 
+def test_the_time_that_a_job_was_stopped_is_no_part_of_its_wait(host):
+    host.write(test_it='@pytest.mark.gpu(memory="15GiB")\ndef test_it(): pass')
+    host.holding("first", "15GiB")
+    job = host.pytest("--leased-timeout=8s")
+    until(lambda: host.waits("test_it")["waited_seconds"] > 0.2)
+    job.signal(signal.SIGSTOP)
+    host.release("first")
+    host.holding("next", "15GiB")
+    host.queued("clock", "15GiB")
+    until(lambda: host.waits("clock")["waited_seconds"] > 6)
+    job.signal(signal.SIGCONT)
+    until(lambda: job.popen.poll() is not None or len(host.status()["waiting"]) == 2)
+    assert job.popen.poll() is None, job.output
+    host.release("next")
+    host.release("clock")
+    job.has(passed=1)
+
+
 def test_a_suite_recovers_with_the_host(host):
     host.write(
         test_it="""

@@ -68,6 +68,8 @@ def no_grant_lies_unused(daemon):
 
 def _would_fit(daemon, request, card):
     worker, free = daemon.clients[request.tenant.id], card.capacity - card.committed(float("inf"))
+    if not daemon.names_processes:  # docs/design.md: what such a driver shows is counted twice
+        free -= sum(card.held[tenant] + card.children[tenant] for tenant in card.entitled)
     if card.lost or free < card.capacity * 0.75 or worker.contexts[:1] not in ([], [card.uuid]):
         return False
     # A job that may need most of a card starts on the largest kind, and only if all can finish.
