@@ -461,7 +461,7 @@ class Machine:
     def _dequeue(self, request: Request, test: Test | None) -> None:
         self._withdraw(request.tenant)
         if test and request.tenant.job.plan:
-            request.tenant.job.plan.take(test)
+            request.tenant.job.plan.take(test, request.tenant.id)
 
     def _refuse(self, request: Request, cause: str, message: str) -> None:
         test = request.options[0][0] if request.options else None
@@ -574,7 +574,7 @@ class Machine:
         self._conclude(tenant, ended, runs.measure(tenant, ended))
         test, need = option
         if tenant.job.plan:
-            tenant.job.plan.take(test)
+            tenant.job.plan.take(test, tenant.id)
         size = need.on(tenant.order[0].capacity_bytes)
         self._put(lease.go_on(test, need, size, self._now))
 

@@ -45,6 +45,7 @@ class Plan:
         is_new = sum(need.seconds is None for _, need in options) > len(options) / 2
         feared = map(_feared, options) if is_new else options
         self._largest = _largest_first(list(feared), sorted(card_sizes))
+        self._in_hand: dict[int, int | None] = {}  # by tenant, the test that it took last
         self._in_order: deque[Test] = deque()
         self._shelves: dict[frozenset[str], Shelf] = {}
         self._using: dict[str, list[Shelf]] = defaultdict(list)
@@ -68,8 +69,9 @@ class Plan:
     def _planned(self, test: Test) -> Test | None:
         return test if test.index is not None else self._by_name.get(test.name)
 
-    def take(self, test: Test) -> None:
+    def take(self, test: Test, tenant: int) -> None:
         planned = self._planned(test)
+        self._in_hand[tenant] = planned.index if planned else None
         if planned and self.left.pop(planned.index, None) and planned.fixtures in self._shelves:
             shelf = self._shelves[planned.fixtures]
             shelf.left -= 1
@@ -78,9 +80,14 @@ class Plan:
 
     def largest_needs(self) -> list[Need]:
         for options in self._largest:
-            while options and options[0][0].index not in self.left:
+            while options and not self._is_ahead(*options[0]):
                 options.popleft()
         return [options[0][1] for options in self._largest if options]
+
+    def _is_ahead(self, test: Test, need: Need) -> bool:
+        """A new test that has begun may outgrow its estimate, and then need the card after all."""
+        is_feared = need.source == "default" and need.fraction
+        return test.index in self.left or bool(is_feared and test.index in self._in_hand.values())
 
     def offers(self, own: frozenset[str], others: frozenset[str]) -> list[Test]:
         """Tests for a worker, given the costly fixtures that it and the other workers have built.

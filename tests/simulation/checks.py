@@ -2,17 +2,10 @@
 
 from leased.core.queue.deadlock import Bank
 from leased.terms import TOLERANCE_BYTES
+from simulation.jobs import with_leftovers
 
 IDLE_SECONDS = 45.0
 LAPSE_SECONDS = 5.0
-
-
-def with_leftovers(cases):
-    """Each case that can run, and what its process then holds if they run in order."""
-    leaked = 0
-    for case in (case for case in cases if not case.too_big):
-        yield case, leaked + case.memory
-        leaked += case.leak
 
 
 def learned_size(action, suites):

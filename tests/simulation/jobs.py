@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from leased import protocol
 from leased.core import events
 from leased.core.needs import Test
+from leased.core.records import Most, Record
 from leased.protocol import AcquireCall, Activity, Demand, Fixture, Grant, Held, Refusal, Usage
 from leased.structs import changed
 from leased.terms import QUICK_SECONDS, Shed
@@ -41,6 +42,21 @@ class Case:
 COLLECTION = Case("", 0, 0, 0, declared=False)
 
 
+def with_leftovers(cases):
+    """Each case that can run, and what its process then holds if they run in order."""
+    leaked = 0
+    for case in (case for case in cases if not case.too_big):
+        yield case, leaked + case.memory
+        leaked += case.leak
+
+
+def as_learned(cases):
+    for case, total in with_leftovers(cases):
+        most = Most(total_bytes=total, leaves_bytes=case.leak)
+        habits = case.seconds, case.fixture_memory, not case.in_child
+        yield case.name, Record((case.memory,), (case.count,), *habits, 0, most)
+
+
 @dataclass
 class Job:
     name: str
@@ -52,6 +68,7 @@ class Job:
     timeout: float
     is_old: bool = False  # as the first release's plugin, it neither keeps nor confirms a lease
     turns: list = field(default_factory=list)  # when each of its tests began
+    starved: list = field(default_factory=list)  # tests that ran out of memory twice
     taken: set = field(default_factory=set)
     collecting: set = field(default_factory=set)  # xdist runs nothing until these are done
 
@@ -310,7 +327,7 @@ class Worker:
                 )
                 grant = yield from self._acquire(changed(case.as_call(), demand=demand))
                 return (yield from self._run(case, grant, again=True))
-            return None
+            return self.job.starved.append(case)
         self.contexts = self.order[: max(case.count, len(self.contexts))]
         self.fixture = case if case.fixture else None
         self._hold(case.memory - case.fixture_memory, case.count, case.in_child)

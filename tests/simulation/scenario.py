@@ -5,12 +5,12 @@ import math
 from random import Random
 
 from leased.core.limits import Limits, UserLimits
-from leased.core.records import Most, Record
 from leased.units import GIB, MIB
 from simulation import checks
 from simulation.contest import contest
 from simulation.daemon import Daemon
-from simulation.jobs import NEVER, Case, Controller, Job, Worker
+from simulation.jobs import NEVER, Case, Controller, Job, Worker, as_learned
+from simulation.standoffs import standoff
 from simulation.world import Card, Clock
 
 FAULTS = {"kill": 8, "restart": 6, "silence": 5, "outside": 6, "stop": 3, "hang": 1.5, "lose": 0.3}
@@ -23,6 +23,8 @@ def simulate(seed, trace=None):
     """Returns the number of leases. Raises AssertionError if a promise is broken."""
     if seed % 10 == 7:
         return contest(seed, trace)
+    if seed % 10 == 9:
+        return standoff(seed, trace)
     random, clock = Random(seed), Clock()
     sizes = [random.choice([24, 48])] * random.choice([1, 1, 2, 4])
     sizes[-1] = random.choice([sizes[0], sizes[0], 80])
@@ -36,7 +38,7 @@ def simulate(seed, trace=None):
         f"p{n}": _suite(random, min(sizes), len(sizes), all_declared, leaky) for n in range(3)
     }
     if learned := leaky and random.random() < 0.7:
-        daemon.records.update({name: dict(_as_learned(cases)) for name, cases in suites.items()})
+        daemon.records.update({name: dict(as_learned(cases)) for name, cases in suites.items()})
     daemon.on_learned = lambda action: checks.learned_size(action, suites)
     clock.spawn(checks.no_idle_card(daemon))
     clock.spawn(checks.no_grant_lies_unused(daemon))
@@ -134,13 +136,6 @@ def _suite(random, smallest_gib, cards, all_declared, leaky):
                 case.leak = min(random.randrange(20, 800) * MIB, memory - fixture)
             cases.append(case)
     return cases
-
-
-def _as_learned(cases):
-    for case, total in checks.with_leftovers(cases):
-        most = Most(total_bytes=total, leaves_bytes=case.leak)
-        habits = case.seconds, case.fixture_memory, not case.in_child
-        yield case.name, Record((case.memory,), (case.count,), *habits, 0, most)
 
 
 def _faults(random, daemon, start_worker, happened):

@@ -17,6 +17,10 @@ def test_every_promise_holds(first):
     assert sum(simulate(seed) for seed in range(first, first + 10)) > 500
 
 
+def test_room_is_kept_for_the_second_run_of_a_new_suites_last_test():
+    assert simulate(169)
+
+
 def test_a_seed_replays_exactly():
     def replay():
         steps = []
@@ -109,29 +113,29 @@ def children_get_estimates(patch):
     patch.setattr(sizing.Project, "need", as_if_capped)
 
 
+# Each has the first seed that catches it. If the scenarios change, search from 0 for another.
 @pytest.mark.parametrize(
-    ("plant", "symptom"),
+    ("plant", "seed", "symptom"),
     [
-        (unused_grants_are_free, "oversubscribed|more is promised"),
-        (contexts_are_free, "oversubscribed|was refused"),
-        (every_context_is_admitted, "was refused"),
-        (a_restart_forgets_leases, "oversubscribed|exclusive lease is shared"),
-        (nobody_sheds, "was refused"),
-        (a_test_that_is_too_big_hides_the_rest, "was refused"),
-        (new_suites_are_taken_to_be_small, "was refused"),
-        (leftovers_are_forgotten, "was refused"),
-        (gaps_go_unnoticed, "learned too low"),
-        (nothing_is_recalled, "waits too long|most of the turns"),
-        (any_test_may_follow, "overran"),
-        (each_worker_has_a_turn, "most of the turns"),
-        (grants_never_lapse, "a grant lies unused"),
-        (a_lapsed_grant_is_confirmed, "overran"),
-        (nothing_is_overdue, "a card lies idle"),
-        (children_get_estimates, "learned too low"),
+        (unused_grants_are_free, 0, "oversubscribed|more is promised"),
+        (contexts_are_free, 0, "oversubscribed|was refused"),
+        (every_context_is_admitted, 0, "was refused"),
+        (a_restart_forgets_leases, 3, "oversubscribed|exclusive lease is shared"),
+        (nobody_sheds, 0, "was refused"),
+        (a_test_that_is_too_big_hides_the_rest, 0, "was refused"),
+        (new_suites_are_taken_to_be_small, 19, "ran out of memory twice"),
+        (leftovers_are_forgotten, 29, "ran out of memory twice"),
+        (gaps_go_unnoticed, 83, "learned too low"),
+        (nothing_is_recalled, 7, "waits too long|most of the turns"),
+        (any_test_may_follow, 0, "overran"),
+        (each_worker_has_a_turn, 7, "most of the turns"),
+        (grants_never_lapse, 2, "a grant lies unused"),
+        (a_lapsed_grant_is_confirmed, 5, "overran"),
+        (nothing_is_overdue, 9, "a card lies idle"),
+        (children_get_estimates, 5, "learned too low"),
     ],
 )
-def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):
+def test_a_planted_bug_is_caught(monkeypatch, plant, seed, symptom):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match=symptom):
-        for seed in SEEDS:
-            simulate(seed)
+        simulate(seed)
