@@ -662,7 +662,7 @@ class Machine:
         if lease.kind.is_work and not used.allocator_only:
             tenant.most_seen_bytes = max(tenant.most_seen_bytes, used.peak_bytes)
         if lease.activity.picks_cards is not None:
-            facts = facts._replace(picks_cards=int(lease.activity.picks_cards))
+            facts = facts._replace(worker_card="nth" if lease.activity.picks_cards else "first")
         if record and lease.kind.is_work:
             facts = facts.raised(largest=record.peak_bytes[-1])
         self._learn(project, facts, lease.name, record)

@@ -1,6 +1,6 @@
 """What is remembered of a test and of a project, and how one more run changes that."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from leased.core.lease import Lease
 from leased.core.metering.figures import Known, Measurement
@@ -19,11 +19,11 @@ class Facts(NamedTuple):
 
     context_bytes: int = 0
     largest_bytes: int | None = None
-    picks_cards: int = 0  # its worker N uses cuda:N
+    worker_card: Literal["unknown", "first", "nth"] = "unknown"  # what its xdist worker N uses
 
     def raised(self, context: int = 0, largest: int | None = None) -> "Facts":
         largest = self.largest_bytes if largest is None else max(self.largest_bytes or 0, largest)
-        return Facts(max(self.context_bytes, context), largest, self.picks_cards)
+        return Facts(max(self.context_bytes, context), largest, self.worker_card)
 
 
 class Most(NamedTuple):

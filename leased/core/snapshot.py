@@ -48,7 +48,7 @@ class Snapshots:
         return [card.uuid for card in self._state.tenants[tenant].order]
 
     def picks_cards(self, tenant: int) -> bool:
-        return bool(self._state.tenants[tenant].project.facts.picks_cards)
+        return self._state.tenants[tenant].project.facts.worker_card == "nth"
 
     def has_lease(self, tenant: int) -> bool:
         lease = self._state.tenants[tenant].lease

@@ -35,7 +35,7 @@ MIGRATIONS = [
     """
     ALTER TABLE sizes ADD COLUMN used_at INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE sizes ADD COLUMN weeks TEXT NOT NULL DEFAULT '';
-    ALTER TABLE projects ADD COLUMN picks_cards INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE projects ADD COLUMN worker_card TEXT NOT NULL DEFAULT 'unknown';
     UPDATE sizes SET used_at = strftime('%s', 'now');
     UPDATE tenants SET memento = replace(replace(replace(memento,
         '"claims":', '"needs_ahead":'), '"watches":', '"before":'),

@@ -25,7 +25,7 @@ _DROP_SIZE = "DELETE FROM sizes WHERE uid = ? AND project = ? AND name = ?"
 _PUT_PROJECT = """
     INSERT INTO projects VALUES (?, ?, ?, ?, ?) ON CONFLICT (uid, project) DO UPDATE
     SET context_bytes = excluded.context_bytes, largest_bytes = excluded.largest_bytes,
-        picks_cards = excluded.picks_cards"""
+        worker_card = excluded.worker_card"""
 ORIGIN_GRACE_SECONDS = 30 * 86400  # a job's last lease may end long after it has joined
 
 NamedSize = tuple[str, str, Record]  # with its project and its name

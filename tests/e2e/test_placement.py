@@ -205,6 +205,24 @@ def test_workers_spread_over_the_cards_however_they_pick_one(make_host, habit):
 
 
 @needs_pytorch(2, 10)
+def test_workers_that_are_known_to_take_the_first_card_get_whole_pairs(make_host):
+    host = make_host("4x24GiB")
+    host.write(
+        test_it="""
+        @pytest.mark.gpu(memory="4GiB")
+        @pytest.mark.parametrize("n", range(4))
+        def test_it(n):
+            with raw(1):
+                say("order", os.environ["CUDA_VISIBLE_DEVICES"])
+                meet(os.environ["ROUND"], 4)
+    """
+    )
+    for round_ in ("first", "learned"):
+        host.pytest("-n4", env={"ROUND": round_}).has(passed=4)
+    pairs = sorted(sorted(order.split(",")[:2]) for order in host.said("order")[4:])
+    assert pairs == [["0", "1"]] * 2 + [["2", "3"]] * 2
+
+
 def test_a_worker_that_takes_its_card_is_capped_and_leased_there_on_two_cards_too(make_host):
     host = make_host("2x24GiB")
     host.write(

@@ -39,9 +39,10 @@ def _best_homes(state: State, tenant: Tenant, now: float) -> list[Card]:
 
 def first_order(state: State, tenant: Tenant, now: float) -> list[Card]:
     best, place, cards = _best_homes(state, tenant, now), _place(tenant), tenant.job.numbering
+    picks_cards = tenant.project.facts.worker_card == "nth"
     if place is not None:
         if len(cards) == 2:
-            wanted = cards[0 if tenant.project.facts.picks_cards else place]
+            wanted = cards[0 if picks_cards else place]
         else:
             wanted = cards[place and place % (len(cards) - 1) + 1]
         rival = best[0]
@@ -49,7 +50,7 @@ def first_order(state: State, tenant: Tenant, now: float) -> list[Card]:
             o.order[0] for job in state.jobs.values() if job is not tenant.job for o in job.workers
         )
         is_fit = wanted in best and not (wanted.drained_by or wanted.is_silent(now))
-        if is_fit and (tenant.project.facts.picks_cards or homed[wanted] <= homed[rival] + 1):
+        if is_fit and (picks_cards or homed[wanted] <= homed[rival] + 1):
             return order_after(tenant, [wanted])
     return order_after(tenant, best[:1])
 
@@ -63,6 +64,8 @@ def order_after(tenant: Tenant, first: Sequence[Card]) -> list[Card]:
         key=lambda c: (c.lost, bool(c.drained_by), -c.capacity_bytes, c.number ^ first[0].number),
     )
     order, place = [*first, *rest], _place(tenant)
+    if tenant.project.facts.worker_card == "first":
+        return order  # in whole pairs and fours, so that leases of several cards fit side by side
     if place is not None and place >= len(first) and (own := tenant.job.numbering[place]) in rest:
         at = order.index(own)
         # A smaller or idle card must not get between those that a lease of several would take.
