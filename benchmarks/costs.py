@@ -4,11 +4,12 @@ import contextlib
 import json
 import os
 import resource
+import selectors
 import time
 from pathlib import Path
 from statistics import median, quantiles
 
-from harness import GIB, REPOSITORY, Host, until
+from harness import GIB, PATIENCE_SECONDS, REPOSITORY, Host, Line, until
 
 Figures = dict[str, float]
 IDLE = {"idle": True}
@@ -182,26 +183,35 @@ def tenants_of(host: Host, stack: contextlib.ExitStack, count: int) -> list:
     return lines
 
 
+def _next_grant(selector: selectors.BaseSelector) -> tuple[Line, int]:
+    """Fair shares decide whose turn it is, so it may come on any line."""
+    while ready := selector.select(PATIENCE_SECONDS):
+        for key, _ in ready:
+            for reply in map(json.loads, key.data.socket.recv(1 << 20).splitlines()):
+                if "grant" in reply:
+                    return key.data, reply["grant"]["lease"]
+    raise TimeoutError("nobody was granted the card")
+
+
 def _handovers(host: Host, waiting: int, rounds: int) -> Figures:
     """Tenants take turns on a card that holds one of them. Each release needs a fresh sample."""
     with contextlib.ExitStack() as stack:
         lines, times = tenants_of(host, stack, waiting + 1), []
+        selector = stack.enter_context(selectors.DefaultSelector())
         request = {"demand": {"memory_bytes": 20 * GIB}}
-        for number, line in enumerate(lines):
+        for line in lines:
+            selector.register(line.socket, selectors.EVENT_READ, line)
             line.send(acquire=request)
-            if number < 2:
-                until(lambda n=number: len(host.holders()) + len(host.status()["waiting"]) > n)
-            line.ask(measure={}) if number > 1 else None  # answered in order, so it has queued
-        lease = lines[0].read()["grant"]["lease"]
-        for turn in range(rounds):
-            holder, heir = lines[turn % len(lines)], lines[(turn + 1) % len(lines)]
+        until(lambda: len(host.status()["waiting"]) == waiting)
+        holder, lease = _next_grant(selector)
+        for _ in range(rounds):
             time.sleep(0.02)
             began_at = time.perf_counter()
             holder.send(release={"lease": lease})
-            lease = heir.read()["grant"]["lease"]
+            heir, lease = _next_grant(selector)
             times.append(time.perf_counter() - began_at)
-            holder.read()
             holder.send(acquire=request)
+            holder = heir
         status = median(seconds_of(lambda: host.start("leasectl", "status")) for _ in range(3))
         for line in lines:
             line.send(release={})
