@@ -193,7 +193,7 @@ def _next_grant(selector: selectors.BaseSelector) -> tuple[Line, int]:
     raise TimeoutError("nobody was granted the card")
 
 
-def _handovers(host: Host, waiting: int, rounds: int) -> Figures:
+def _handovers(host: Host, waiting: int, held_seconds: float = 0.1) -> Figures:
     """Tenants take turns on a card that holds one of them. Each release needs a fresh sample."""
     with contextlib.ExitStack() as stack:
         lines, times = tenants_of(host, stack, waiting + 1), []
@@ -204,8 +204,8 @@ def _handovers(host: Host, waiting: int, rounds: int) -> Figures:
             line.send(acquire=request)
         until(lambda: len(host.status()["waiting"]) == waiting)
         holder, lease = _next_grant(selector)
-        for _ in range(rounds):
-            time.sleep(0.02)
+        for _ in range(100):
+            time.sleep(held_seconds)
             began_at = time.perf_counter()
             holder.send(release={"lease": lease})
             heir, lease = _next_grant(selector)
@@ -222,9 +222,11 @@ def _handovers(host: Host, waiting: int, rounds: int) -> Figures:
 def handover() -> Figures:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with Host() as host:
-        one, fifty, many = (_handovers(host, waiting, 100) for waiting in (1, 50, 500))
+        one, fifty, many = (_handovers(host, waiting) for waiting in (1, 50, 500))
+        hurried = _handovers(host, 1, held_seconds=0.02)
     return {
         "from a release to the next grant, ms": one["ms"],
+        "  the same after leases of 20 ms, which spend the listing budget": hurried["ms"],
         "a grant with 500 waiting over one with 50": many["ms"] / fifty["ms"],
         "leasectl status with 500 waiting, s": many["status"],
     }
