@@ -32,7 +32,9 @@ class Message:
         raise AttributeError("a message is frozen")
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and _fields(other) == _fields(self)
+        if type(other) is not type(self):
+            return False
+        return vars(other) == vars(self) or _fields(other) == _fields(self)  # the first is quicker
 
     def __hash__(self) -> int:
         return hash(type(self))
