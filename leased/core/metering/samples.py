@@ -70,7 +70,9 @@ def shares(card: Card, use: CardUse) -> Iterator[tuple[Holding, Share, Watch]]:
             guess = min(guess, (total or context + held.allocator_bytes) * held.context + unclaimed)
         share, watch = Share(held, total, children, guess, context), holding.watch
         lease = holding.lease or holding.tenant.lease
-        if lease and use.listed_at >= lease.granted_at:
+        # A list that began before the grant may have ended after the test's first allocation, and
+        # then no other is due. Under a kept lease it may as well show the test before.
+        if lease and (use.listed_at >= lease.granted_at or not lease.is_kept):
             watch = watched(holding, share, use)
         yield holding, share, watch
 
