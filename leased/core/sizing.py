@@ -94,7 +94,10 @@ class Project:
         known = record.need() if record else NO_CARD
         if demand is UNDECLARED and record and source == "learned" and known.count <= cards:
             return known
-        count = max(cards if demand.all_cards else demand.count or 0, min(known.count, cards))
+        declared = cards if demand.all_cards else demand.count or 0
+        count = max(declared, min(known.count, cards))
+        if declared and source == "sibling":  # its own word counts for more than their habits
+            count = max(declared, min(seen_cards, cards))
         known = known._replace(count=count, seconds=known.seconds if source == "learned" else None)
         if _has_size(demand) or demand.exclusive or demand.alone:
             return Need(

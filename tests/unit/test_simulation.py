@@ -21,6 +21,14 @@ def test_room_is_kept_for_the_second_run_of_a_new_suites_last_test():
     assert simulate(169)
 
 
+def test_a_siblings_second_card_does_not_deadlock_a_test_that_declared_one():
+    assert simulate(380)
+
+
+def test_no_test_is_failed_for_memory_that_was_only_guessed_to_be_its_neighbours():
+    assert simulate(756)
+
+
 def test_a_seed_replays_exactly():
     def replay():
         steps = []

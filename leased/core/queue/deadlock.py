@@ -163,13 +163,14 @@ def _fits_beside(
         holdings = [t.holdings[card.uuid] for t in others if ledger.charged_bytes(t, card)]
         if need.alone and any(h.tenant not in tenant.job.supervisors for h in holdings):
             return False
+        wanted = ledger.wanted_bytes(state, tenant, card, test, need)
         if outside is None:
             taken = sum(holding.share.least_bytes for holding in holdings)
+            if (own := tenant.holdings.get(card.uuid)) and own.share.guessed_bytes:
+                wanted = min(wanted, own.share.least_bytes + need.on(card.capacity_bytes))
         else:
             taken = outside.get(card, 0) + sum(holding.charged_bytes for holding in holdings)
-        return ledger.wanted_bytes(state, tenant, card, test, need) + taken <= state.usable_bytes(
-            card
-        )
+        return wanted + taken <= state.usable_bytes(card)
 
     return any(
         sum(fits(card, option) for card in placement.candidates(tenant, option[1]))
