@@ -107,7 +107,8 @@ class Project:
                 or_rest=demand.or_rest,
             )  # fmt: skip
         if record:  # a guess may still start CUDA
-            return known._replace(count=count or int(source == "sibling"), source=source)
+            is_guess = source == "sibling"
+            return known._replace(count=count or int(is_guess), source=source, or_rest=is_guess)
         if not test.kind.is_work:
             return Need(count=1, source="default", optional=True)
         if default is None:

@@ -29,6 +29,14 @@ def test_no_test_is_failed_for_memory_that_was_only_guessed_to_be_its_neighbours
     assert simulate(756)
 
 
+def test_no_size_is_learned_from_a_process_that_went_before_its_context_was_measured():
+    assert simulate(1440)
+
+
+def test_a_new_parameter_of_a_large_test_runs_beside_one_that_hangs():
+    assert simulate(2340)
+
+
 def test_a_seed_replays_exactly():
     def replay():
         steps = []

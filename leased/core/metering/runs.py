@@ -118,6 +118,10 @@ def measure(tenant: Tenant, lease: Lease) -> Measurement:
         peaks = peaks or {tenant.order[0]: 0}
     missed |= not named and any(watch.spike_bytes for watch in watches)
     missed |= _went_unlisted(tenant, lease, named)
+    if tenant.gone and lease.outcome == "passed":  # its context's size may be only assumed
+        missed |= not allocator_only and any(
+            h.watch.peak_bytes and not h.share.context_bytes for h in tenant.holdings.values()
+        )
     known = Known.EXACT if allocator_only else Known.SAMPLED
     if lease.kind.is_work and (missed or _had_a_gap(tenant, lease, allocator_only and peak > 0)):
         known = Known.AT_LEAST

@@ -75,7 +75,10 @@ def _fitted(state: State, request: Request, test: Test, need: Need, now: float) 
     if need.or_rest and (rest := _rest_bytes(state, tenant, need.count, now)):
         is_capped = request.call.capped and not test.demand.uncappable
         share = LEAST_CAPPED_REST if is_capped else LEAST_REST
-        if rest >= max(need.bytes, tenant.order[0].size_bytes * share):
+        least = tenant.order[0].size_bytes * share
+        if need.source == "sibling":  # only a guess, and the cap holds it
+            return need._replace(bytes=rest) if least <= rest < need.bytes else need
+        if rest >= max(need.bytes, least):
             return need._replace(bytes=rest, exclusive=False)
     return need
 
