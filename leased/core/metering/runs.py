@@ -1,6 +1,6 @@
 """What a lease really used, from the samples and the tenant's own counters."""
 
-from leased.core.lease import Lease
+from leased.core.lease import Lease, Phase
 from leased.core.metering import residents, samples
 from leased.core.metering.figures import (
     NOISE_BYTES,
@@ -49,6 +49,8 @@ def as_told(holding: Holding, lease: Lease) -> tuple[Share, Watch, CardUse] | No
         return None
     change = watch.beside_allocator_bytes + share.held.allocator_bytes - share.named_bytes
     only_it_moved = watch.undisturbed or not use.unlisted.risen_bytes
+    if lease.phase is Phase.MEASURING and len(holding.card.holdings) > 1:
+        only_it_moved = False  # one worker may end a fixture just as another builds its like
     record = holding.tenant.project.records.get(lease.name)
     is_counted = activity.allocator or not share.held.context
     told = use._replace(used_bytes=use.used_bytes + change, named_bytes=use.named_bytes + change)
