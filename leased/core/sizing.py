@@ -95,9 +95,9 @@ class Project:
         if demand is UNDECLARED and record and source == "learned" and known.count <= cards:
             return known
         declared = cards if demand.all_cards else demand.count or 0
-        count = max(declared, min(known.count, cards))
-        if declared and source == "sibling":  # its own word counts for more than their habits
-            count = max(declared, min(seen_cards, cards))
+        # Its own word counts for more than its siblings' habits.
+        used_cards = seen_cards if declared and source == "sibling" else known.count
+        count = max(declared, min(used_cards, cards))
         known = known._replace(count=count, seconds=known.seconds if source == "learned" else None)
         if _has_size(demand) or demand.exclusive or demand.alone:
             return Need(
