@@ -8,6 +8,7 @@ from harness import REPOSITORY, Host
 from benchmarks.workload import Workload
 
 GUARDS = ("none", "flock", "reslock", "leased")
+LIST_MS = "0.3"  # as on a real card with a dozen processes
 MODULE = """
 from guards import hold, work
 
@@ -34,7 +35,7 @@ def guards_for(workload: Workload) -> tuple[str, ...]:
 def having_run(workload: Workload, guard: str) -> Iterator[tuple[Host, int]]:
     """The host, and how many tests have failed. Each CI run's id is its number of the two."""
     cards = f"{workload.cards}x{workload.card_gib}GiB"
-    with Host(cards, daemon=guard == "leased", context_ms=250) as host:
+    with Host(cards, "--list-ms", LIST_MS, daemon=guard == "leased", context_ms=250) as host:
         _write_suite(host, workload)
         contexts_mib = workload.jobs * workload.workers * 450
         host.env.update(

@@ -1,4 +1,4 @@
-"""The loads: four from files, and two kinds made from a seed."""
+"""The loads: four from files, and three kinds made from a seed."""
 
 import csv
 from pathlib import Path
@@ -67,6 +67,20 @@ def at_random(seed: int) -> Workload:
     )
 
 
+def on_eight_cards(seed: int) -> Workload:
+    random = Random(seed)
+    cases = [
+        Case(
+            f"t{n}",
+            round(min(random.lognormvariate(-1.6, 0.9), 0.8) * 80, 2),
+            gpus,
+            round(min(random.lognormvariate(0, 0.7), 4), 2),
+        )
+        for n, gpus in enumerate(random.choices([1, 2, 4, 8], [70, 18, 8, 4], k=80))
+    ]
+    return Workload(f"eight-mixed-{seed}", 8, 80, 3, 6, cases)
+
+
 def with_fixtures(seed: int) -> Workload:
     random = Random(seed)
     cases = [
@@ -88,6 +102,7 @@ WORKLOADS = [
     DYNAMO,
     from_file("two-cards", 2, 48, 3, 2),
     from_file("eight-cards", 8, 80, 3, 6),
+    *(on_eight_cards(seed) for seed in (1, 2, 3, 4, 5)),
     DYNAMO._replace(name="dynamo-undeclared", declared=False),
     *(at_random(seed) for seed in (1, 2, 3)),
     with_fixtures(1),

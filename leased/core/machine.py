@@ -189,10 +189,12 @@ class Machine:
                 holding.share = samples.with_context(holding)
 
     def _wants_list(self, uuid: str) -> bool:
-        """Whether somebody waits, for whom the card's total was not enough."""
+        """Whether the card's total is not enough for a running test, or for somebody who waits."""
         state, card = self._state, self._state.cards[uuid]
         told = (x for x in state.leases.values() if x.phase is not Phase.RUNNING)
         unexplained = abs(card.use.latest_bytes - card.use.used_bytes) > runs.DRIFT_BYTES
+        if runs.has_unseen_use(card):
+            return True
         return any(uuid in runs.cards_to_sample(state.tenants[x.tenant], x) for x in told) or any(
             request.awaits_list(card) or (unexplained and card in request.tenant.order)
             for request in state.requests.values()
@@ -527,7 +529,7 @@ class Machine:
 
     def _count_turn(self, granted: Request) -> None:
         """Its job's later requests go to the back. Those that it has passed keep their place."""
-        job = granted.tenant.job
+        job, granted.tenant.has_had_turn = granted.tenant.job, True
         self._weigh(job)
         for request in (worker.request for worker in job.workers):
             if request and (request.queued_at, request.id) > (granted.queued_at, granted.id):

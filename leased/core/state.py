@@ -20,6 +20,7 @@ from leased.protocol import AcquireCall, Demand, Fixture, Refusal
 FRESH_SECONDS = 1.0  # a card with no newer sample is granted to nobody
 SILENT_SECONDS = 3.0  # even an idle card is sampled more often
 PRIORITY_SECONDS = 60.0  # one step of priority is worth this much waiting
+RETURN_SECONDS = 0.05  # a process that has ended one test asks for its next within this time
 DORMANT_SECONDS = 10.0  # a tenant that is idle this long is not expected to free anything
 
 
@@ -34,6 +35,7 @@ class Blocked(Enum):
     RESIDENTS = "memory that other jobs keep"
     OUTSIDE = "memory held outside any lease"
     TURN = "an earlier request to start"
+    COLLEAGUE = "another worker of its job, which has contexts on these cards"
     ADMISSION = "other jobs to finish: starting now could deadlock them"
     SHEDDING = "its own process to free memory"
     PLAN = "its job's list of tests"
@@ -147,6 +149,7 @@ class Tenant:
     default: Demand | None  # for tests never seen: its own, or else the host's
     order: Sequence[Card]
     pinned: bool = False  # its order of cards can no longer change
+    has_had_turn: bool = False  # on a card
     can_shed: bool = False
     has_allocator: bool = False
     most_seen_bytes: int = 0  # outside PyTorch: in one of its tests, or for a supervisor, ever
@@ -184,6 +187,10 @@ class Tenant:
 
     def is_dormant(self, now: float) -> bool:
         return not self.lease and not self.request and now - self.idle_since > DORMANT_SECONDS
+
+    def is_returning(self, now: float) -> bool:
+        is_between = not (self.request or self.lease or self.gone)
+        return is_between and now - self.released_at < RETURN_SECONDS
 
     def colleagues(self) -> list[Tenant]:
         """The other workers of the job, which could take this one's tests."""

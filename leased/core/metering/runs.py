@@ -30,6 +30,17 @@ def cards_to_sample(tenant: Tenant, lease: Lease) -> list[str]:
     ]
 
 
+def has_unseen_use(card: Card) -> bool:
+    """Whether the card has gained what may be the memory of a test that only lists can measure."""
+    return card.use.latest_bytes > card.use.used_bytes + NOISE_BYTES and any(
+        h.lease
+        and h.lease.is_running
+        and not h.watch.undisturbed
+        and not ((record := h.tenant.project.records.get(h.lease.name)) and record.allocator_only)
+        for h in card.holdings.values()
+    )
+
+
 def _was_idle(tenant: Tenant, lease: Lease) -> bool:
     """The tenant knows only of CUDA, so graphics work shows in the samples alone."""
     return lease.activity.idle and not any(

@@ -8,13 +8,10 @@ from typing import NamedTuple
 from leased.core import ledger
 from leased.core.metering.figures import NOISE_BYTES
 from leased.core.needs import Need, Test
-from leased.core.queue import deadlock, limits, placement
+from leased.core.queue import deadlock, limits, patience, placement
 from leased.core.queue.reservations import Reservations
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Request, State, Tenant
 
-# A process that has ended one test asks for its next within this time. Its place is kept meanwhile,
-# or a job with many workers would take each gap that a serial job leaves.
-RETURN_SECONDS = 0.05
 _RESERVING = (Blocked.MEMORY, Blocked.SAMPLE, Blocked.TURN, Blocked.CARD_LIMIT)
 
 
@@ -47,12 +44,14 @@ class Round:
         self._returning = {card: self._returning_to(card) for card in self.rooms}
 
     def _returning_to(self, card: Card) -> list[tuple[float, int]]:
-        """The rank that each will have, and what it will probably want."""
+        """The rank that each will have, and what it will probably want.
+
+        Their places are kept, or a job with many workers would take each gap that a serial one leaves.
+        """
         return [
             (self.now + tenant.handicap_seconds(self.now), extra)
             for holding in card.holdings.values()
-            if self.now - (tenant := holding.tenant).released_at < RETURN_SECONDS
-            and not (tenant.request or tenant.lease or tenant.gone)
+            if (tenant := holding.tenant).is_returning(self.now)
             and tenant.job.plan
             and tenant.job.plan.left
             and (extra := holding.last_promised_bytes - holding.charged_bytes) > 0
@@ -74,10 +73,19 @@ class Round:
             return Blocked.MEMORY
         reasons: list[Blocked] = []
         most = self._most_bytes(tenant) if len(request.options) > 1 else math.inf
+        is_patient, least_cards = caution is Caution.FULL and not request.test, 0
+        homes = (
+            patience.awaited_homes(self.state, self._reservations, request) if is_patient else []
+        )
         for test, need in request.options:
+            if need.count < least_cards:
+                continue
             if need.count == 0:
                 return Choice(test, need, [])
             if reasons and need.bytes >= most:
+                continue
+            if is_patient and patience.leaves_to_colleague(tenant, need, self.now):
+                reasons.append(Blocked.COLLEAGUE)
                 continue
             possible = placement.candidates(tenant, need)
             obstacles = [self._obstacle(request, card, test, need, caution) for card in possible]
@@ -85,7 +93,8 @@ class Round:
                 reasons = [Blocked.SAMPLE]
                 break
             open_ = [card for card, found in zip(possible, obstacles, strict=True) if not found]
-            while cards := placement.choose(tenant, need, possible, open_):
+            open_ = placement.in_whole_groups(open_, possible, need.count) if homes else open_
+            while cards := placement.choose(tenant, need, homes or possible, open_):
                 if self._admits(request, need, cards, caution):
                     self._reservations.use_spare(tenant, test, need, cards)
                     return Choice(test, need, cards)
@@ -96,8 +105,14 @@ class Round:
                 found = [Blocked.DRIVER]
             # A card that is out of service is the reason only if no other could serve.
             reasons.append(min(found, key=lambda o: (o is Blocked.DRAINED, o is Blocked.DRIVER)))
+            if (
+                is_patient
+                and len(reasons) == 1
+                and patience.holds_out(self._reservations, request, found)
+            ):
+                least_cards = need.count
         if caution is Caution.FULL and reasons[0] in _RESERVING:
-            return self._reservations.reserve(request, reasons[0])
+            return self._reservations.reserve(request, reasons[0], homes)
         return reasons[0]
 
     def _most_bytes(self, tenant: Tenant) -> float:

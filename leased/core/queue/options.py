@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from leased.core import ledger
 from leased.core.metering import residents
 from leased.core.needs import Need, Option, Test
-from leased.core.queue import placement
+from leased.core.queue import placement, widths
 from leased.core.state import Card, Request, State, Tenant
 from leased.terms import CONTROLLER
 
@@ -132,12 +132,17 @@ def _ranked(state: State, request: Request, options: list[Option]) -> list[Optio
     crowding = max(state.usable_bytes(card) - processes * tenant.project.context_bytes, 0)
     if not any(other.request and other.request.id < request.id for other in job.workers):
         options = [o for o in options if o[1].on(card.capacity_bytes) > crowding] or options
+    options, own = widths.shared_out(tenant, options)
 
-    def merit(option: Option) -> tuple[float, float]:
+    def merit(option: Option) -> tuple[bool, float, float]:
         test, need = option
         share = 1 if need.exclusive else need.on(card.capacity_bytes) / card.size_bytes
         seconds = 1 if need.seconds is None else need.seconds
         # Size weighs more than length, since few others can run beside a large test.
-        return seconds * (share + 0.1) ** 2, -(test.index or 0)
+        return (
+            need.count == own >= widths.WIDE_CARDS,
+            seconds * (share + 0.1) ** 2,
+            -(test.index or 0),
+        )
 
     return sorted(options, key=merit, reverse=True)

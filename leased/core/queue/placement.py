@@ -37,6 +37,15 @@ def _best_homes(state: State, tenant: Tenant, now: float) -> list[Card]:
     )
 
 
+def least_settled(state: State, tenant: Tenant, cards: Sequence[Card]) -> list[Card]:
+    """Those of the tenant's possible homes that the fewest processes are tied to."""
+    workers = (other for job in state.jobs.values() for other in job.workers)
+    tied = Counter(other.order[0] for other in workers if other.pinned or other.lease)
+    cards = homes(tenant, [card for card in cards if not card.drained_by])
+    least = min((tied[card] for card in cards), default=0)
+    return [card for card in cards if tied[card] == least]
+
+
 def first_order(state: State, tenant: Tenant, now: float) -> list[Card]:
     best, place, cards = _best_homes(state, tenant, now), _place(tenant), tenant.job.numbering
     picks_cards = tenant.project.facts.worker_card == "nth"
@@ -121,7 +130,13 @@ def choose(tenant: Tenant, need: Need, possible: list[Card], open_: list[Card]) 
         return open_
     allowed = homes(tenant, possible)
     home = next((card for card in open_ if card in allowed), None)
-    if home is None:
-        return []
-    rest = sorted((c for c in open_ if c is not home), key=lambda c: c.number ^ home.number)
-    return [home, *rest[: need.count - 1]]
+    return nearest(home, open_, need.count) if home else []
+
+
+def in_whole_groups(open_: list[Card], cards: Sequence[Card], count: int) -> list[Card]:
+    return [card for card in open_ if all(c in open_ for c in nearest(card, cards, count))]
+
+
+def nearest(home: Card, cards: Sequence[Card], count: int) -> list[Card]:
+    """Itself, then the rest of its pair, and of its four."""
+    return sorted(cards, key=lambda card: card.number ^ home.number)[:count]

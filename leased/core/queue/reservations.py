@@ -5,7 +5,9 @@ newcomer that this lets in is waited for as long as the waiter had waited before
 waiter's patience grows until it outlasts them all, and it does not starve.
 """
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from leased.core import ledger
@@ -68,7 +70,7 @@ class Reservations:
                 extra = wanted - ledger.charged_bytes(tenant, card)
                 self._made[card].spare_bytes -= self._in_the_way(tenant, card, need, extra)
 
-    def reserve(self, request: Request, blocked: Blocked) -> Blocked:
+    def reserve(self, request: Request, blocked: Blocked, homes: list[Card]) -> Blocked:
         """Also says more exactly what the request waits for."""
         tenant, (test, need) = request.tenant, request.options[0]
         if self.are_all_made or need.optional:
@@ -89,7 +91,7 @@ class Reservations:
                 outlooks[c].starts_at,
             ),
         )
-        cards = placement.choose(tenant, need, possible, soonest)
+        cards = placement.choose(tenant, need, homes or possible, soonest)
         lapsed = [outlooks[card] for card in cards if outlooks[card].has_lapsed]
         if lapsed and blocked is not Blocked.SAMPLE:
             return Blocked.RESIDENTS if lapsed[0].for_residents else Blocked.OVERDUE
@@ -105,6 +107,18 @@ class Reservations:
             outlooks[card].starts_at = starts_at
             self._made[card] = outlooks[card]
         return blocked
+
+    def comes_soon(
+        self, request: Request, cards: Sequence[Card], seconds: float = LONG_SECONDS
+    ) -> bool:
+        """Whether these cards will have room for its best option before it has waited so long."""
+        limit = request.deadline - request.arrived_at
+        soon = request.arrived_at + min(seconds, LONG_SECONDS, limit * LENIENT_SHARE)
+        outlooks = itertools.chain(
+            (self._made[card] for card in cards if card in self._made),
+            (self._outlook(request, card, *request.options[0]) for card in cards),
+        )
+        return self._now < soon and all(found and found.starts_at < soon for found in outlooks)
 
     def _outlook(self, request: Request, card: Card, test: Test, need: Need) -> Reservation | None:
         """When the card will have room. None if that is up to nobody whom leased can hold back."""
@@ -136,6 +150,7 @@ class Reservations:
         if spare >= 0:
             return Reservation(starts_at, spare, exclusive)
         unnamed = card.use.unnamed_bytes if running or self._now < card.use.lingering_until else 0
+        unnamed += max(card.use.latest_bytes - card.use.used_bytes, 0) * bool(running)
         if spare + unnamed >= 0:  # probably the running leases' own memory, counted twice
             return Reservation(starts_at, 0, exclusive)
         lacking = wanted - ledger.charged_bytes(tenant, card) - room.free_bytes - unnamed
