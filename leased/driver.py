@@ -17,6 +17,9 @@ UNLISTED_BYTES = 16 * MIB
 # From compute capability 9.0, cuBLAS has 32 MiB for each of a forward pass, a backward pass and
 # a side stream. Before that, its workspaces fit within the tolerance.
 WORKSPACES_BYTES = 96 * MIB
+# On an H200, a context is 518 MiB at first. Each of cuBLAS's handles adds 66, and with cuDNN and
+# cuSOLVER it is 934. Compute capability 12 is that of smaller cards, which have not been measured.
+LARGE_CONTEXT_BYTES, LARGE_CAPABILITIES = 950 * MIB, range(9, 12)
 USUAL_LISTING_SECONDS = 0.0045
 _MOST_PROCESSES = 4096
 _NO_SIZE = 2**64 - 1
@@ -90,7 +93,10 @@ class Nvml:
         if memory is None:
             why = "MIG is on" if in_mig_mode else "the driver gives no memory figures"
             return CardFound(uuid, number, name, 0, why)
-        return CardFound(uuid, number, name, memory[0], "", WORKSPACES_BYTES * (major >= 9))
+        context = LARGE_CONTEXT_BYTES * (major in LARGE_CAPABILITIES)
+        return CardFound(
+            uuid, number, name, memory[0], "", WORKSPACES_BYTES * (major >= 9), context
+        )
 
     def used_bytes(self, card: CardFound) -> int:
         if card.unmetered:  # there is no figure to ask for, only whether it is alive

@@ -7,6 +7,13 @@ pytest.register_assert_rewrite("harness")
 
 from harness import GIB, Host, real_card_bytes  # noqa: E402
 
+# One at a time, since each has a daemon of its own and expects the card to be empty.
+ON_THE_REAL_CARD = pytest.mark.real_card, pytest.mark.xdist_group("real card")
+LIKE_AN_H200 = (
+    "--capability=9.0", "--context-mib=518", "--library-mib=92", "--handle-mib=66",
+    "--unlisted-mib=6", "--list-ms=0.3",
+)  # fmt: skip
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -23,11 +30,11 @@ def host(make_host):
     return make_host()
 
 
-@pytest.fixture(params=["rig", pytest.param("real", marks=pytest.mark.real_card)])
+@pytest.fixture(params=["rig", pytest.param("real", marks=ON_THE_REAL_CARD)])
 def card(request, make_host):
     """A host with one card, whose size in GiB is `card.gib`."""
     if request.param == "rig":
-        host = make_host("24GiB", "--capability", "9.0")
+        host = make_host("24GiB", *LIKE_AN_H200)
         host.gib = 23.6
     elif size := real_card_bytes():
         host = make_host(None, config="cards = [0]")

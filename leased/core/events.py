@@ -38,6 +38,7 @@ class CardFound(NamedTuple):
     capacity_bytes: int
     unmetered: str = ""  # why NVML gives no memory figures, if it gives none
     workspace_bytes: int = 0  # what cuBLAS may add to a process during any test
+    least_context_bytes: int = 0  # what any context here may grow to, whatever it has shown so far
 
 
 class CardLost(NamedTuple):

@@ -75,7 +75,7 @@ def context_bytes(tenant: Tenant, card: Card) -> int:
     """With what it may add to itself in any test."""
     holding = tenant.holdings.get(card.uuid)
     context = max(holding.share.context_bytes if holding else 0, tenant.project.context_bytes)
-    return context + card.workspace_bytes
+    return max(context, card.least_context_bytes) + card.workspace_bytes
 
 
 def base_bytes(tenant: Tenant, card: Card, test: Test) -> int:

@@ -149,7 +149,8 @@ class Machine:
     def _card_found(self, found: events.CardFound) -> None:
         size = MAX_BYTES if found.unmetered else max(found.capacity_bytes, 1)
         card = self._state.cards.setdefault(found.uuid, Card(*found, size))
-        _, card.number, card.name, card.capacity_bytes, card.unmetered, card.workspace_bytes = found
+        card.number, card.name, card.capacity_bytes, card.unmetered = found[1:5]
+        card.workspace_bytes, card.least_context_bytes = found[5:]
         card.size_bytes = size
 
     def _sampled(self, sample: Sample) -> None:
@@ -573,7 +574,10 @@ class Machine:
         self._note_held(tenant, ended.activity.held)
         for holding in tenant.holdings.values():
             holding.watch = samples.next_watch(holding)
-        self._conclude(tenant, ended, runs.measure(tenant, ended))
+        used = runs.measure(tenant, ended)  # it goes on only if it has left nothing
+        self._conclude(
+            tenant, ended, used._replace(residents=used.residents._replace(leaves_bytes=0))
+        )
         test, need = option
         if tenant.job.plan:
             tenant.job.plan.take(test, tenant.id)

@@ -152,6 +152,7 @@ def as_events(state: State, now: float) -> Iterator[events.Event]:
             card.capacity_bytes,
             card.unmetered,
             card.workspace_bytes,
+            card.least_context_bytes,
         )
         yield events.Drained(card.uuid, card.drained_by)
         yield from [events.CardLost(card.uuid)] * card.lost

@@ -51,6 +51,7 @@ class Card:
     capacity_bytes: int
     unmetered: str
     workspace_bytes: int
+    least_context_bytes: int
     # What there is to share out. Without figures all fits, and the ledger allows one lease.
     size_bytes: int
     lost: bool = False

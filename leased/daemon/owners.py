@@ -18,18 +18,17 @@ class Owners:
         self._known: dict[str, dict[int, GpuProcess]] = {}
 
     def identify(self, card: str, listed: dict[int, int | None]) -> list[GpuProcess]:
+        """Without those that have died, whose memory the driver may list until it is free."""
         before = self._known.get(card, {})
-        self._known[card] = {
-            listed_id: self._identify(listed_id, before.get(listed_id))._replace(used_bytes=size)
-            for listed_id, size in listed.items()
-        }
-        return list(self._known[card].values())
+        found = {id_: self._identify(id_, before.get(id_)) for id_ in listed}
+        self._known[card] = {id_: process or before[id_] for id_, process in found.items()}
+        return [p._replace(used_bytes=listed[id_]) for id_, p in found.items() if p]
 
-    def _identify(self, listed_id: int, earlier: GpuProcess | None) -> GpuProcess:
+    def _identify(self, listed_id: int, earlier: GpuProcess | None) -> GpuProcess | None:
         # A thread that has ended leaves /proc, and stays in the driver's list.
         family = list(lineage(_process_of(listed_id) or (earlier.pid if earlier else 0)))
-        if not family:  # it has just died, or is in a namespace that we cannot see
-            return GpuProcess(listed_id)
+        if not family:  # unless we knew it, it may be in a namespace that we cannot see
+            return None if earlier and earlier.start_ticks else GpuProcess(listed_id)
         pid, _, start_ticks, command = family[0]
         if earlier and (earlier.pid, earlier.start_ticks) != (pid, start_ticks):
             earlier = None

@@ -93,7 +93,7 @@ def test_an_unmarked_suite_is_safe_at_first_and_shares_once_learned(card):
 
 
 def test_a_test_that_overruns_hurts_only_itself(card):
-    half = round(card.gib * 0.55, 1)
+    half = round(card.gib * 0.55)
     card.write(
         test_neighbour=f"""
             @pytest.mark.gpu(memory="{half}GiB")

@@ -51,6 +51,13 @@ def test_a_test_that_needed_a_card_to_itself_is_tried_again_in_time():
         "ncclUnhandledCudaError: Call to CUDA function failed.\nCuda failure 2 'out of memory'",
         "BFCArena::AllocateRawInternal Failed to allocate memory for requested buffer of size 9",
         "RuntimeError: cuFFT error: CUFFT_ALLOC_FAILED",
+        # As an H200 has given them:
+        "AcceleratorError: CUDA error: out of memory",
+        "DistBackendError: NCCL error\nLast error:\nFailed to CUDA calloc async 24 bytes",
+        "OutOfMemoryError: Out of memory allocating 512 bytes (allocated so far: 0 bytes).",
+        "CudaAPIError: [2] Call to cuMemAlloc results in CUDA_ERROR_OUT_OF_MEMORY",
+        "JaxRuntimeError: RESOURCE_EXHAUSTED: Failed to get configs for: 2 out of 2 instructions. "
+        "Example failure: \nOut of memory while trying to allocate 17.00MiB with allocator GPU_0_bfc",
     ],
 )
 def test_each_librarys_words_are_found_however_deep_they_lie(text):

@@ -49,7 +49,9 @@ _Result = tuple[Verdict, str, str]  # what was found, and the advice
 class Checks:
     def __init__(self, driver: Driver, card: CardFound, status: Status, timeout: float) -> None:
         self._driver, self._card, self._status, self._timeout = driver, card, status, timeout
-        self._assumed_bytes = status.context_bytes or DEFAULT_CONTEXT_BYTES
+        self._assumed_bytes = max(
+            status.context_bytes or DEFAULT_CONTEXT_BYTES, card.least_context_bytes
+        )
         self._context_bytes = 0
         self._is_named = False
         self._cap: _Result = "skipped", "this Python has no PyTorch with CUDA", ""

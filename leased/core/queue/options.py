@@ -129,7 +129,7 @@ def _ranked(state: State, request: Request, options: list[Option]) -> list[Optio
     tenant, job = request.tenant, request.tenant.job
     card, processes = tenant.order[0], len(job.workers) + len(job.supervisors)
     # While such a test is left, not all the job's workers can be admitted. So it cannot wait.
-    crowding = max(state.usable_bytes(card) - processes * tenant.project.context_bytes, 0)
+    crowding = max(state.usable_bytes(card) - processes * ledger.context_bytes(tenant, card), 0)
     if not any(other.request and other.request.id < request.id for other in job.workers):
         options = [o for o in options if o[1].on(card.capacity_bytes) > crowding] or options
     options, own = widths.shared_out(tenant, options)

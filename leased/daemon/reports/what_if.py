@@ -21,11 +21,9 @@ RESERVED_BYTES, RESERVED_SHARE = 512 * MIB, 0.02  # by the driver: the lesser of
 def what_if(database: Connection, question: Question) -> ReportWhatIf:
     recorded = list(_recorded(database))
     jobs = [job for job, _ in recorded]
-    workspace = max(card.workspace_bytes for card in question.cards)
+    kind = max((card.workspace_bytes, card.least_context_bytes) for card in question.cards)
     others = [
-        CardFound(
-            str(n), n, "", size - min(RESERVED_BYTES, int(size * RESERVED_SHARE)), "", workspace
-        )
+        CardFound(str(n), n, "", size - min(RESERVED_BYTES, int(size * RESERVED_SHARE)), "", *kind)
         for n, size in enumerate(parse_cards(question.call.what_if))
     ]
     results = [[result for _, result in recorded]]
