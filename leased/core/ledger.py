@@ -75,13 +75,18 @@ def context_bytes(tenant: Tenant, card: Card) -> int:
     """With what it may add to itself in any test."""
     holding = tenant.holdings.get(card.uuid)
     context = max(holding.share.context_bytes if holding else 0, tenant.project.context_bytes)
-    return max(context, card.least_context_bytes) + card.workspace_bytes
+    return context + card.workspace_bytes
+
+
+def grown_context_bytes(tenant: Tenant, card: Card) -> int:
+    """What a lease sets aside for it, since the next test may load more libraries."""
+    return max(context_bytes(tenant, card), card.least_context_bytes + card.workspace_bytes)
 
 
 def base_bytes(tenant: Tenant, card: Card, test: Test) -> int:
     """What the tenant is charged on top of a lease for `test`."""
     holding = tenant.holdings.get(card.uuid)
-    return context_bytes(tenant, card) + (kept_bytes(holding, test) if holding else 0)
+    return grown_context_bytes(tenant, card) + (kept_bytes(holding, test) if holding else 0)
 
 
 def whole_card_bytes(state: State, card: Card) -> int:

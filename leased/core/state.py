@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from leased.core.events import Joined, Rules
-from leased.core.lease import Lease
+from leased.core.lease import LONG_SECONDS, Lease
 from leased.core.limits import UserLimits
 from leased.core.load import Load, of_job
 from leased.core.metering.figures import CardUse, Share, Watch
@@ -21,6 +21,7 @@ FRESH_SECONDS = 1.0  # a card with no newer sample is granted to nobody
 SILENT_SECONDS = 3.0  # even an idle card is sampled more often
 PRIORITY_SECONDS = 60.0  # one step of priority is worth this much waiting
 RETURN_SECONDS = 0.05  # a process that has ended one test asks for its next within this time
+PATIENT_SHARE = 0.25  # of a request's time limit
 DORMANT_SECONDS = 10.0  # a tenant that is idle this long is not expected to free anything
 
 
@@ -104,6 +105,12 @@ class Request:
     def rank(self, now: float) -> float:
         """The lowest goes first."""
         return self.queued_at + self.tenant.handicap_seconds(now)
+
+    @property
+    def patient_until(self) -> float:
+        """Until then, a worker may wait for what suits its job best. Afterwards any test will do."""
+        seconds = min(LONG_SECONDS, (self.deadline - self.arrived_at) * PATIENT_SHARE)
+        return -math.inf if self.test or self.call.impatient_seconds else self.arrived_at + seconds
 
     def awaits_list(self, card: Card) -> bool:
         own = card.holdings.get(self.tenant.id)

@@ -11,6 +11,7 @@ from simulation.contest import contest
 from simulation.daemon import Daemon
 from simulation.jobs import NEVER, Case, Controller, Job, Worker, as_learned
 from simulation.standoffs import standoff
+from simulation.wide import wide
 from simulation.world import Card, Clock
 
 FAULTS = {"kill": 8, "restart": 6, "silence": 5, "outside": 6, "stop": 3, "hang": 1.5, "lose": 0.3}
@@ -25,6 +26,8 @@ def simulate(seed, trace=None):
         return contest(seed, trace)
     if seed % 10 == 9:
         return standoff(seed, trace)
+    if seed % 20 == 11:
+        return wide(seed, trace)
     random, clock = Random(seed), Clock()
     sizes = [random.choice([24, 48])] * random.choice([1, 1, 2, 4])
     sizes[-1] = random.choice([sizes[0], sizes[0], 80])
@@ -116,7 +119,8 @@ def _suite(random, smallest_gib, cards, all_declared, leaky):
             share = random.choice([0.02] * 5 + [0.2] * 4 + [0.5, 0.92]) * random.uniform(0.9, 1)
             most = 0.92 if declared else 0.91  # docs/design.md has the limit for a new test
             memory = min(int(share * smallest_gib * GIB) + fixture, int(most * smallest_gib * GIB))
-            count = 2 if cards > 1 and not fixture and random.random() < 0.15 else 1
+            is_wide = cards > 1 and not fixture and random.random() < 0.15
+            count = min(2 + number % 3, cards) if is_wide else 1
             seconds = random.choices([0.02, 0.1, 0.5, 5], [12, 8, 4, 1])[0] * random.uniform(
                 0.5, 1.5
             )

@@ -6,7 +6,7 @@ from simulation.scenario import simulate
 from leased.core import lease, ledger, load, machine, outputs, plan, records, sizing, state
 from leased.core.metering import samples
 from leased.core.metering.figures import Doubts
-from leased.core.queue import deadlock, keeping
+from leased.core.queue import deadlock, keeping, patience, widths
 from leased.structs import changed
 
 SEEDS = range(60)
@@ -129,6 +129,19 @@ def children_get_estimates(patch):
     patch.setattr(sizing.Project, "need", as_if_capped)
 
 
+def any_worker_takes_a_wide_test(patch):
+    patch.setattr(widths, "shared_out", lambda tenant, options: (options, 8))
+    patch.setattr(patience.Patience, "leaves_to_colleague", lambda *arguments: False)
+
+
+def nobody_holds_out(patch):
+    patch.setattr(patience.Patience, "holds_out", lambda *arguments: False)
+
+
+def every_wait_seems_short(patch):
+    patch.setattr(patience.Patience, "_comes_soon", lambda *arguments: True)
+
+
 # Each has the first seed that catches it. If the scenarios change, search from 0 for another.
 @pytest.mark.parametrize(
     ("plant", "seed", "symptom"),
@@ -149,6 +162,9 @@ def children_get_estimates(patch):
         (a_lapsed_grant_is_confirmed, 12, "overran"),
         (nothing_is_overdue, 9, "a card lies idle"),
         (children_get_estimates, 5, "learned too low"),
+        (any_worker_takes_a_wide_test, 11, "too many workers"),
+        (nobody_holds_out, 11, "left until last"),
+        (every_wait_seems_short, 31, "narrow tests wait"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, seed, symptom):

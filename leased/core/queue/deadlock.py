@@ -91,7 +91,7 @@ def _most_ahead(tenant: Tenant, order: Sequence[Card], ceiling: Bytes, wary: boo
                 size = max(need.on(card.capacity_bytes), need.total_bytes)
                 if need.source == "default" and need.exclusive and need.fraction:  # only a fear
                     size = max(size - _in_spare_workers(tenant, card), 0) * wary
-                wanted = ledger.context_bytes(tenant, card) + size
+                wanted = ledger.grown_context_bytes(tenant, card) + size
                 most[card] = max(most.get(card, 0), min(wanted, ceiling[card]))
     return most
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from leased.core import ledger
 from leased.core.metering.figures import NOISE_BYTES
 from leased.core.needs import Need, Test
-from leased.core.queue import deadlock, limits, patience, placement
+from leased.core.queue import deadlock, limits, placement
+from leased.core.queue.patience import Patience
 from leased.core.queue.reservations import Reservations
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Request, State, Tenant
 
@@ -36,6 +37,7 @@ class Round:
         self.state, self.now = state, now
         self.rooms = {card: ledger.room_on(state, card) for card in state.cards.values()}
         self._reservations = Reservations(state, self.rooms, now)
+        self._patience = Patience(state, self._reservations, now)
         self._is_closed = all(
             room.exclusive and not card.drained_by and now - card.use.sampled_at <= FRESH_SECONDS
             for card, room in self.rooms.items()
@@ -59,6 +61,7 @@ class Round:
 
     def recount(self, cards: Sequence[Card]) -> None:
         self._banks.clear()
+        self._patience = Patience(self.state, self._reservations, self.now)
         self.rooms.update({card: ledger.room_on(self.state, card) for card in cards})
 
     def shuts_out(self, request: Request) -> bool:
@@ -73,10 +76,9 @@ class Round:
             return Blocked.MEMORY
         reasons: list[Blocked] = []
         most = self._most_bytes(tenant) if len(request.options) > 1 else math.inf
-        is_patient, least_cards = caution is Caution.FULL and not request.test, 0
-        homes = (
-            patience.awaited_homes(self.state, self._reservations, request) if is_patient else []
-        )
+        patience, least_cards = self._patience, 0
+        is_patient = caution is Caution.FULL and self.now < request.patient_until
+        homes = patience.awaited_homes(request) if is_patient else []
         for test, need in request.options:
             if need.count < least_cards:
                 continue
@@ -84,7 +86,7 @@ class Round:
                 return Choice(test, need, [])
             if reasons and need.bytes >= most:
                 continue
-            if is_patient and patience.leaves_to_colleague(tenant, need, self.now):
+            if is_patient and patience.leaves_to_colleague(tenant, need):
                 reasons.append(Blocked.COLLEAGUE)
                 continue
             possible = placement.candidates(tenant, need)
@@ -101,15 +103,12 @@ class Round:
                 obstacles.insert(0, Blocked.ADMISSION)
                 open_.remove(cards[0])
             found = [obstacle for obstacle in obstacles if obstacle] or [Blocked.DRAINED]
-            if len(possible) - found.count(Blocked.DRIVER) < need.count:
-                found = [Blocked.DRIVER]
+            for outage in (Blocked.DRAINED, Blocked.DRIVER):
+                if 0 < found.count(outage) > len(possible) - need.count:
+                    found = [outage]
             # A card that is out of service is the reason only if no other could serve.
             reasons.append(min(found, key=lambda o: (o is Blocked.DRAINED, o is Blocked.DRIVER)))
-            if (
-                is_patient
-                and len(reasons) == 1
-                and patience.holds_out(self._reservations, request, found)
-            ):
+            if is_patient and len(reasons) == 1 and patience.holds_out(request, found):
                 least_cards = need.count
         if caution is Caution.FULL and reasons[0] in _RESERVING:
             return self._reservations.reserve(request, reasons[0], homes)

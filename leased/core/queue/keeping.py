@@ -120,7 +120,7 @@ def oversized(state: State, now: float) -> Iterator[tuple[Holding, int]]:
         is_last = not tenant.may_go_on and now - tenant.recalled_at > RECALL_SECONDS
         if lease.is_kept and lease.is_running and is_last and tenant.following is not None:
             for holding in (tenant.holdings[uuid] for uuid in lease.cards):
-                base = ledger.context_bytes(tenant, holding.card) + lease.kept_bytes(
+                base = ledger.grown_context_bytes(tenant, holding.card) + lease.kept_bytes(
                     holding.card.uuid
                 )
                 if base + lease.memory_bytes < holding.promised_bytes - TOLERANCE_BYTES:

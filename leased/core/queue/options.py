@@ -42,6 +42,7 @@ def key_of(state: State, request: Request, now: float, has_long_leases: bool) ->
         {_rest_bytes(state, request.tenant, count, now) // REST_STEP_BYTES for count in counts},
         request.tenant.project.version,
         request.makes_do,
+        now < request.patient_until,
         plan and (plan, len(plan.left)),
         present,
     )
@@ -61,7 +62,7 @@ def options_of(state: State, request: Request, now: float) -> list[Option]:
     # What this worker cannot reach, another may. What none can is refused first.
     hopeless = [option for option in options if placement.is_too_big(tenant, option[1])]
     reachable = [option for option in options if placement.is_reachable(tenant, option[1])]
-    return hopeless or _ranked(state, request, reachable) or options
+    return hopeless or _ranked(state, request, reachable, now) or options
 
 
 def _fitted(state: State, request: Request, test: Test, need: Need, now: float) -> Need:
@@ -116,7 +117,7 @@ def _rest_on(state: State, tenant: Tenant, card: Card, now: float) -> int:
         h.charged_bytes if h.lease and h.lease.is_long(now) else ledger.staying_bytes(h)
         for h in card.holdings.values()
     )
-    taken += ledger.room_on(state, card).outside_bytes + ledger.context_bytes(tenant, card)
+    taken += ledger.room_on(state, card).outside_bytes + ledger.grown_context_bytes(tenant, card)
     return max(int((state.usable_bytes(card) - taken) * REST_MARGIN), 0)
 
 
@@ -124,15 +125,19 @@ def _costly(tenants: list[Tenant]) -> frozenset[str]:
     return frozenset(f.name for tenant in tenants for f in tenant.fixtures if f.costly)
 
 
-def _ranked(state: State, request: Request, options: list[Option]) -> list[Option]:
+def _ranked(state: State, request: Request, options: list[Option], now: float) -> list[Option]:
     """Long and large tests lead, so that a run does not end on one of them."""
     tenant, job = request.tenant, request.tenant.job
     card, processes = tenant.order[0], len(job.workers) + len(job.supervisors)
     # While such a test is left, not all the job's workers can be admitted. So it cannot wait.
-    crowding = max(state.usable_bytes(card) - processes * ledger.context_bytes(tenant, card), 0)
+    crowding = max(
+        state.usable_bytes(card) - processes * ledger.grown_context_bytes(tenant, card), 0
+    )
     if not any(other.request and other.request.id < request.id for other in job.workers):
         options = [o for o in options if o[1].on(card.capacity_bytes) > crowding] or options
-    options, own = widths.shared_out(tenant, options)
+    options, own = (
+        widths.shared_out(tenant, options) if now < request.patient_until else (options, 0)
+    )
 
     def merit(option: Option) -> tuple[bool, float, float]:
         test, need = option

@@ -37,15 +37,6 @@ def _best_homes(state: State, tenant: Tenant, now: float) -> list[Card]:
     )
 
 
-def least_settled(state: State, tenant: Tenant, cards: Sequence[Card]) -> list[Card]:
-    """Those of the tenant's possible homes that the fewest processes are tied to."""
-    workers = (other for job in state.jobs.values() for other in job.workers)
-    tied = Counter(other.order[0] for other in workers if other.pinned or other.lease)
-    cards = homes(tenant, [card for card in cards if not card.drained_by])
-    least = min((tied[card] for card in cards), default=0)
-    return [card for card in cards if tied[card] == least]
-
-
 def first_order(state: State, tenant: Tenant, now: float) -> list[Card]:
     best, place, cards = _best_homes(state, tenant, now), _place(tenant), tenant.job.numbering
     picks_cards = tenant.project.facts.worker_card == "nth"

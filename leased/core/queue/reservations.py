@@ -5,9 +5,7 @@ newcomer that this lets in is waited for as long as the waiter had waited before
 waiter's patience grows until it outlasts them all, and it does not starve.
 """
 
-import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from leased.core import ledger
@@ -108,17 +106,10 @@ class Reservations:
             self._made[card] = outlooks[card]
         return blocked
 
-    def comes_soon(
-        self, request: Request, cards: Sequence[Card], seconds: float = LONG_SECONDS
-    ) -> bool:
-        """Whether these cards will have room for its best option before it has waited so long."""
-        limit = request.deadline - request.arrived_at
-        soon = request.arrived_at + min(seconds, LONG_SECONDS, limit * LENIENT_SHARE)
-        outlooks = itertools.chain(
-            (self._made[card] for card in cards if card in self._made),
-            (self._outlook(request, card, *request.options[0]) for card in cards),
-        )
-        return self._now < soon and all(found and found.starts_at < soon for found in outlooks)
+    def room_at(self, request: Request, card: Card) -> float:
+        """When its best option could start there, if nothing new came. Infinite if unknown."""
+        own, earlier = self._outlook(request, card, *request.options[0]), self._made.get(card)
+        return max(own.starts_at, (earlier or own).starts_at) if own else math.inf
 
     def _outlook(self, request: Request, card: Card, test: Test, need: Need) -> Reservation | None:
         """When the card will have room. None if that is up to nobody whom leased can hold back."""
