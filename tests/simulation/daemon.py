@@ -16,6 +16,8 @@ from simulation import invariants
 
 
 class Daemon:
+    late_share = 0.005  # of its samples
+
     def __init__(self, clock, random, cards, names_processes, trace, limits=None):
         self.limits = limits or Limits()
         self.clock, self.random, self.cards, self.trace = clock, random, cards, trace
@@ -150,7 +152,7 @@ class Daemon:
         else:
             self._listed_at[card.uuid] = now
         event = events.CardLost(card.uuid) if card.lost else event
-        delay = self.random.uniform(0.05, 2) if self.random.random() < 0.005 else 0.003
+        delay = self.random.uniform(0.05, 2) if self.random.random() < self.late_share else 0.003
         # One thread reads a card, so a late sample holds up those behind it.
         due = self._delivered_at[card.uuid] = max(self._delivered_at[card.uuid] + 1e-6, now + delay)
         self.clock.later(due - now, lambda: self.machine is sender and self.feed(event))

@@ -15,6 +15,7 @@ def wide(seed, trace=None):
     random, clock, refusals = Random(seed), Clock(), []
     cards = {f"GPU-{n}": Card(f"GPU-{n}", 80 * GIB) for n in range(8)}
     daemon = Daemon(clock, random, cards, True, trace)
+    daemon.late_share = 0  # nobody holds out for a card that has gone silent
     clock.spawn(checks.no_idle_card(daemon))
     shapes = [(25, 1)] * 60 + [(20, 2)] * 4 + [(60, 8)] * 3
     cases = [
@@ -32,7 +33,8 @@ def wide(seed, trace=None):
         hung = [Case("m::hangs", 70 * GIB, 1, HANG_SECONDS, declared=True)]
         jobs.append(Job("hung", "hung", hung, False, 0, False, NEVER))
         clock.spawn(Worker(jobs[-1], daemon, 450 * MIB, refusals).steps)
-    narrow = {n for n, case in enumerate(cases) if case.count < 8}
+    # A worker may be tied to the hung test's card as its second.
+    narrow = {n for n, case in enumerate(cases) if case.count < (2 if hangs else 8)}
     equipped, left_alone, narrow_until = set(), {}, 0.0
     while daemon.clients or any(len(job.taken) < len(job.cases) for job in jobs):
         clock.step()
