@@ -27,6 +27,17 @@ def test_a_large_test_behind_an_endless_stream_starts_when_those_running_end():
         assert bench.started["large"] == 4
 
 
+def test_a_card_that_has_emptied_for_a_test_of_two_is_not_filled_while_the_other_empties():
+    for timed in (True, False):
+        bench = Bench(2, timed)
+        bench.ask("short", 20, seconds=1, cards=["c0"])
+        bench.ask("long", 20, seconds=4, cards=["c1"])
+        bench.ask("pair", 20, seconds=1, count=2)
+        bench.ask("later", 20, seconds=9, cards=["c0"])
+        bench.run(6)
+        assert (bench.started["pair"], bench.started["later"]) == (4, 5)
+
+
 def test_a_small_test_passes_only_if_it_will_not_delay_the_first():
     bench = Bench()
     bench.ask("running", 12, seconds=10)

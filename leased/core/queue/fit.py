@@ -36,8 +36,8 @@ class Round:
     def __init__(self, state: State, now: float) -> None:
         self.state, self.now = state, now
         self.rooms = {card: ledger.room_on(state, card) for card in state.cards.values()}
-        self._reservations = Reservations(state, self.rooms, now)
-        self._patience = Patience(state, self._reservations, now)
+        self.reservations = Reservations(state, self.rooms, now)
+        self._patience = Patience(state, self.reservations, now)
         self._is_closed = all(
             room.exclusive and not card.drained_by and now - card.use.sampled_at <= FRESH_SECONDS
             for card, room in self.rooms.items()
@@ -61,12 +61,12 @@ class Round:
 
     def recount(self, cards: Sequence[Card]) -> None:
         self._banks.clear()
-        self._patience = Patience(self.state, self._reservations, self.now)
+        self._patience = Patience(self.state, self.reservations, self.now)
         self.rooms.update({card: ledger.room_on(self.state, card) for card in cards})
 
     def shuts_out(self, request: Request) -> bool:
         """Whether every card is taken whole, and reserved for others after that."""
-        is_behind = self._is_closed and self._reservations.are_all_made
+        is_behind = self._is_closed and self.reservations.are_all_made
         return is_behind and request.blocked is Blocked.MEMORY
 
     def choose(self, request: Request, caution: Caution = Caution.FULL) -> Choice | Blocked:
@@ -98,7 +98,7 @@ class Round:
             open_ = placement.in_whole_groups(open_, possible, need.count) if homes else open_
             while cards := placement.choose(tenant, need, homes or possible, open_):
                 if self._admits(request, need, cards, caution):
-                    self._reservations.use_spare(tenant, test, need, cards)
+                    self.reservations.use_spare(tenant, test, need, cards)
                     return Choice(test, need, cards)
                 obstacles.insert(0, Blocked.ADMISSION)
                 open_.remove(cards[0])
@@ -111,7 +111,7 @@ class Round:
             if is_patient and len(reasons) == 1 and patience.holds_out(request, found):
                 least_cards = need.count
         if caution is Caution.FULL and reasons[0] in _RESERVING:
-            return self._reservations.reserve(request, reasons[0], homes)
+            return self.reservations.reserve(request, reasons[0], homes)
         return reasons[0]
 
     def _most_bytes(self, tenant: Tenant) -> float:
@@ -176,6 +176,6 @@ class Round:
         kept = sum(size for rank, size in self._returning[card] if rank < request.rank(self.now))
         if kept and (exclusive or extra + kept > room.free_bytes):
             return Blocked.TURN
-        if not self._reservations.lets_pass(request, card, need, extra):
+        if not self.reservations.lets_pass(request, card, need, extra):
             return Blocked.TURN
         return None

@@ -6,6 +6,7 @@ waiter's patience grows until it outlasts them all, and it does not starve.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from leased.core import ledger
@@ -25,6 +26,7 @@ class Reservation:
     exclusive: bool = False
     for_residents: bool = False
     has_lapsed: bool = False
+    cards: Sequence[Card] = ()  # all that its waiter needs
 
 
 class Reservations:
@@ -102,9 +104,16 @@ class Reservations:
                 blocked = Blocked.OUTSIDE
         starts_at = max((outlooks[card].starts_at for card in cards), default=0)
         for card in cards:
-            outlooks[card].starts_at = starts_at
+            outlooks[card].starts_at, outlooks[card].cards = starts_at, cards
             self._made[card] = outlooks[card]
         return blocked
+
+    def awaited_with(self, card: Card) -> Sequence[Card]:
+        """The cards of the waiter that has reserved this one, unless its start is far off."""
+        made = self._made.get(card)
+        if not made or made.for_residents or self._now + LONG_SECONDS < made.starts_at < math.inf:
+            return ()
+        return made.cards
 
     def room_at(self, request: Request, card: Card) -> float:
         """When its best option could start there, if nothing new came. Infinite if unknown."""

@@ -3,7 +3,7 @@
 from leased.core import ledger
 from leased.core.queue import placement
 from leased.core.queue.fit import Caution, Choice, Round
-from leased.core.state import Blocked, Card, Request, State
+from leased.core.state import Blocked, Card, Request
 from leased.terms import SMALLEST_CONTEXT_BYTES
 
 UNSURE = (Blocked.SAMPLE, Blocked.DRIVER, Blocked.SHEDDING, Blocked.PLAN)
@@ -11,7 +11,7 @@ OUTSIDE_PATIENCE_SECONDS = 3.0
 
 
 def way_on(round_: Round) -> tuple[Request, Choice] | None:
-    still = _still_cards(round_.state, round_.now)
+    still = _still_cards(round_)
     queue = [r for r in round_.state.queue(round_.now) if still and _waits_only_for(r, still)]
     incumbents = [request for request in queue if request.tenant.is_incumbent()]
     for request in queue:
@@ -25,8 +25,9 @@ def way_on(round_: Round) -> tuple[Request, Choice] | None:
     return None
 
 
-def _still_cards(state: State, now: float) -> set[Card]:
-    """Those where no lease runs, and no holder can go on."""
+def _still_cards(round_: Round) -> set[Card]:
+    """Those where no lease runs, no holder can go on, and no waiter's other cards are emptying."""
+    state, now = round_.state, round_.now
     still = {card for card in state.cards.values() if now >= card.use.lingering_until}
 
     def moves(card: Card) -> bool:
@@ -38,7 +39,7 @@ def _still_cards(state: State, now: float) -> set[Card]:
                 waits = tenant in tenant.job.supervisors or tenant.is_dormant(now)
             if holding.lease or (holding.share.resident_bytes and not waits):
                 return True
-        return False
+        return not still.issuperset(round_.reservations.awaited_with(card))
 
     while moving := set(filter(moves, still)):
         still -= moving
