@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from leased.core.metering.figures import GpuProcess
-from leased.processes import lineage
+from leased.processes import Process, lineage, read_process
 from leased.text import printable
 
 
@@ -25,11 +25,10 @@ class Owners:
         return [p._replace(used_bytes=listed[id_]) for id_, p in found.items() if p]
 
     def _identify(self, listed_id: int, earlier: GpuProcess | None) -> GpuProcess | None:
-        # A thread that has ended leaves /proc, and stays in the driver's list.
-        family = list(lineage(_process_of(listed_id) or (earlier.pid if earlier else 0)))
-        if not family:  # unless we knew it, it may be in a namespace that we cannot see
+        if not (process := _behind(listed_id, earlier)):
+            # Unless we knew it, it may be in a namespace that we cannot see.
             return None if earlier and earlier.start_ticks else GpuProcess(listed_id)
-        pid, _, start_ticks, command = family[0]
+        pid, parent, start_ticks, command = process
         if earlier and (earlier.pid, earlier.start_ticks) != (pid, start_ticks):
             earlier = None
         tenant = self.tenant_of_pid.get(pid)
@@ -37,7 +36,7 @@ class Owners:
         if not tenant and earlier and earlier.tenant:
             tenant = earlier.tenant
         if not tenant:
-            tenant = next(filter(None, (self.tenant_of_pid.get(p.pid) for p in family)), 0)
+            tenant = next(filter(None, (self.tenant_of_pid.get(p.pid) for p in lineage(parent))), 0)
         if not tenant and not earlier:
             tenant = self._named_in_environment(pid)
         return GpuProcess(pid, printable(command), None, tenant, is_tenant, start_ticks)
@@ -51,6 +50,16 @@ class Owners:
             return tenant if self.uid_of_tenant.get(tenant) == path.stat().st_uid else 0
         except OSError:
             return 0
+
+
+def _behind(listed_id: int, earlier: GpuProcess | None) -> Process | None:
+    """With few reads, since each gives up the GIL, and leases wait for this list."""
+    if earlier and earlier.pid == listed_id:
+        process = read_process(listed_id)
+        if process and process.start_ticks == earlier.start_ticks:
+            return process
+    # A thread that has ended leaves /proc, and stays in the driver's list.
+    return read_process(_process_of(listed_id) or (earlier.pid if earlier else 0))
 
 
 def _process_of(thread_id: int) -> int:
