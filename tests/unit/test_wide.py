@@ -110,6 +110,18 @@ def test_a_new_worker_waits_a_moment_for_a_card_that_has_no_other(busy_seconds, 
     assert worker.lease.cards == (card,)
 
 
+def test_workers_for_wide_tests_spread_over_the_fours_though_one_four_has_more_processes():
+    bench = host(*[24] * 8)
+    for number in range(4, 8):
+        bench.join(2000 + number, job_id="another")
+        bench.seconds[f"narrow{number}"] = 1e9
+        order = [f"c{number ^ other}" for other in range(8)]
+        bench.request(2000 + number, f"narrow{number}", 1, pinned_order=order)
+    job(bench, [FIRST, SECOND], **{f"t{n}": (2, 4, 10) for n in range(8)})
+    assert sorted(asks(bench, FIRST).lease.cards) == ["c0", "c1", "c2", "c3"]
+    assert sorted(asks(bench, SECOND).lease.cards) == ["c4", "c5", "c6", "c7"]
+
+
 def test_a_drained_card_is_not_awaited_as_a_home():
     bench = host(24, 24, 24)
     bench.ask("finishing", 1, 600, cards=["c0"])

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from leased.core.needs import Need
 from leased.core.queue import placement
@@ -15,7 +15,7 @@ from leased.core.queue.reservations import Reservations
 from leased.core.queue.widths import WIDE_CARDS
 from leased.core.state import Blocked, Card, Request, State, Tenant
 
-HOME_SHARE = 0.25  # of the time that a worker has ahead of it
+HOME_SHARE = 0.5  # of the time that a worker has ahead of it
 LATE_SECONDS = 5.0  # once a lease is so far past its usual length, its end cannot be foreseen
 
 
@@ -25,10 +25,18 @@ class Patience:
     def __init__(self, state: State, reservations: Reservations, now: float) -> None:
         self._state, self._reservations, self._now = state, reservations, now
 
+    def _workers(self) -> Iterator[Tenant]:
+        return itertools.chain.from_iterable(job.workers for job in self._state.jobs.values())
+
     @functools.cached_property
     def _tied(self) -> Counter[Card]:
-        workers = itertools.chain.from_iterable(job.workers for job in self._state.jobs.values())
-        return Counter(worker.order[0] for worker in workers if worker.pinned or worker.lease)
+        return Counter(w.order[0] for w in self._workers() if w.pinned or w.lease)
+
+    @functools.cached_property
+    def _spanned(self) -> Counter[Card]:
+        """How many workers run wide tests on each card."""
+        spans = (worker.order[: len(worker.holdings)] for worker in self._workers())
+        return Counter(card for span in spans if len(span) >= WIDE_CARDS for card in span)
 
     def awaited_homes(self, request: Request) -> list[Card]:
         """Those with the fewest processes. A first lease may tie a worker to its card for life."""
@@ -41,10 +49,11 @@ class Patience:
             return []
         possible = placement.candidates(tenant, need)
         homes = [card for card in placement.homes(tenant, possible) if not card.drained_by]
-        least = min((self._tied[card] for card in homes), default=0)
-        homes = [card for card in homes if self._tied[card] == least]
-        groups = (placement.nearest(home, possible, need.count) for home in homes)
-        return homes if any(self._comes_soon(request, cards, until) for cards in groups) else []
+        group = functools.partial(placement.nearest, cards=possible, count=need.count)
+        if need.count >= WIDE_CARDS:
+            homes = _least(homes, lambda home: sum(self._spanned[card] for card in group(home)))
+        homes = _least(homes, lambda home: self._tied[home])
+        return homes if any(self._comes_soon(request, group(h), until) for h in homes) else []
 
     def leaves_to_colleague(self, tenant: Tenant, need: Need) -> bool:
         """A wide test, if a worker with contexts on the same cards is about to take one."""
@@ -83,3 +92,8 @@ class Patience:
             and self._reservations.room_at(request, card) < until
             for card in cards
         )
+
+
+def _least(cards: list[Card], load: Callable[[Card], int]) -> list[Card]:
+    least = min(map(load, cards), default=0)
+    return [card for card in cards if load(card) == least]
