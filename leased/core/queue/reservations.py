@@ -26,7 +26,7 @@ class Reservation:
     exclusive: bool = False
     for_residents: bool = False
     has_lapsed: bool = False
-    cards: Sequence[Card] = ()  # all that its waiter needs
+    waiters_cards: Sequence[Card] = ()  # all that its waiter needs
 
 
 class Reservations:
@@ -104,7 +104,7 @@ class Reservations:
                 blocked = Blocked.OUTSIDE
         starts_at = max((outlooks[card].starts_at for card in cards), default=0)
         for card in cards:
-            outlooks[card].starts_at, outlooks[card].cards = starts_at, cards
+            outlooks[card].starts_at, outlooks[card].waiters_cards = starts_at, cards
             self._made[card] = outlooks[card]
         return blocked
 
@@ -113,7 +113,7 @@ class Reservations:
         made = self._made.get(card)
         if not made or made.for_residents or self._now + LONG_SECONDS < made.starts_at < math.inf:
             return ()
-        return made.cards
+        return made.waiters_cards
 
     def room_at(self, request: Request, card: Card) -> float:
         """When its best option could start there, if nothing new came. Infinite if unknown."""
