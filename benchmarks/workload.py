@@ -1,4 +1,4 @@
-"""The loads: four from files, and three kinds made from a seed."""
+"""The loads: four from files, and three kinds made from seeds."""
 
 import csv
 from pathlib import Path
