@@ -9,6 +9,8 @@ export PYTHONPATH := tests
 demo: .venv-demo/ready
 	@.venv-demo/bin/python examples/demo.py
 
+# The tests import a small part of PyTorch, and compiling all of it takes most of a minute.
+.venv-test/ready: PIP_OPTIONS = --no-compile
 test: .venv-test/ready
 	.venv-test/bin/pytest -n 3 $(ARGS)
 
@@ -42,5 +44,5 @@ chaos: .venv-bench/ready
 .venv-%/ready: requirements/%.txt pyproject.toml
 	@echo "Setting up $(@D)"
 	@$(PYTHON) -m venv $(@D)
-	@$(@D)/bin/pip install --quiet --requirement $<
+	@$(@D)/bin/pip install --quiet $(PIP_OPTIONS) --requirement $<
 	@touch $@

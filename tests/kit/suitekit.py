@@ -1,6 +1,7 @@
 """For the suites that the tests write and run. Everything waits on conditions."""
 
 import contextlib
+import gc
 import json
 import os
 import socket
@@ -9,6 +10,9 @@ from pathlib import Path
 
 SIGNALS = Path(os.environ["KIT_SIGNALS"])
 SOCKET = os.environ.get("LEASED_SOCKET")
+
+if threshold := os.environ.get("KIT_GC_THRESHOLD"):
+    gc.set_threshold(int(threshold))
 
 
 def until(condition, seconds=200):
