@@ -4,7 +4,7 @@ from pathlib import Path
 from benchmarks import answers, chart, costs, packing, turns
 from benchmarks.workload import WORKLOADS
 
-COSTS = (*turns.TURNS, *costs.COSTS, *answers.ANSWERS)
+COSTS = (packing.eight_unseen, *turns.TURNS, *costs.COSTS, *answers.ANSWERS)
 parser = argparse.ArgumentParser()
 names = [workload.name for workload in WORKLOADS] + [cost.__name__ for cost in COSTS]
 parser.add_argument("only", nargs="*", metavar="NAME", help=f"any of: {', '.join(names)}")

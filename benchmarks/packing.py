@@ -1,14 +1,16 @@
 """How long each guard takes over a workload, against the lower bound."""
 
 import contextlib
+import statistics
 from collections.abc import Iterator
 
 from harness import REPOSITORY, Host
 
-from benchmarks.workload import Workload
+from benchmarks.workload import Workload, on_eight_cards
 
 GUARDS = ("none", "flock", "reslock", "leased")
 LIST_MS = "0.3"  # as on a real card with a dozen processes
+UNSEEN_SEEDS = range(200, 220)  # tune nothing on these
 MODULE = """
 from guards import hold, work
 
@@ -66,6 +68,20 @@ def measure(workload: Workload, guard: str) -> dict[str, float]:
             "failed": failed,
             "builds": len(host.said("builds")),
         }
+
+
+def eight_unseen() -> dict[str, float]:
+    """Seeds differ by more than most changes to the scheduler do, so five are too few."""
+    runs = [measure(on_eight_cards(seed), "leased") for seed in UNSEEN_SEEDS]
+    ratios = [run["ratio"] for run in runs]
+    return {
+        "eight-mixed on unseen seeds, over the lower bound: mean": statistics.mean(ratios),
+        "its standard error": statistics.stdev(ratios) / len(ratios) ** 0.5,
+        "the least": min(ratios),
+        "the most": max(ratios),
+        "refused allocations": sum(run["refused"] for run in runs),
+        "failed tests": sum(run["failed"] for run in runs),
+    }
 
 
 def _write_suite(host: Host, workload: Workload) -> None:
