@@ -33,7 +33,7 @@ class Bank:
 
     @functools.cached_property
     def _ahead(self) -> dict[Tenant, Bytes]:
-        return {t: _most_ahead(t, t.order, self._ceiling, self._wary) for t in self._staying}
+        return {t: self._most_ahead(t, t.order, self._staying) for t in self._staying}
 
     def may_admit(self, tenant: Tenant, need: Need, cards: list[Card]) -> bool:
         """Whether everyone can still finish, in some order, with what this lease leaves behind."""
@@ -44,19 +44,41 @@ class Bank:
             return True  # xdist runs nothing until every worker has collected
         if (after := _staying_after(tenant, need, cards)) is None:
             return True
-        order = placement.order_after(tenant, cards)
-        ahead = _most_ahead(tenant, order, self._ceiling, self._wary)
+        ahead = self._most_ahead(tenant, placement.order_after(tenant, cards), self._staying)
         # Newcomers that are alike get the same answer.
-        is_known = not self._holders.isdisjoint((tenant, *job.supervisors))
+        is_known = not self._holders.isdisjoint((*job.workers, *job.supervisors))
         key = is_known and tenant, *after.items(), None, *ahead.items()
         if key not in self._answers:
-            left = _unfinished(
-                self._staying | {tenant: after}, self._ahead | {tenant: ahead}, self._ceiling
-            )
+            staying = self._staying | {tenant: after}
+            # It may become one more spare worker for them.
+            colleagues = {
+                t: self._most_ahead(t, t.order, staying) for t in job.workers if t in self._staying
+            }
+            left = _unfinished(staying, self._ahead | colleagues | {tenant: ahead}, self._ceiling)
             # Whoever is left is no worse off for a tenant that can finish before them. And a job
             # that is only in its own supervisor's way gains nothing by waiting.
             self._answers[key] = tenant not in left or left <= {tenant, *job.supervisors}
         return self._answers[key]
+
+    def _most_ahead(
+        self, tenant: Tenant, order: Sequence[Card], staying: dict[Tenant, Bytes]
+    ) -> Bytes:
+        """The most that the tenant may yet be charged on each card."""
+        needs = list(tenant.job.needs_ahead())
+        if tenant.can_shed and not tenant.job.plan:  # a suite, and not collected yet
+            needs.append(Need(tenant.project.facts.largest_bytes or 0, count=1, source="learned"))
+        if tenant.request and tenant.request.test:
+            needs += [need for _, need in tenant.request.options if need.source != "estimate"]
+        most: Bytes = {}
+        for need in needs:
+            for card in order[: need.count]:
+                if placement.holds(card, need):
+                    size = max(need.on(card.capacity_bytes), need.total_bytes)
+                    if need.source == "default" and need.exclusive and need.fraction:  # only a fear
+                        size = max(size - _in_spare_workers(tenant, card, staying), 0) * self._wary
+                    wanted = ledger.grown_context_bytes(tenant, card) + size
+                    most[card] = max(most.get(card, 0), min(wanted, self._ceiling[card]))
+        return most
 
 
 def _staying_after(tenant: Tenant, need: Need, cards: list[Card]) -> Bytes | None:
@@ -77,33 +99,12 @@ def _staying(tenant: Tenant) -> Bytes:
     return {h.card: size for h in tenant.holdings.values() if (size := ledger.staying_bytes(h))}
 
 
-def _most_ahead(tenant: Tenant, order: Sequence[Card], ceiling: Bytes, wary: bool) -> Bytes:
-    """The most that the tenant may yet be charged on each card."""
-    needs = list(tenant.job.needs_ahead())
-    if tenant.can_shed and not tenant.job.plan:  # a suite, and not collected yet
-        needs.append(Need(tenant.project.facts.largest_bytes or 0, count=1, source="learned"))
-    if tenant.request and tenant.request.test:
-        needs += [need for _, need in tenant.request.options if need.source != "estimate"]
-    most: Bytes = {}
-    for need in needs:
-        for card in order[: need.count]:
-            if placement.holds(card, need):
-                size = max(need.on(card.capacity_bytes), need.total_bytes)
-                if need.source == "default" and need.exclusive and need.fraction:  # only a fear
-                    size = max(size - _in_spare_workers(tenant, card), 0) * wary
-                wanted = ledger.grown_context_bytes(tenant, card) + size
-                most[card] = max(most.get(card, 0), min(wanted, ceiling[card]))
-    return most
-
-
-def _in_spare_workers(tenant: Tenant, card: Card) -> int:
+def _in_spare_workers(tenant: Tenant, card: Card, staying: dict[Tenant, Bytes]) -> int:
     """What the job's other workers would free by leaving their tests to this one."""
     plan = tenant.job.plan
     spare = tenant.colleagues() if plan and plan.call.dispatch else ()
     return sum(
-        ledger.context_bytes(other, card)
-        for other in spare
-        if card.uuid in other.holdings or other.request
+        ledger.context_bytes(other, card) for other in spare if card in staying.get(other, ())
     )
 
 
