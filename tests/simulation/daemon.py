@@ -1,6 +1,5 @@
 """What the daemon does around the machine, with delays, silences and crashes."""
 
-import functools
 import itertools
 import json
 from collections import defaultdict
@@ -105,7 +104,7 @@ class Daemon:
                 self.records[project].update({name: record} if record else {})
                 self.on_learned(action)
             case events.Evict(tenant):
-                self.clock.later(0.1, functools.partial(self.on_evicted, self.clients[tenant]))
+                self.on_evicted(self.clients[tenant])
             case events.Save(tenant, saved):
                 self.saved[tenant] = structs.to_json(saved)
             case events.SampleSoon(cards, listed):

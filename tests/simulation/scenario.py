@@ -151,10 +151,8 @@ def _faults(random, daemon, start_worker, happened):
             start_worker(victim.job)
 
     def evict(victim):
-        assert victim.hangs or victim.mailbox.is_stopped or victim.id not in daemon.clients, (
-            "a test was ended for nothing"
-        )
-        kill(victim)
+        assert victim.hangs or victim.mailbox.is_stopped, "a test was ended for nothing"
+        clock.later(0.1, functools.partial(kill, victim))
 
     daemon.on_evicted = evict
     while (yield random.expovariate(0.5)) or clock.now < FAULTS_END:
