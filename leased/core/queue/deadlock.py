@@ -52,7 +52,9 @@ class Bank:
             staying = self._staying | {tenant: after}
             # It may become one more spare worker for them.
             colleagues = {
-                t: self._most_ahead(t, t.order, staying) for t in job.workers if t in self._staying
+                t: self._most_ahead(t, t.order, staying)
+                for t in job.workers
+                if t is not tenant and t in self._staying
             }
             left = _unfinished(staying, self._ahead | colleagues | {tenant: ahead}, self._ceiling)
             # Whoever is left is no worse off for a tenant that can finish before them. And a job
