@@ -41,7 +41,7 @@ simulate: .venv-demo/ready
 chaos: .venv-bench/ready
 	.venv-bench/bin/python tests/chaos.py $(ARGS)
 
-.venv-%/ready: requirements/%.txt pyproject.toml
+.venv-%/ready: requirements/%.txt pyproject.toml setup.py $(wildcard native/*.[ch] native/*.py)
 	@echo "Setting up $(@D)"
 	@$(PYTHON) -m venv $(@D)
 	@$(@D)/bin/pip install --quiet $(PIP_OPTIONS) --requirement $<

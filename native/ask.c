@@ -1,0 +1,197 @@
+/* Growth: a GrowCall of proto/ goes to the daemon as one line, and the allocation waits for its answer.
+
+   The limit is never lifted for want of a daemon. The wait outlasts a restart, and otherwise ends in
+   a refusal. */
+#include "meter.h"
+
+#include <inttypes.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { LOOK_MS = 50, LINE_BYTES = 512 };
+enum Answer { UNANSWERED, GROWN, REFUSED, OUTDATED };
+
+/* One growth. It has copies of what it needs from the page, which it reads only with the lock. */
+typedef struct {
+    struct sockaddr_un daemon;
+    char opening[LINE_BYTES];
+    int device;
+    uint64_t held_bytes, silence_ms, began_at_ms, heard_at_ms, counted_until_ms;
+    int interruptions_before;
+    uint64_t limit_bytes;
+    uint32_t epoch;
+} Growth;
+
+uint64_t now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000 + (uint64_t)now.tv_nsec / 1000000;
+}
+
+/* ---- Ctrl-C. Python's handler only sets a flag, and may run on any thread. So for as long as any
+   thread waits, a handler of ours stands in front of the program's. */
+
+static const int ENDING_SIGNALS[] = {SIGINT, SIGTERM};
+static struct sigaction programs_handlers[2];
+static _Atomic int interruptions;
+static int waiting_threads;
+
+static void on_signal(int number, siginfo_t *details, void *context) {
+    const struct sigaction *theirs = &programs_handlers[number == ENDING_SIGNALS[0] ? 0 : 1];
+    interruptions++;
+    if (theirs->sa_flags & SA_SIGINFO)
+        theirs->sa_sigaction(number, details, context);
+    else
+        theirs->sa_handler(number);
+}
+
+static void watch_signals(void) {
+    if (waiting_threads++ > 0) return;
+    for (int at = 0; at < 2; at++) {
+        struct sigaction found;
+        sigaction(ENDING_SIGNALS[at], NULL, &found);
+        if (found.sa_handler == SIG_DFL || found.sa_handler == SIG_IGN || found.sa_sigaction == on_signal)
+            continue;
+        programs_handlers[at] = found;
+        found.sa_sigaction = on_signal;
+        found.sa_flags |= SA_SIGINFO;
+        sigaction(ENDING_SIGNALS[at], &found, NULL);
+    }
+}
+
+static void unwatch_signals(void) {
+    if (--waiting_threads > 0) return;
+    for (int at = 0; at < 2; at++) {
+        struct sigaction found;
+        sigaction(ENDING_SIGNALS[at], NULL, &found);
+        if (found.sa_sigaction == on_signal) sigaction(ENDING_SIGNALS[at], &programs_handlers[at], NULL);
+    }
+}
+
+/* ---- The wait */
+
+/* The tenant stops the test's timers for this time. Waits that overlap count once. */
+static void count_waiting(Growth *growth) {
+    uint64_t now = now_ms();
+    lock();
+    uint64_t by_others = atomic_exchange(&page->waited_until_ms, now);
+    page->waited_ms += less(now, by_others > growth->counted_until_ms ? by_others : growth->counted_until_ms);
+    unlock();
+    growth->counted_until_ms = now;
+}
+
+static bool goes_on(Growth *growth) {
+    count_waiting(growth);
+    return interruptions == growth->interruptions_before && now_ms() - growth->heard_at_ms < growth->silence_ms;
+}
+
+/* Whether another of the tenant's threads or processes has freed memory, so that less will do. */
+static bool holds_less(const Growth *growth) {
+    lock();
+    clear_dead_slots();
+    Card *card = card_of(growth->device);
+    bool has_fallen = !card || !page->is_guarded || total_bytes(card, held_on(card)) < growth->held_bytes;
+    unlock();
+    return has_fallen;
+}
+
+static int send_call(const Growth *growth) {
+    char call[2 * LINE_BYTES];
+    int length = snprintf(call, sizeof call, "%s,\"waited_ms\":%" PRIu64 "}}\n", growth->opening,
+                          now_ms() - growth->began_at_ms);
+    int line = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (line < 0) return -1;
+    if (connect(line, (const struct sockaddr *)&growth->daemon, sizeof growth->daemon) == 0 &&
+        send(line, call, (size_t)length, MSG_NOSIGNAL) == length)
+        return line;
+    close(line);
+    return -1;
+}
+
+static enum Answer read_reply(Growth *growth, const char *reply) {
+    if (sscanf(reply, "{\"grown\": {\"limit_bytes\": %" SCNu64 ", \"epoch\": %" SCNu32, &growth->limit_bytes,
+               &growth->epoch) == 2)
+        return GROWN;
+    return strstr(reply, "{\"waiting\"") == reply ? UNANSWERED : REFUSED;
+}
+
+/* Only the beginning of each reply is kept, which is all that matters. */
+static enum Answer await_answer(Growth *growth, int line) {
+    char reply[LINE_BYTES], received[LINE_BYTES];
+    size_t length = 0;
+    do {
+        if (poll(&(struct pollfd){.fd = line, .events = POLLIN}, 1, LOOK_MS) <= 0) {
+            if (holds_less(growth)) return OUTDATED;
+            continue;
+        }
+        ssize_t count = read(line, received, sizeof received);
+        if (count <= 0) return UNANSWERED;
+        growth->heard_at_ms = now_ms();
+        for (ssize_t at = 0; at < count; at++) {
+            if (length < sizeof reply - 1) reply[length++] = received[at];
+            if (received[at] != '\n') continue;
+            reply[length] = '\0';
+            length = 0;
+            enum Answer answer = read_reply(growth, reply);
+            if (answer != UNANSWERED) return answer;
+        }
+    } while (goes_on(growth));
+    return UNANSWERED;
+}
+
+static enum Answer converse(Growth *growth) {
+    while (true) {
+        int line = send_call(growth);
+        enum Answer answer = line < 0 ? UNANSWERED : await_answer(growth, line);
+        if (line >= 0) close(line);
+        if (answer != UNANSWERED || !goes_on(growth)) return answer;
+        poll(NULL, 0, LOOK_MS);
+    }
+}
+
+/* The rest of the limit is given up first. If the growth must wait, another may need just that. */
+static Growth begin_growth(int device, Card *card, uint64_t more_bytes, uint64_t began_at_ms) {
+    Growth growth = {.daemon.sun_family = AF_UNIX, .device = device, .began_at_ms = began_at_ms};
+    growth.interruptions_before = interruptions;
+    growth.heard_at_ms = growth.counted_until_ms = now_ms();
+    growth.silence_ms = page->has_given_up ? 1000 : page->silence_ms;
+    memcpy(growth.daemon.sun_path, page->socket, sizeof growth.daemon.sun_path - 1);
+    uint32_t epoch = new_epoch();
+    Held held = lower_limit(card, epoch);
+    growth.held_bytes = total_bytes(card, held);
+    uint64_t child_context_bytes = held.child_contexts * card->context_bytes;
+    snprintf(growth.opening, sizeof growth.opening,
+             "{\"grow\":{\"key\":\"%.47s\",\"epoch\":%" PRIu32 ",\"wanted_bytes\":%" PRIu64
+             ",\"held\":{\"card\":\"%.47s\",\"context\":%s,\"counted_bytes\":%" PRIu64 ",\"child_bytes\":%" PRIu64
+             "},\"timeout_ms\":%" PRIu64 ",\"impatient_ms\":%" PRIu64 ",\"repeats\":%s",
+             page->key, epoch, growth.held_bytes + more_bytes, card->uuid,
+             held.contexts > held.child_contexts ? "true" : "false", held.data_bytes + child_context_bytes,
+             held.child_data_bytes + child_context_bytes, page->has_given_up ? 0 : page->timeout_ms,
+             page->impatient_ms, page->repeats ? "true" : "false");
+    return growth;
+}
+
+/* Returns false if the growth is refused. Otherwise the allocation tries again, and may ask again. */
+bool ask(int device, uint64_t more_bytes, uint64_t began_at_ms) {
+    Card *card = card_of(device);
+    Growth growth = begin_growth(device, card, more_bytes, began_at_ms);
+    page->asks++;
+    watch_signals();
+    unlock();
+    enum Answer answer = converse(&growth);
+    count_waiting(&growth);
+    lock();
+    unwatch_signals();
+    if (answer == OUTDATED || card != card_of(device) || !page->is_guarded) return true;
+    if (answer == GROWN)
+        set_limit(card, growth.epoch, growth.limit_bytes);
+    else
+        page->has_given_up = true;
+    return answer == GROWN;
+}

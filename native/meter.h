@@ -1,0 +1,130 @@
+/* The meter: a stand-in for libcuda.so.1 that counts device memory before it is allocated, and asks
+   the daemon for more when a lease is used up. It decides nothing itself.
+
+   way_in.c   puts it between a program and the driver
+   memory.c   contexts, plain and virtual memory; pools.c has the stream-ordered kind
+   entries.c  what this process holds, by address
+   count.c    adds an allocation to the tenant's count, if the limit allows
+   ask.c      asks the daemon for a higher limit
+   page.c     the file that all of a tenant's processes share
+   control.c  what the tenant itself calls, through client/meter/page.py */
+#pragma once
+#define _GNU_SOURCE
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include "driver.h"
+
+enum { MAX_CARDS = 64, MAX_SLOTS = 256, PAGE_FORMAT = 1, MIB = 1 << 20, PATH_BYTES = 1024 };
+enum { NO_DEVICE = -1 };
+#define NO_LIMIT (UINT64_C(1) << 50)
+
+/* A limit carries the epoch in which it was set. Lowering one begins a new epoch, and the daemon is
+   told of it. A higher limit applies only in the epoch that it was granted for. So however messages
+   cross, the daemon never counts on less than the page allows. */
+typedef uint64_t Limit;
+
+/* One card's figures for the whole tenant. Each process writes only its own slot of the arrays. */
+typedef struct {
+    char uuid[48];
+    uint64_t capacity_bytes;
+    _Atomic Limit limit;            /* on the data and the contexts together */
+    _Atomic uint64_t cap_bytes;     /* on the data alone: above it, the daemon is not even asked */
+    _Atomic uint64_t context_bytes; /* the daemon's estimate for each */
+    _Atomic uint64_t outside_bytes; /* what the tenant could not have even alone */
+    /* Since the test began: */
+    _Atomic uint64_t lowest_bytes;
+    _Atomic uint64_t climb_bytes; /* the most that the data has been above an earlier low */
+    _Atomic uint64_t most_child_contexts;
+    _Atomic uint64_t takes;
+    _Atomic uint64_t refused_bytes; /* an allocation that was refused, and nothing as large since */
+    _Atomic uint64_t refused_climb_bytes; /* the climb that it would have made */
+    _Atomic uint64_t refused_by;
+    _Atomic uint64_t data_bytes[MAX_SLOTS];
+    _Atomic bool has_context[MAX_SLOTS];
+} Card;
+
+enum Refuser { BY_NOBODY, BY_CAP, BY_DAEMON, BY_DRIVER, BY_CARD };
+enum Role { SLOT_IS_FREE, SLOT_OF_CHILD, SLOT_OF_TENANT };
+
+typedef struct {
+    uint64_t format;
+    char socket[112], key[48];
+    _Atomic bool is_guarded; /* otherwise everything is counted, and nothing refused */
+    _Atomic uint32_t epoch, card_count, slot_count;
+    /* The terms on which a growth waits: */
+    _Atomic uint64_t silence_ms, timeout_ms, impatient_ms;
+    _Atomic bool repeats;
+    /* Since the test began: */
+    _Atomic bool has_given_up; /* libraries try again and again, and must not wait each time */
+    _Atomic uint64_t asks, waited_ms, waited_until_ms;
+    _Atomic uint8_t roles[MAX_SLOTS];
+    Card cards[MAX_CARDS];
+} Page;
+
+/* What a tenant holds on one card. The contexts of its own process, and of its ranks, are apart. */
+typedef struct {
+    uint64_t data_bytes, child_data_bytes, contexts, child_contexts;
+} Held;
+
+/* page.c. One lock covers the page and the entries. It is never held over a wait or a driver call. */
+extern Page *page;
+extern bool is_forked; /* from a process that uses CUDA, which is then of no use here */
+void lock(void);
+void unlock(void);
+bool use_page(const char *path, bool is_new);
+Card *card_of(int device); /* NULL if it is not metered */
+void publish(int device, uint64_t data_bytes, bool has_context);
+void clear_dead_slots(void);
+Held held_on(const Card *card);
+uint64_t total_bytes(const Card *card, Held held);
+uint64_t limit_bytes(const Card *card);
+uint32_t new_epoch(void);
+Held lower_limit(Card *card, uint32_t epoch);
+void set_limit(Card *card, uint32_t epoch, uint64_t bytes);
+void identify(int device); /* without the lock */
+
+/* count.c. These take the lock. */
+bool take(int device, uint64_t bytes); /* with a context, if the process has none there yet */
+int after_take(int device, uint64_t bytes, int error);
+void add_unasked(int device, uint64_t bytes);
+void give(int device, uint64_t bytes);
+void give_context(int device);
+void publish_all(void);
+
+/* ask.c. It is called with the lock, which it gives up while it waits. */
+bool ask(int device, uint64_t more_bytes, uint64_t began_at_ms);
+uint64_t now_ms(void);
+
+/* entries.c. The caller has the lock. */
+enum Kind { PLAIN, PHYSICAL, MAPPING, POOL };
+typedef struct Entry {
+    struct Entry *next;
+    enum Kind kind;
+    uint64_t key, bytes;
+    int device;
+    Context context;   /* of plain memory, which ends with it */
+    Physical physical; /* of a mapping */
+    int users;         /* of physical memory: its handles and mappings */
+} Entry;
+Entry *add_entry(Entry entry); /* NULL if there is no memory for it */
+Entry *find_entry(enum Kind kind, uint64_t key);
+bool remove_entry(enum Kind kind, uint64_t key, Entry *removed);
+void remove_plain_entries(Context context, uint64_t bytes_by_device[MAX_CARDS]);
+size_t list_pools(Pool *pools, size_t most);
+
+/* memory.c and pools.c. These take the lock. */
+int current_device(void);
+void recount_pools(void);
+
+static inline uint64_t round_up(uint64_t bytes, uint64_t step) {
+    return bytes > NO_LIMIT ? NO_LIMIT : (bytes + step - 1) / step * step;
+}
+
+static inline uint64_t less(uint64_t bytes, uint64_t part) { return bytes > part ? bytes - part : 0; }
+
+static inline void raise_to(_Atomic uint64_t *figure, uint64_t least) {
+    uint64_t found = *figure;
+    while (found < least && !atomic_compare_exchange_weak(figure, &found, least)) {
+    }
+}
