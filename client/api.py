@@ -4,16 +4,17 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
 from leased.client import naming
 from leased.client.demand import beyond, demand_of
-from leased.client.meter import Meter
+from leased.client.footprint import Footprint
+from leased.client.leasing import Waiter, refusal_error
 from leased.client.ports import free_port
-from leased.client.tenant import Tenant, Waiter, refusal_error
+from leased.client.tenant import Tenant
 from leased.client.unmocked import monotonic
 from leased.errors import BadInput, LeasedError, Unreachable
 from leased.protocol import AcquireCall, Demand, Grant, HelloCall, Refusal
@@ -103,15 +104,15 @@ class Block:
     outcome: str = "passed"
     overrun: str = ""
     peak_bytes: int | None = None
-    name_heir: Callable[[], None] = lambda: None
+    tenant: Tenant | None = None
 
 
-class _MeteredWaiter(Waiter):
-    def __init__(self, meter: Meter) -> None:
-        self._meter = meter
+class _Waiter(Waiter):
+    def __init__(self, tenant: Tenant, footprint: Footprint) -> None:
+        self._tenant, self._footprint = tenant, footprint
 
     def complete(self, call: AcquireCall) -> AcquireCall:
-        return changed(call, held=self._meter.held())
+        return changed(call, held=self._footprint.held(), pinned_order=self._tenant.pinned_order())
 
 
 @contextlib.contextmanager
@@ -133,23 +134,24 @@ def holding(
     project = wire_name(project) or naming.project_name(Path.cwd())
     hello = HelloCall(project=project, job_name=naming.job_name(), priority=PRIORITIES[priority])
     with contextlib.closing(Tenant(hello, require=mode() == "require")) as tenant:
-        if shared := tenant.welcome.shared:
+        if shared := tenant.link.welcome.shared:
             if complaint := beyond(demand, shared, tenant.card(shared.cards[0]).capacity_bytes):
                 Waiter().tell(f"{wire_name(name)} {complaint}")
             yield Block(describe(tenant, shared, 0.0, free_port(0)))
             return
-        meter, began_at = Meter(tenant.cuda), monotonic()
-        meter.free_cache()
+        footprint, began_at = Footprint(tenant), monotonic()
+        footprint.free_cache()
         call = AcquireCall(name=wire_name(name), demand=changed(demand, count=demand.count or 1))
-        grant = tenant.acquire(call, timeout_seconds, _MeteredWaiter(meter))
+        grant = tenant.leasing.acquire(call, timeout_seconds, _Waiter(tenant, footprint))
         if isinstance(grant, Refusal):
             raise refusal_error(grant)
-        for notice in tenant.notices:
+        for notice in tenant.leasing.notices:
             Waiter().tell(notice)
         port = free_port(tenant.enter(grant, only_leased=for_child))
         block = Block(describe(tenant, grant, monotonic() - began_at, port), grant.lease)
-        block.name_heir = tenant.name_heir
-        meter.begin(grant.workspace_bytes)
+        block.tenant = tenant
+        footprint.allocator.install()
+        footprint.begin(grant)
         try:
             yield block
         except BaseException:
@@ -157,9 +159,10 @@ def holding(
             raise
         finally:
             if not tenant.is_forked:
-                meter.hand_back()
+                footprint.hand_back()
+                footprint.allocator.uninstall()
                 # The work is done, and a daemon that has gone holds nothing against it.
                 with contextlib.suppress(Unreachable):
-                    activity = meter.activity({})
-                    usage = tenant.release(grant, block.outcome, activity, meter.is_blind)
+                    activity = footprint.activity({})
+                    usage = tenant.release(grant, block.outcome, activity, footprint.is_blind)
                     block.overrun, block.peak_bytes = usage.overrun, usage.peak_bytes

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from leased.client import cuda
 from leased.client.environment import Environment
@@ -14,12 +15,21 @@ ORDER = "CUDA_DEVICE_ORDER"
 PROBE_SECONDS = 60
 
 
+class Local(NamedTuple):
+    """What a process finds on its host."""
+
+    cards: Sequence[str]  # all that CUDA would number here
+    driver: str  # its path
+    is_checked: bool = False  # the meter has been tried with it
+    fallback: str = ""  # why the meter cannot be used
+
+
 def hidden_by_user() -> bool:
     return os.environ.get(VISIBLE, "0").strip().lower() in ("", "-1", "none", "nodevfiles")
 
 
-def probe() -> list[str]:
-    """Every card that CUDA would number here. A child asks, since asking starts CUDA."""
+def probe() -> Local:
+    """A child asks, since asking starts CUDA."""
     environment = {**os.environ, ORDER: "PCI_BUS_ID"}
     if not _names_mig():
         environment.pop(VISIBLE, None)
@@ -32,7 +42,13 @@ def probe() -> list[str]:
         raise NoDriver("CUDA hangs as it starts. See whether `nvidia-smi` hangs too.") from None
     if done.returncode:
         raise NoDriver(f"{done.stderr.strip()}. Check that `nvidia-smi` works.")
-    return [word for word in done.stdout.split() if word.startswith("GPU-")]
+    driver = next((line for line in done.stdout.splitlines() if line.startswith("/")), "")
+    return Local([word for word in done.stdout.split() if word.startswith("GPU-")], driver)
+
+
+def showing_only(card: str) -> dict[str, str]:
+    """The variables for a child that is to use this card."""
+    return dict(os.environ) if _names_mig() else {**os.environ, VISIBLE: card}
 
 
 def _names_mig() -> bool:

@@ -10,8 +10,9 @@ from typing import TypeVar
 
 from leased import structs
 from leased.client.unmocked import getpid
-from leased.errors import BY_NAME, Denied, LeasedError, Unreachable
-from leased.protocol import FIELD_OF, REPLIES, Call, Error, Recall, Reply
+from leased.errors import BY_NAME, Denied, LeasedError, Unreachable, other_protocol
+from leased.protocol import FIELD_OF, REPLIES, Call, Error, HelloCall, Recall, Reply, Welcome
+from leased.terms import PROTOCOL
 
 R = TypeVar("R")
 _encode = json.JSONEncoder(
@@ -52,8 +53,7 @@ class Connection:
         except OSError as error:
             raise self._trouble(error) from None
 
-    def receive(self) -> Reply | None:
-        """None for a kind that this version does not know."""
+    def receive(self) -> Reply:
         while b"\n" not in self._buffer:
             try:
                 data = self._socket.recv(65536)
@@ -65,7 +65,7 @@ class Connection:
         line, _, self._buffer = self._buffer.partition(b"\n")
         try:
             kind, body = json.loads(line).popitem()
-            reply: Reply | None = structs.read(REPLIES[kind], body) if kind in REPLIES else None
+            reply: Reply = structs.read(REPLIES[kind], body)
         except (ValueError, AttributeError, KeyError, TypeError):
             raise Unreachable(
                 f"what answers at {self._path} is not leased: check LEASED_SOCKET"
@@ -83,6 +83,12 @@ class Connection:
     def ask(self, call: Call, answer: type[R]) -> R:
         self.send(call)
         return self.await_answer(answer)
+
+    def greet(self, hello: HelloCall) -> Welcome:
+        welcome = self.ask(structs.changed(hello, protocol=PROTOCOL), Welcome)
+        if welcome.protocol != PROTOCOL:
+            raise Unreachable(other_protocol(client=PROTOCOL, daemon=welcome.protocol))
+        return welcome
 
     def await_answer(self, answer: type[R]) -> R:
         while not isinstance(reply := self.receive(), answer):

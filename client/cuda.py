@@ -1,6 +1,7 @@
 """Questions for the CUDA driver that neither load it nor start it.
 
-Run as a script, it does start CUDA, and prints the UUIDs of the cards in CUDA's order.
+Run as a script, it does start CUDA, and prints the driver's path, and then the UUIDs of the cards
+in CUDA's order.
 """
 
 import contextlib
@@ -8,7 +9,7 @@ import ctypes
 import os
 import sys
 
-_LIBRARY = "libcuda.so.1"
+LIBRARY = "libcuda.so.1"
 _NO_CARDS = _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
 _NO_CURRENT_CONTEXT = 201
 # After one of these, all CUDA work in the process fails until it exits.
@@ -41,7 +42,7 @@ class Cuda:
         """UUIDs by ordinal, or None until something in this process has started CUDA."""
         if self._devices is None:
             try:
-                self._driver = self._driver or ctypes.CDLL(_LIBRARY, os.RTLD_NOLOAD)
+                self._driver = self._driver or ctypes.CDLL(LIBRARY, os.RTLD_NOLOAD)
             except OSError:
                 return None
             count = ctypes.c_int()
@@ -87,6 +88,7 @@ class Cuda:
 
     def total_bytes(self, ordinal: int) -> int:
         total = ctypes.c_size_t()
+        self.devices()  # which finds the driver
         self._call("cuDeviceTotalMem_v2", ctypes.byref(total), ordinal)
         return total.value
 
@@ -103,11 +105,20 @@ class Cuda:
         return code
 
 
+def library_of(entry: object) -> str:
+    """The path of the library that has this function."""
+    place = (ctypes.c_char_p * 4)()  # Dl_info, which begins with the path
+    ctypes.CDLL("libdl.so.2").dladdr(ctypes.cast(entry, ctypes.c_void_p), place)  # type: ignore[arg-type]
+    return os.path.abspath(os.fsdecode(place[0] or b""))
+
+
 def _print_devices() -> None:
     try:
-        error = ctypes.CDLL(_LIBRARY).cuInit(0)
+        driver = ctypes.CDLL(LIBRARY)
     except OSError:
         return
+    print(library_of(driver.cuInit))  # which no meter stands in for
+    error = driver.cuInit(0)
     if error not in (0, _STUB_LIBRARY, _NO_DEVICE):
         sys.exit(f"CUDA does not start (error {error})")
     try:

@@ -27,6 +27,7 @@ class Daemon:
             self.patience_seconds = parse_duration(os.environ.get("LEASED_RESTART_WAIT") or "30s")
         except BadInput as error:
             raise BadInput(f"LEASED_RESTART_WAIT: {error}") from None
+        self.silence_seconds = max(self.patience_seconds, LEAST_SILENCE_SECONDS)
         # Tests may change or clear the environment before the daemon has to be started again.
         self._environment = {k: v for k, v in os.environ.items() if k != "LEASED_TENANT"}
         self._state_dir = paths.user_state_dir()
@@ -36,10 +37,9 @@ class Daemon:
 
     def connect(self, since: float) -> Connection:
         """Wait out a restart that began at `since`."""
-        silence = max(self.patience_seconds, LEAST_SILENCE_SECONDS)
         while True:
             try:
-                return Connection(self.socket, silence)
+                return Connection(self.socket, self.silence_seconds)
             except ConnectionLost as lost:
                 self.pause_or_give_up(since, lost)
             if self.is_personal:

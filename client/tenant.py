@@ -1,113 +1,81 @@
-"""This process as the daemon's tenant. Every call survives a restart of the daemon."""
+"""This process as the daemon's tenant: it joins, gets its cards and its meter, and leaves."""
 
 import contextlib
 import os
-import socket
 import sys
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from leased import protocol
 from leased.client import cards
-from leased.client.connection import Connection, ConnectionLost
-from leased.client.cuda import Cuda
-from leased.client.discovery import LEAST_SILENCE_SECONDS, Daemon
-from leased.client.environment import Environment
+from leased.client.cuda import Cuda, CudaError
+from leased.client.discovery import Daemon
+from leased.client.leasing import Leasing, Waiter
+from leased.client.link import Link
+from leased.client.meter import check, install
+from leased.client.meter.install import Files, Unmetered
+from leased.client.meter.page import Page
 from leased.client.origin import origin
-from leased.client.ports import free_port
-from leased.client.unmocked import getpid, monotonic
-from leased.errors import LeasedError, NoDriver, Refused, TooBig, Unreachable
+from leased.client.unmocked import getpid
+from leased.client.visible import Visible
+from leased.errors import NoDriver, Unreachable
 from leased.processes import leave_farewell
 from leased.protocol import (
     AcquireCall,
     Activity,
-    Call,
     Card,
-    ConfirmCall,
     Demand,
-    Done,
-    GoOnCall,
     Grant,
-    GrantNext,
     HelloCall,
-    MeasureCall,
-    Refusal,
     ReleaseCall,
     Usage,
-    Welcome,
 )
-from leased.rpc.paths import log_socket
 from leased.structs import changed
 
-FIRST_NOTICE_SECONDS = 5.0
-NOTICE_SECONDS = 60.0
-# JAX and TensorFlow take most of a card at once unless they are told not to.
-NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+if TYPE_CHECKING:
+    from leased.client.ranks.launch import Launch
+    from leased.client.ranks.leasing import Ranks
 
-T = TypeVar("T")
+_CHECK = AcquireCall(
+    name="(the meter's check)", demand=Demand(memory_bytes=0), startup=True, optional=True
+)
 
 
 class NoGpu(NoDriver):
     """There is nothing to lease here, which for a test suite is no error."""
 
 
-class Waiter:
-    """What a request does while it waits. The plugin does more."""
-
-    def complete(self, call: AcquireCall) -> AcquireCall:
-        """With what the process holds now. Asked afresh each time that the call is repeated."""
-        return call
-
-    def shed(self, level: int) -> None:
-        pass
-
-    def still_waiting(self) -> None:
-        pass
-
-    def tell(self, text: str) -> None:
-        with contextlib.suppress(OSError):
-            os.write(2, f"leased: {text}\n".encode())
-
-
 class Tenant:
-    has_ranks = False  # it is one of several processes that lease as one
-    sends_plans = True
-    can_repeat = True
-
     def __init__(
-        self, hello: HelloCall, local: Sequence[str] | None = None, require: bool = False
+        self,
+        hello: HelloCall,
+        require: bool = False,
+        local: cards.Local | None = None,
+        launch: "Launch | None" = None,
     ) -> None:
+        """An xdist worker is given what its controller has found, as `local`."""
         if sys.platform != "linux":
             raise NoGpu(f"leased manages GPUs on Linux only, and this is {sys.platform}")
         if cards.hidden_by_user():
             raise NoGpu(f"{cards.VISIBLE} hides every GPU")
-        self.daemon = Daemon()
-        if require and self.daemon.is_personal:
+        daemon = Daemon()
+        if require and daemon.is_personal:
             raise Unreachable(
                 "the mode is `require`, and no daemon is set up: /run/leased does not exist and "
                 "LEASED_SOCKET is not set. Start it (systemctl start leased), or mount its folder."
             )
-        self._pid = getpid()
-        self.cuda, self.environment = Cuda(), Environment()
-        self.connections = 0
-        self._has_launcher = "RANK" in os.environ and "MASTER_PORT" in os.environ
-        self._lease_environment = Environment()
-        self._connection: Connection | None = None
-        self._sequence = 0
-        self._unsent_release: ReleaseCall | None = None
-        self._kept = Grant()
-        self.following: dict[str, GrantNext] = {}  # the tests that may yet run under that grant
-        self._may_hold = False  # as far as the daemon knows
-        self.local = self._local_cards() if local is None else list(local)
+        self._pid, self.cuda, self.visible = getpid(), Cuda(), Visible()
+        self.local = local or _look_for_cards(daemon)
+        self.link = Link(daemon)
+        self._own = Leasing(self.link)
+        self.leasing: Leasing | Ranks = self._own
+        self.page: Page | None = None
+        self.fallback = ""  # why it has no meter
         parent = os.environ.get("LEASED_TENANT", "")
-        tenant = int(parent) if parent.isdecimal() and len(parent) < 19 else 0
-        self._hello = changed(hello, key=os.urandom(16).hex(), parent=tenant, origin=origin())
-        self.notices: dict[str, None] = {}  # of the host's limits that it has met
-        self._log = _standard_error()
-        self.cards: cards.Cards | None = None
-        self.welcome = Welcome()
+        number = int(parent) if parent.isdecimal() and len(parent) < 19 else 0
         try:
-            self._join()
+            self._join(
+                changed(hello, key=os.urandom(16).hex(), parent=number, origin=origin()), launch
+            )
         except BaseException:
             self.close()
             raise
@@ -117,280 +85,128 @@ class Tenant:
         """Whether this is a child's copy of the tenant, which must leave the socket alone."""
         return getpid() != self._pid
 
-    def _local_cards(self) -> list[str]:
-        alone = self.daemon.is_personal and not self.daemon.is_running()
-        try:
-            local = cards.probe()
-        except NoDriver as error:
-            raise NoGpu(str(error)) if alone else error from None
-        if alone and not local:
-            raise NoGpu("no NVIDIA GPU or driver was found")
-        return local
-
-    def _join(self) -> None:
-        hello, self._hello = self._hello, HelloCall(observer=True)
-        self._patiently(lambda connection: None)
-        simulated = self.welcome.simulated
-        if not (simulated or self.local):
+    def _join(self, hello: HelloCall, launch: "Launch | None") -> None:
+        link, visible = self.link, self.visible
+        link.converse(lambda connection: None)
+        if not (link.welcome.simulated or self.local.cards):
             raise NoGpu("the daemon has GPUs, but this process can see none")
-        if not (simulated and self.local):  # imaginary cards must not renumber real ones
-            known = self.local or [card.uuid for card in self.welcome.cards]
-            self.cards = cards.Cards(known, self.environment, self.cuda)
-            hello = changed(hello, cards=self.cards.allowed)
-        self._introduce(hello)
-        if not self.welcome.shared:
-            self._show(self.welcome.order)
-        if self.cards and hello.worker is not None:
-            self.cards.worker, self.cards.expects_pick = hello.worker, self.welcome.picks_cards
+        if not (link.welcome.simulated and self.local.cards):  # or real cards would be renumbered
+            known = self.local.cards or [card.uuid for card in link.welcome.cards]
+            visible.cards = cards.Cards(list(known), visible.environment, self.cuda)
+            hello = changed(hello, cards=visible.cards.allowed)
+        ranks = None
+        if launch:
+            from leased.client.ranks.leasing import Ranks
 
-    def _introduce(self, hello: HelloCall) -> None:
-        self._hello = hello
-        self.say_hello(hello.supervisor)
-
-    def pinned_order(self) -> list[str] | None:
-        return self.cards.pinned() if self.cards else None
-
-    def say_hello(self, supervisor: bool) -> None:
-        self._hello = changed(self._hello, supervisor=supervisor)
-        self.welcome = self.ask(self._hello, Welcome)
-        self._offer_log()
-
-    def _offer_log(self) -> None:
-        """An older daemon has no such socket."""
-        if self.welcome.tenant and self._log is not None:
-            with (
-                contextlib.suppress(OSError),
-                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line,
-            ):
-                line.settimeout(1)
-                line.connect(os.fsencode(log_socket(self.daemon.socket)))
-                socket.send_fds(line, [self.welcome.token.encode()], [self._log])
-
-    def name_heir(self) -> None:
-        """In a forked child: keep the lease for this process if its parent is killed."""
-        with contextlib.suppress(ConnectionLost, LeasedError):
-            connection = Connection(self.daemon.socket, LEAST_SILENCE_SECONDS)
-            with contextlib.closing(connection):
-                connection.ask(HelloCall(key=self._hello.key, heir=True), Welcome)
-
-    def _patiently(self, exchange: Callable[[Connection], T]) -> T:
-        lost_at = 0.0
-        while True:
-            began_at = monotonic()
-            try:
-                if self._connection is None:
-                    self._connection = self.daemon.connect(lost_at or began_at)
-                    self.connections += 1
-                    self.welcome = self._connection.ask(self._hello, Welcome)
-                    self._offer_log()
-                    began_at = monotonic()
-                return exchange(self._connection)
-            except ConnectionLost as lost:
-                self._hang_up()
-                if not lost_at or monotonic() - began_at > 1:  # it had been well for a while
-                    lost_at = monotonic()
-                self.daemon.pause_or_give_up(lost_at, lost)
-
-    def ask(self, call: Call, answer: type[T]) -> T:
-        return self.converse(lambda connection: connection.ask(call, answer))
-
-    def converse(self, exchange: Callable[[Connection], T]) -> T:
-        """`exchange` starts over if the daemon does."""
-        try:
-            return self._patiently(exchange)
-        except BaseException:  # its answer must not be taken for the next call's
-            self._hang_up()
-            raise
-
-    def acquire(self, call: AcquireCall, timeout_seconds: float, waiter: Waiter) -> Grant | Refusal:
-        self._sequence, self._may_hold, began_at = self._sequence + 1, True, monotonic()
-        previous, self._unsent_release = self._unsent_release, None
-        call = changed(
-            call,
-            sequence=self._sequence,
-            timeout_seconds=max(timeout_seconds, 1e-3),
-            previous=previous,
-            confirms=True,
-        )
-        self.following = {}
-        next_notice = began_at + FIRST_NOTICE_SECONDS
-
-        def send(connection: Connection) -> None:
-            whole, pinned = waiter.complete(call), self.pinned_order()
-            if connection is not self._connection:
-                raise ConnectionLost("it restarted")
-            connection.send(
-                changed(whole, waited_seconds=monotonic() - began_at, pinned_order=pinned or ())
+            ranks = Ranks.gather(launch, self._own, link, visible, hello)
+        if ranks:
+            self.leasing = ranks
+            self._share_meter(*ranks.share(self._is_too_late(), self._start_meter))
+        else:
+            link.say_hello(hello)
+            if link.welcome.shared:  # the meter of the lease that it runs in counts it
+                return
+            self._start_meter(self._is_too_late())
+        visible.meter_folder = self.page.files.folder if self.page else ""
+        visible.show(link.welcome.tenant, link.welcome.order)
+        if visible.cards and hello.worker is not None:
+            visible.cards.worker, visible.cards.expects_pick = (
+                hello.worker,
+                link.welcome.picks_cards,
             )
 
-        def wait(connection: Connection) -> Grant | Refusal:
-            nonlocal call, next_notice
-            send(connection)
-            while not isinstance(reply := connection.receive(), Refusal):
-                if isinstance(reply, Grant):
-                    if (
-                        not reply.unconfirmed
-                        or connection.ask(ConfirmCall(lease=reply.lease), Done).count
-                    ):
-                        self._kept = reply
-                        self.notices.update(dict.fromkeys(reply.notices))
-                        self.following = {test.name: test for test in reply.following}
-                        break
-                    # The grant has lapsed, as this process was stopped. That time was no wait.
-                    call = changed(call, timeout_seconds=monotonic() - began_at + timeout_seconds)
-                    send(connection)
-                elif isinstance(reply, protocol.Shed):
-                    call = changed(call, shed=reply.level)
-                    waiter.shed(reply.level)
-                    send(connection)
-                elif isinstance(reply, protocol.Waiting):
-                    waiter.still_waiting()
-                    if monotonic() >= next_notice:
-                        next_notice = monotonic() + NOTICE_SECONDS
-                        waiter.tell(reply.message)
-            if call.shed and isinstance(
-                reply, Refusal
-            ):  # a daemon of 0.1 may answer the repeat too
-                connection.ask(ReleaseCall(outcome="unused"), Usage)
-            self._may_hold = isinstance(reply, Grant)
-            return reply
-
+    def _is_too_late(self) -> bool:
+        """Whether libraries may have taken the driver's own entries already."""
         try:
-            return self._patiently(wait)
-        except BaseException:
-            if self._connection:  # a grant may be on its way
-                with contextlib.suppress(ConnectionLost, LeasedError):
-                    self._connection.send(ReleaseCall(outcome="unused"))
-            self._hang_up()
-            raise
+            return not install.is_loaded() and self.cuda.devices() is not None
+        except CudaError:
+            return True
 
-    def may_go_on(self) -> bool:
-        connection = self._connection
-        if not (connection and self.following) or connection.recalled == self._kept.lease:
-            return False
-        return not connection.has_news()
-
-    def go_on(self, name: str, demand: Demand) -> Grant | None:
-        """After `release_later`: the same lease for this test, if the daemon has allowed that."""
-        test, previous, connection = (
-            self.following.get(name),
-            self._unsent_release,
-            self._connection,
-        )
-        if not (test and previous and connection and self.may_go_on()):
-            return None
-        planned = vars(test.demand) if test.demand else {}
-        if vars(demand) != planned and demand != (test.demand or Demand()):
-            return None
+    def _start_meter(self, is_too_late: bool) -> tuple[Files | None, str]:
+        files = None
         try:
-            connection.send(GoOnCall(previous=previous, name=name))
-        except ConnectionLost:
-            return None
-        del self.following[name]
-        self._unsent_release = None
-        return changed(
-            self._kept,
-            cards=() if test.no_card else self._kept.cards,
-            index=test.index,
-            memory_bytes=test.memory_bytes,
-            source=test.source,
-            has_passed=test.has_passed,
+            check.require_wanted()
+            if self.link.welcome.simulated:
+                raise Unmetered("the cards are simulated")
+            if is_too_late or self.local.fallback:
+                raise Unmetered(self.local.fallback or "CUDA had started before leased did")
+            if not self.local.is_checked:
+                check.require_working(self.local.driver, self._borrow_card())
+            files = install.write(self.local.driver)
+            self.page = self._own.page = Page(files, self._capacities())
+            daemon = self.link.daemon
+            self.page.guard(str(daemon.socket), self.link.hello.key, daemon.silence_seconds)
+        except Unmetered as reason:
+            self.fallback = str(reason)
+            if files:
+                install.remove(files)
+        self.link.say_hello(
+            changed(self.link.hello, metered=bool(self.page), fallback=self.fallback)
         )
+        return self.page.files if self.page else None, self.fallback
+
+    def _share_meter(self, files: Files | None, fallback: str) -> None:
+        """A rank counts on its leader's page. If it cannot, the daemon's samples still show it."""
+        self.fallback = fallback
+        if files and not self.page:
+            with contextlib.suppress(Unmetered):
+                self.page = Page(files, self._capacities(), is_new=False)
+
+    def _capacities(self) -> dict[str, int]:
+        return {card.uuid: card.capacity_bytes for card in self.link.welcome.cards}
+
+    @contextlib.contextmanager
+    def _borrow_card(self) -> Iterator[str]:
+        """Lease room for a context, if there is any at once. Gives the card, or else ""."""
+        grant = self._own.acquire(_CHECK, check.PROBE_SECONDS, Waiter())
+        try:
+            yield grant.cards[0] if isinstance(grant, Grant) and grant.cards else ""
+        finally:
+            self._own.release_later(ReleaseCall(outcome="unused", activity=Activity(children=True)))
+            self._own.send_release()
+
+    def pinned_order(self) -> list[str]:
+        """The order of its cards, once that can no longer change."""
+        return (self.visible.cards and self.visible.cards.pinned()) or []
 
     def enter(self, grant: Grant, only_leased: bool = False) -> int:
         """Set up the environment for a lease. Returns a port of its own."""
-        self._show(grant.cards if only_leased else grant.order)
-        port = grant.port
-        if len(grant.cards) > 1:
-            port = free_port(port)
-            if self.cards:
-                self.cards.has_used_several = True
-            defaults = {"MASTER_ADDR": "127.0.0.1", **grant.environment}
-            if self._has_launcher or self.has_ranks:
-                del defaults["MASTER_ADDR"]
-            else:
-                self._lease_environment.set("MASTER_PORT", str(port))
-            for name, value in defaults.items():
-                self._lease_environment.set_default(name, value)
-        return port
+        return self.visible.enter(self.link.welcome.tenant, grant, only_leased)
 
-    def _show(self, order: Sequence[str]) -> None:
-        if self.cards:
-            self.cards.show(order)
-        self.environment.set("LEASED_TENANT", str(self.welcome.tenant))
-        for name, value in NO_PREALLOCATION.items():
-            self.environment.set_default(name, value)
-
-    def measure(self, activity: Activity) -> Usage:
-        try:
-            return self.ask(MeasureCall(activity=activity), Usage)
-        except Unreachable:  # the release will report it
-            return Usage()
-
-    def weigh(self, activity: Callable[[], Activity], in_doubt: bool, failed: bool) -> Usage:
-        """The run's use so far, if its outcome is in doubt."""
-        return self.measure(activity()) if in_doubt else Usage()
-
-    def agree(self, wish: T | None) -> T | None:
-        """On another run. Ranks have it if any of them wants it."""
-        return wish
-
-    def finish(self) -> None:
-        """After its last test, unless it has stopped early."""
+    def release_later(
+        self, grant: Grant, outcome: str, activity: Activity | None, forget: bool = False
+    ) -> None:
+        self.visible.leave()
+        self.leasing.release_later(
+            ReleaseCall(lease=grant.lease, outcome=outcome, activity=activity, forget=forget)
+        )
 
     def release(
         self, grant: Grant, outcome: str, activity: Activity, forget: bool = False
     ) -> Usage:
         self.release_later(grant, outcome, activity, forget)
-        return self.send_release()
-
-    def release_later(
-        self, grant: Grant, outcome: str, activity: Activity | None, forget: bool = False
-    ) -> None:
-        """With the next `acquire`. If none follows at once, call `send_release`."""
-        self._lease_environment.restore()
-        self._unsent_release = ReleaseCall(
-            lease=grant.lease, outcome=outcome, activity=activity, forget=forget
-        )
-
-    def send_release(self) -> Usage:
-        call, self._unsent_release = self._unsent_release, None
-        if call is None:
-            return Usage()
-        self.following = {}
-        usage, self._may_hold = self.ask(call, Usage), False
-        return usage
+        return self.leasing.send_release()
 
     def card(self, uuid: str) -> Card:
-        return next(card for card in self.welcome.cards if card.uuid == uuid)
+        return next(card for card in self.link.welcome.cards if card.uuid == uuid)
 
     def close(self) -> None:
-        if self._may_hold and not self.is_forked:  # or a new daemon would adopt the lease
-            leave_farewell(self._hello.key)
-        self._hang_up()
-        self._lease_environment.restore()
-        self.environment.restore()
-        if self._log is not None:
-            with contextlib.suppress(OSError):
-                os.close(self._log)
-        self._log = None
-
-    def _hang_up(self) -> None:
-        if self._connection:
-            self._connection.close()
-        self._connection, self.following = None, {}
+        if self._own.may_hold and not self.is_forked:  # or a new daemon would adopt the lease
+            leave_farewell(self.link.hello.key)
+        if self.page:
+            self.page.close()
+        if not isinstance(self.leasing, Leasing):
+            self.leasing.close()
+        self.link.close()
+        self.visible.close()
 
 
-def _standard_error() -> int | None:
-    """As it is now, before pytest captures it."""
+def _look_for_cards(daemon: Daemon) -> cards.Local:
+    is_alone = daemon.is_personal and not daemon.is_running()
     try:
-        return os.dup(2)
-    except OSError:
-        return None
-
-
-def refusal_error(refusal: Refusal) -> LeasedError:
-    remedy = (
-        "\nRaise the time limit, or see `leasectl status`." if refusal.cause == "timeout" else ""
-    )
-    return (TooBig if refusal.cause == "too_big" else Refused)(refusal.message + remedy)
+        local = cards.probe()
+    except NoDriver as error:
+        raise NoGpu(str(error)) if is_alone else error from None
+    if is_alone and not local.cards:
+        raise NoGpu("no NVIDIA GPU or driver was found")
+    return local

@@ -50,3 +50,14 @@ class Denied(LeasedError):
 
 
 BY_NAME = {kind.__name__: kind for kind in LeasedError.__subclasses__()}
+
+
+def other_protocol(client: int, daemon: int) -> str:
+    """The message for a client and a daemon that cannot serve each other, with the upgrade step."""
+    step = (
+        "Upgrade leased where this job runs"
+        if client < daemon
+        else "Upgrade the daemon's leased, and restart it: sudo systemctl restart leased. "
+        "A daemon of your own leaves by itself after five idle minutes"
+    )
+    return f"this client speaks protocol {client}, and the daemon {daemon}. {step}."

@@ -32,6 +32,9 @@ class HelloCall(Message):
     ranks: int = 0
     rank: bool = False
     origin: Origin | None = None
+    protocol: int = 0
+    metered: bool = False
+    fallback: str = ""
 
 
 class Origin(Message):
@@ -56,6 +59,7 @@ class Welcome(Message):
     shared: Grant | None = None
     sees_caller: bool = False
     picks_cards: bool = False
+    protocol: int = 0
 
 
 class Demand(Message):
@@ -66,7 +70,7 @@ class Demand(Message):
     all_cards: bool = False
     alone: bool = False
     or_rest: bool = False
-    uncappable: bool = False
+    if_used: bool = False
 
 
 class PlanCallBatch(Message):
@@ -87,9 +91,11 @@ class PlanCall(Message):
 class Held(Message):
     card: str = ""
     context: bool = False
-    allocator_bytes: int = 0
+    counted_bytes: int = 0
     cache_bytes: int = 0
     peak_bytes: int = 0
+    child_bytes: int = 0
+    estimated_bytes: int = 0
 
 
 class Fixture(Message):
@@ -108,7 +114,7 @@ class AcquireCall(Message):
     held: Sequence[Held] = ()
     live: Sequence[Fixture] = ()
     fixtures: Sequence[str] = ()
-    capped: bool = False
+    repeats: bool = False
     from_plan: bool = False
     startup: bool = False
     sheds: bool = False
@@ -117,6 +123,32 @@ class AcquireCall(Message):
     keeps: bool = False
     confirms: bool = False
     impatient_seconds: float = 0.0
+    epoch: int = 0
+    optional: bool = False
+
+
+class GrowCall(Message):
+    key: str = ""
+    epoch: int = 0
+    held: Held | None = None
+    wanted_bytes: int = 0
+    timeout_ms: int = 0
+    waited_ms: int = 0
+    impatient_ms: int = 0
+    repeats: bool = False
+
+
+class Grown(Message):
+    limit_bytes: int = 0
+    epoch: int = 0
+
+
+class Allowance(Message):
+    card: str = ""
+    epoch: int = 0
+    limit_bytes: int = 0
+    context_bytes: int = 0
+    outside_bytes: int = 0
 
 
 class Waiting(Message):
@@ -134,7 +166,6 @@ class GrantNext(Message):
     no_card: bool = False
     memory_bytes: int = 0
     source: str = ""
-    has_passed: bool = False
 
 
 class Grant(Message):
@@ -149,10 +180,10 @@ class Grant(Message):
     environment: Mapping[str, str] = {}
     index: int | None = None
     workspace_bytes: int = 0
-    has_passed: bool = False
     following: Sequence[GrantNext] = ()
     unconfirmed: bool = False
     notices: Sequence[str] = ()
+    allowances: Sequence[Allowance] = ()
 
 
 class ConfirmCall(Message):
@@ -178,14 +209,12 @@ class Activity(Message):
     held: Sequence[Held] = ()
     idle: bool = False
     children: bool = False
-    allocator: bool = False
     fixture_bytes: int = 0
-    same_children: bool = False
-    child_peak_bytes: int = 0
     crowded_out: bool = False
     needs: str = ""
     picks_cards: bool | None = None
     pinned_order: Sequence[str] = ()
+    epoch: int = 0
 
 
 class MeasureCall(Message):
@@ -202,12 +231,10 @@ class ReleaseCall(Message):
 class Usage(Message):
     peak_bytes: int | None = None
     count: int = 0
-    allocator_only: bool = False
     overrun: str = ""
-    other_bytes: Mapping[str, int] = {}
+    data_bytes: Mapping[str, int] = {}
     alone: bool | None = None
-    others_bytes: int = 0
-    others_elsewhere: bool = False
+    denial: Refusal | None = None
 
 
 class StatusCall(Message):
@@ -254,6 +281,8 @@ class Holder(Message):
     overrun: bool = False
     processes: Sequence[Process] = ()
     start_ticks: int = 0
+    metered: bool = False
+    fallback: str = ""
 
 
 class Waiter(Message):
@@ -270,6 +299,7 @@ class Waiter(Message):
     waited_seconds: float = 0.0
     reason: str = ""
     expected_seconds: float | None = None
+    grows: bool = False
 
 
 class Status(Message):
@@ -486,9 +516,9 @@ class Report(Message):
     what_if: ReportWhatIf | None = None
 
 
-Call = HelloCall | PlanCall | AcquireCall | MeasureCall | ReleaseCall | StatusCall | SizesCall | ImportCall | ForgetCall | ReportCall | DrainCall | CancelCall | ConfirmCall | GoOnCall | SeedCall
-CALLS: dict[str, type[Call]] = {"hello": HelloCall, "plan": PlanCall, "acquire": AcquireCall, "measure": MeasureCall, "release": ReleaseCall, "status": StatusCall, "sizes": SizesCall, "import_sizes": ImportCall, "forget": ForgetCall, "report": ReportCall, "drain": DrainCall, "cancel": CancelCall, "confirm": ConfirmCall, "go_on": GoOnCall, "seed": SeedCall}
+Call = HelloCall | PlanCall | AcquireCall | MeasureCall | ReleaseCall | StatusCall | SizesCall | ImportCall | ForgetCall | ReportCall | DrainCall | CancelCall | ConfirmCall | GoOnCall | SeedCall | GrowCall
+CALLS: dict[str, type[Call]] = {"hello": HelloCall, "plan": PlanCall, "acquire": AcquireCall, "measure": MeasureCall, "release": ReleaseCall, "status": StatusCall, "sizes": SizesCall, "import_sizes": ImportCall, "forget": ForgetCall, "report": ReportCall, "drain": DrainCall, "cancel": CancelCall, "confirm": ConfirmCall, "go_on": GoOnCall, "seed": SeedCall, "grow": GrowCall}
 
-Reply = Error | Done | Welcome | Waiting | Shed | Grant | Refusal | Usage | Status | Sizes | Report | Holder | Recall
-REPLIES: dict[str, type[Reply]] = {"error": Error, "done": Done, "welcome": Welcome, "waiting": Waiting, "shed": Shed, "grant": Grant, "refusal": Refusal, "usage": Usage, "status": Status, "sizes": Sizes, "report": Report, "holder": Holder, "recall": Recall}
+Reply = Error | Done | Welcome | Waiting | Shed | Grant | Refusal | Usage | Status | Sizes | Report | Holder | Recall | Grown
+REPLIES: dict[str, type[Reply]] = {"error": Error, "done": Done, "welcome": Welcome, "waiting": Waiting, "shed": Shed, "grant": Grant, "refusal": Refusal, "usage": Usage, "status": Status, "sizes": Sizes, "report": Report, "holder": Holder, "recall": Recall, "grown": Grown}
 FIELD_OF = {kind: field for table in (CALLS, REPLIES) for field, kind in table.items()}

@@ -1,17 +1,19 @@
-"""Figures on which the daemon and every version of the client agree."""
+"""Figures on which the daemon and its clients agree."""
 
 from enum import IntEnum
 
+PROTOCOL = 1  # changes only when an older peer could no longer be served correctly
 MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_NAME_LENGTH = 1024
 MAX_CARDS = 64
 PRIORITIES = {"low": -1, "normal": 0, "high": 1}
 CONTROLLER = "(xdist controller)"  # the name under which the servers that it starts are learned
+FIRST_NOTICE_SECONDS, NOTICE_SECONDS = 5.0, 60.0  # when a job's log says what it waits for
 PORTS_PER_LEASE = 4
 MPS_COMMAND = "nvidia-cuda-mps"  # as /proc shortens its server's and its controller's names
 SMALLEST_CONTEXT_BYTES = 250 * 2**20
 DEFAULT_CONTEXT_BYTES = 600 * 2**20
-# PyTorch reserves in blocks, so the cap lies this far above a lease, and so does an overrun.
+# PyTorch reserves in blocks, so the limit lies this far above a lease, and so does an overrun.
 TOLERANCE_BYTES = 32 * 2**20
 # A round trip is worth saving after a test this short. A longer one is measured in full.
 QUICK_SECONDS = 0.25

@@ -1,5 +1,6 @@
 """`leasectl doctor`: each finding comes with its remedy."""
 
+import contextlib
 import os
 import stat
 import textwrap
@@ -7,10 +8,13 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from leased import __version__, nvml
+from leased import nvml
+from leased.client import cards
 from leased.client.cli import output
 from leased.client.cli.remote import connect
-from leased.errors import Denied, LeasedError
+from leased.client.discovery import Daemon
+from leased.client.meter import check, install
+from leased.errors import Denied, LeasedError, NoDriver
 from leased.processes import read_process
 from leased.protocol import Status, StatusCall, Welcome
 from leased.rpc import paths
@@ -30,8 +34,8 @@ class Finding(NamedTuple):
 
 def examine() -> int:
     console, failed = output.console(), False
-    for check in (_driver, _config, _socket, _daemon, _mps):
-        for finding in check():
+    for look in (_driver, _meter, _config, _socket, _daemon, _mps):
+        for finding in look():
             failed |= finding.level == "FAIL"
             lines = [
                 part
@@ -105,6 +109,23 @@ def _ask_driver() -> Iterator[Finding]:
                 yield Finding("FAIL", f"Card {index} does not answer: {error}.", remedy)
 
 
+def _meter() -> Iterator[Finding]:
+    """It has no lease, so unless a job has checked the meter, it tries only what needs no card."""
+    try:
+        check.require_wanted()
+        install.template()
+        with contextlib.suppress(NoDriver):  # which `_driver` reports
+            if driver := cards.probe().driver:
+                check.require_working(driver, contextlib.nullcontext(""))
+                install.remove(install.write(driver))
+                yield Finding("ok", "The meter works with this driver.")
+    except install.Unmetered as reason:
+        remedy = "They share less, and can hurt each other. `leasectl selftest` checks it afresh."
+        yield Finding("warn", f"Jobs here run without the meter: {reason}.", remedy)
+    except LeasedError as error:
+        yield Finding("FAIL", f"{error}.", "Unset it.")
+
+
 def _config() -> Iterator[Finding]:
     try:
         if HOST_CONFIG.exists():
@@ -142,18 +163,10 @@ def _daemon() -> Iterator[Finding]:
         )
         return
     except LeasedError as error:
-        if paths.configured_socket():
+        if paths.configured_socket() or Daemon().is_running():
             yield Finding("FAIL", str(error), "Its log may say why: journalctl -u leased")
         return
-    if welcome.version == __version__:
-        yield Finding(
-            "ok", f"The daemon answers at both sockets, and is version {__version__} too."
-        )
-    else:
-        text = f"The daemon is version {welcome.version}, and this client {__version__}."
-        yield Finding(
-            "warn", text, "They work together. After an upgrade: sudo systemctl restart leased"
-        )
+    yield Finding("ok", f"The daemon answers at both sockets, in protocol {welcome.protocol}.")
     yield from _visibility(welcome, status)
     for problem in status.problems:
         yield Finding("FAIL", problem, "See the daemon's log: journalctl -u leased")

@@ -161,8 +161,6 @@ def report(
         what_if=" ".join((what_if or "").split()),
     )
     found = _call(call, protocol.Report, start=True)
-    if (run_id and not found.run) or (what_if and not found.what_if):
-        raise LeasedError("the daemon is too old for this option: upgrade it")
     if page:
         _write(page, report_page.render(found))
     if as_json:

@@ -63,7 +63,7 @@ def connect(start: bool = False) -> Iterator[Remote]:
         daemon.connect(since=float("inf")).close()
     try:
         with contextlib.closing(Connection(daemon.socket, ANSWER_SECONDS)) as plain:
-            welcome = plain.ask(HelloCall(observer=True), Welcome)
+            welcome = plain.greet(HelloCall(observer=True))
             options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
             options.append(("grpc.default_authority", "localhost"))  # type: ignore[arg-type]
             with grpc.insecure_channel(address(grpc_socket(daemon.socket)), options) as channel:

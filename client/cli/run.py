@@ -7,15 +7,17 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
 from typing import NoReturn
 
 from leased.client.api import holding
 from leased.client.demand import demand_of
+from leased.client.link import Link
+from leased.errors import LeasedError
 from leased.text import printable
 from leased.units import parse_duration
 
 CANNOT_EXECUTE, NOT_FOUND = 126, 127  # as in a shell
+LOOK_SECONDS = 2.0
 _SENT_BY_KERNEL = 0x80
 _FORWARDED = {
     signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2,
@@ -45,7 +47,7 @@ def run_under_lease(
     ) as block:
         if announce:
             _complain("the lease is granted")
-        status = _run(command, block.name_heir)
+        status = _run(command, block.tenant.link if block.tenant else None)
         block.outcome = "failed" if status else "passed"
     if block.overrun:
         _complain(f"the command {block.overrun}")
@@ -57,13 +59,14 @@ def run_under_lease(
     sys.exit(status if status >= 0 else 128 - status)
 
 
-def _run(command: list[str], name_heir: Callable[[], None]) -> int:
+def _run(command: list[str], link: Link | None) -> int:
     awaited = {*_FORWARDED, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
 
     def in_child() -> None:
-        name_heir()
+        if link:
+            link.name_heir()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     try:
@@ -72,8 +75,12 @@ def _run(command: list[str], name_heir: Callable[[], None]) -> int:
         _complain(f"{command[0]}: {error.strerror}")
         return CANNOT_EXECUTE
     while True:
-        received = signal.sigwaitinfo(awaited)
-        if received.si_signo == signal.SIGCHLD:
+        received = signal.sigtimedwait(awaited, LOOK_SECONDS)
+        if received is None:
+            if link and link.daemon.is_personal and not link.daemon.is_running():
+                with contextlib.suppress(LeasedError):  # start another, for the command's meter
+                    link.say_hello(link.hello)
+        elif received.si_signo == signal.SIGCHLD:
             if child.poll() is not None:
                 return child.returncode
         elif received.si_code != _SENT_BY_KERNEL or received.si_signo == signal.SIGHUP:

@@ -89,6 +89,10 @@ def _card(card: Card, console: Console) -> Iterator[Text]:
     ]
     if rows:
         yield from table(">ID,>SIZE,>USING,>FOR,USER,JOB,TEST", rows, console.width)
+    for job, why in dict.fromkeys((h.job, h.fallback) for h in card.holders if h.fallback):
+        text = f"{_job(job)} has no meter, so it can outgrow its lease unchecked: {why}."
+        for part in textwrap.wrap(text, console.width, initial_indent="  ", subsequent_indent="  "):
+            yield line(part, "yellow")
 
 
 def _bar(card: Card, width: int, ascii_only: bool) -> Iterator[Text]:
@@ -140,7 +144,7 @@ def _queue(waiting: Sequence[Waiter], width: int) -> Iterator[Text]:
             "unknown" if expected is None else f"in {format_duration(expected)}",
             waiter.user,
             _job(waiter.job),
-            waiter.name,
+            waiter.name + (" (growing)" if waiter.grows else ""),
         ])  # fmt: skip
     if rows:
         notes = [waiter.reason + _PRIORITY.get(waiter.priority, "") for waiter in waiting]

@@ -10,9 +10,9 @@ from enum import Enum
 class Feature(Enum):
     SKIPS = "skipped tests wait for a lease too"
     FIXTURES = "wide fixtures are not tracked, no test runs again, and xdist distributes the tests"
-    SECOND_RUNS = "no test runs again, so none is capped"
+    SECOND_RUNS = "no test runs again"
     DISPATCH = "xdist distributes the tests"
-    ALLOCATOR = "PyTorch is neither counted nor capped"
+    ALLOCATOR = "PyTorch's cache is neither trimmed nor handed back"
 
 
 missing: dict[Feature, str] = {}  # with the line that says so

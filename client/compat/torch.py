@@ -1,27 +1,21 @@
-"""PyTorch's allocator, if the suite loads it. This never imports torch or starts CUDA.
-
-Suites reset the peak counters and set caps of their own. Both pass through wrappers here, so
-that neither side undoes the other.
-"""
+"""PyTorch's allocator, if the suite loads it. This never imports torch or starts CUDA."""
 
 import contextlib
 import functools
-import re
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
 from leased.client.compat import Feature, probe
 from leased.client.cuda import Cuda, CudaError
-from leased.client.unmocked import getpid
-from leased.terms import SMALLEST_CONTEXT_BYTES
+from leased.units import MIB
 
-# Before this version, setting a card's cap creates a context on it, and makes it the current one.
-# The cudaMallocAsync backend creates one in every version.
-_CAPS_WITHOUT_CONTEXT = (2, 10)
-_BLOCK_BYTES = 20 * 2**20
-_REFUSALS_KEPT = 100
+# PyTorch trims its cache only under a cap. This one refuses nothing that a card could hold.
+_NEARLY_ALL = 0.999999
+_LEAST_CACHE_BYTES = 256 * MIB
+_THRESHOLD = "garbage_collection_threshold"
 
 
 @functools.cache
@@ -30,19 +24,12 @@ def _is_usable() -> bool:
     if not isinstance(getattr(sys.modules.get("torch.version"), "cuda", None), str):
         return False
     names = (
-        "_cuda_memoryStats",
-        "_cuda_resetPeakMemoryStats",
-        "_cuda_emptyCache",
-        "_cuda_setMemoryFraction",
-        "_cuda_getAllocatorBackend",
-        "_cuda_attach_out_of_memory_observer",
-        "_cuda_getDevice",
-        "_cuda_maybeExchangeDevice",
+        "_cuda_memoryStats _cuda_resetPeakMemoryStats _cuda_emptyCache _cuda_setMemoryFraction "
+        "_cuda_getAllocatorBackend _cuda_getDevice _cuda_maybeExchangeDevice"
     )
-    probe(Feature.ALLOCATOR, "PyTorch", sys.modules.get("torch._C"), *names)
-    return probe(
-        Feature.ALLOCATOR, "PyTorch", sys.modules["torch.cuda"], "_initialized", "_lazy_call"
-    )
+    probe(Feature.ALLOCATOR, "PyTorch", sys.modules.get("torch._C"), *names.split())
+    names = "_initialized _lazy_call CUDAGraph.capture_begin"
+    return probe(Feature.ALLOCATOR, "PyTorch", sys.modules["torch.cuda"], *names.split())
 
 
 class Counters(NamedTuple):
@@ -53,33 +40,20 @@ class Counters(NamedTuple):
     peak_reserved: int = 0
     peak_allocated: int = 0
     allocations: int = 0
-
-
-class Refused(NamedTuple):
-    """An allocation that would have succeeded on an empty card, with no cap of ours."""
-
-    ordinal: int
-    wanted_bytes: int  # with all that was allocated
-    by_cap: bool
+    refusals: int = 0
 
 
 class Allocator:
     def __init__(self, cuda: Cuda) -> None:
-        self._cuda, self._pid = cuda, getpid()
-        self._banked: dict[int, Counters] = {}  # peaks from before the suite's resets
+        self._cuda = cuda
         self._stuck: dict[int, int] = {}
-        self.refusals: list[Refused] = []  # whether or not the suite caught them
-        self.is_observed = False
-        self.looks = 0  # at the card's free memory
-        self._limits: list[int] | None = None
-        self._suite_fractions: dict[int, float] = {}
-        self._applied: dict[int, float] = {}
-        self._originals: dict[str, Any] = {}
+        self._caps: Mapping[int, int] = {}  # these two are what is wanted, by ordinal
+        self._trimmed: set[int] = set()
+        self._cache_bytes = 0
+        self._fractions: dict[int, tuple[float, float]] = {}  # the suite's own, and the one set
+        self._settings = "", ""  # likewise
         self._watcher = _ImportWatcher("torch.cuda", self._attach)
-
-    @property
-    def is_loaded(self) -> bool:
-        return bool(self._originals)
+        self._detach: Callable[[], None] = self._watcher.remove
 
     @property
     def is_started(self) -> bool:
@@ -93,152 +67,114 @@ class Allocator:
             sys.meta_path.insert(0, self._watcher)
 
     def uninstall(self) -> None:
-        self.limit(None)
-        self._watcher.remove()
-        for name, original in self._originals.items():
-            setattr(sys.modules["torch._C"], name, original)
-        self._pid = 0
+        self._trimmed, self._cache_bytes = set(), 0
+        self.cap({})
+        self._detach()
 
-    def counters(self, ordinal: int) -> Counters | None:
-        """None if PyTorch does not count, as under another allocator."""
+    def counters(self, ordinal: int) -> Counters:
+        """All are 0 if PyTorch does not count, as under another allocator."""
         try:
-            stats = sys.modules["torch._C"]._cuda_memoryStats(ordinal)
+            stats = self.is_started and sys.modules["torch._C"]._cuda_memoryStats(ordinal)
         except (RuntimeError, ValueError):
-            return None
+            stats = None
+        if not stats:
+            return Counters()
         reserved, allocated = stats["reserved_bytes"]["all"], stats["allocated_bytes"]["all"]
         pinned = allocated["current"] + stats["inactive_split_bytes"]["all"]["current"]
-        banked, spare = self._banked.get(ordinal, _ZERO), max(reserved["current"] - pinned, 0)
+        spare = max(reserved["current"] - pinned, 0)
         stuck = min(self._stuck.get(ordinal, 0), spare)
         return Counters(
-            reserved["current"],
-            allocated["current"],
-            spare - stuck,
-            stuck,
-            max(reserved["peak"], banked.peak_reserved),
-            max(allocated["peak"], banked.peak_allocated),
-            stats["allocation"]["all"]["allocated"],
+            reserved=reserved["current"],
+            allocated=allocated["current"],
+            cache=spare - stuck,
+            stuck=stuck,
+            peak_reserved=reserved["peak"],
+            peak_allocated=allocated["peak"],
+            allocations=stats["allocation"]["all"]["allocated"],
+            refusals=stats["num_ooms"],
         )
 
     def reset_peak(self, ordinal: int) -> None:
-        with contextlib.suppress(RuntimeError):  # after a fault
-            sys.modules["torch._C"]._cuda_resetPeakMemoryStats(ordinal)
-        self._banked.pop(ordinal, None)
+        if self.is_started:
+            with contextlib.suppress(RuntimeError):  # after a fault
+                sys.modules["torch._C"]._cuda_resetPeakMemoryStats(ordinal)
 
     def empty_cache(self) -> None:
         if self.is_started:
             with contextlib.suppress(RuntimeError):  # after a fault
                 sys.modules["torch._C"]._cuda_emptyCache()
             for ordinal in range(len(self._cuda.devices() or [])):
-                if self._cuda.has_context(ordinal) and (counters := self.counters(ordinal)):
+                if self._cuda.has_context(ordinal):
+                    counters = self.counters(ordinal)
                     self._stuck[ordinal] = counters.cache + counters.stuck
 
-    def limit(self, bytes_by_ordinal: list[int] | None) -> None:
-        """A card with 0, or past the end of the list, gets nothing. None lifts the cap."""
-        self._limits = bytes_by_ordinal
-        if self.is_loaded and self.is_started:
-            self._apply()
+    def cap(self, bytes_by_ordinal: Mapping[int, int]) -> None:
+        """Cap these cards, and no others. It is all that holds a process without the meter."""
+        self._caps = bytes_by_ordinal
+        self._apply()
 
-    def _apply(self) -> None:
-        if getpid() != self._pid:  # a forked child has no second run, so it is only watched
+    def trim_cache(self, ordinals: Collection[int], above_bytes: int) -> None:
+        """Have PyTorch free its cache before it allocates, once it has reserved this much."""
+        self._trimmed.update(ordinals)
+        self._cache_bytes = max(above_bytes, _LEAST_CACHE_BYTES)
+        self._apply()
+
+    def _apply(self, is_starting: bool = False) -> None:
+        if not (is_starting or self.is_started):
             return
         native = sys.modules["torch._C"]
-        version = re.findall(r"\d+", sys.modules["torch.version"].__version__)[:2]
-        is_gentle = tuple(map(int, version)) >= _CAPS_WITHOUT_CONTEXT
-        is_gentle &= native._cuda_getAllocatorBackend() == "native"
-        # No cap is better than one that is wrong. Some allocators have none, and a fault ends all.
-        with contextlib.suppress(CudaError, RuntimeError), contextlib.ExitStack() as undo:
-            if not is_gentle:
-                undo.callback(native._cuda_maybeExchangeDevice, native._cuda_getDevice())
-            self._set_fractions(anywhere=is_gentle)
+        is_native = native._cuda_getAllocatorBackend() == "native"
+        # Some allocators have no cap, and an error here would keep CUDA from starting.
+        with contextlib.suppress(CudaError, RuntimeError, ValueError, AttributeError):
+            for ordinal in {*self._caps, *self._fractions, *(self._trimmed if is_native else ())}:
+                fraction = _NEARLY_ALL if ordinal in self._trimmed else 1.0
+                if ordinal in self._caps:
+                    fraction = self._caps[ordinal] / self._cuda.total_bytes(ordinal)
+                self._set_fraction(native, ordinal, fraction)
+            if is_native and (self._trimmed or self._settings[1]):
+                self._set_threshold(native, self._cache_bytes / self._cuda.total_bytes(0))
 
-    def _set_fractions(self, anywhere: bool) -> None:
-        limits = self._limits
-        for ordinal in range(len(self._cuda.devices() or [])):
-            leased = limits is not None and ordinal < len(limits) and limits[ordinal] > 0
-            if not (anywhere or leased or self._cuda.has_context(ordinal)):
-                continue
-            fraction = self._suite_fraction(ordinal)
-            if limits is not None:
-                share = limits[ordinal] / self._cuda.total_bytes(ordinal) if leased else 0.0
-                fraction = min(fraction, share)
-            if self._applied.get(ordinal, self._suite_fraction(ordinal)) != fraction:
-                self._originals["_cuda_setMemoryFraction"](fraction, ordinal)
-                self._applied[ordinal] = fraction
+    def _set_fraction(self, native: Any, ordinal: int, fraction: float) -> None:
+        """A lower one of the suite's stays. Old versions cannot be asked for theirs."""
+        suites, last = self._fractions.get(ordinal, (1.0, 1.0))
+        found = getattr(native, "_cuda_getMemoryFraction", lambda ordinal: last)(ordinal) or 1.0
+        suites = suites if abs(found - last) < 1e-8 else min(found, 1.0)
+        self._fractions[ordinal] = suites, min(fraction, suites)
+        if abs(found - min(fraction, suites)) >= 1e-8:
+            current = native._cuda_getDevice()  # which old versions and other backends change
+            native._cuda_setMemoryFraction(min(fraction, suites), ordinal)
+            native._cuda_maybeExchangeDevice(current)
 
-    def _suite_fraction(self, ordinal: int) -> float:
-        if ordinal not in self._suite_fractions:  # it may come from the allocator's variable
-            try:
-                read = self._originals["_cuda_getMemoryFraction"]
-                self._suite_fractions[ordinal] = min(read(ordinal), 1.0) or 1.0
-            except (KeyError, RuntimeError):
-                self._suite_fractions[ordinal] = 1.0
-        return self._suite_fractions[ordinal]
+    def _set_threshold(self, native: Any, share: float) -> None:
+        """The suite's other settings are passed again, or they would be reset."""
+        suites, last = self._settings
+        variable = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF")
+        found = getattr(native, "_accelerator_getAllocatorSettings", lambda: last or variable)()
+        suites = suites if last and found == last else found or ""
+        ours = f"{_THRESHOLD}:{share:.6f}" if share and _THRESHOLD not in suites else ""
+        self._settings = suites, ",".join(filter(None, [suites, ours]))
+        if self._settings[1] != (found or ""):
+            new, old = (
+                "_accelerator_setAllocatorSettings",
+                "_cuda_cudaCachingAllocator_set_allocator_settings",
+            )
+            (getattr(native, new, None) or getattr(native, old))(self._settings[1])
 
     def _attach(self) -> None:
         if not _is_usable():
             return
-        native = sys.modules["torch._C"]
-        for name, wrapper in (
-            ("_cuda_resetPeakMemoryStats", self._suite_resets),
-            ("_accelerator_resetPeakStats", self._suite_resets),
-            ("_cuda_setMemoryFraction", self._suite_caps),
-            ("_cuda_getMemoryFraction", self._suite_reads_cap),
-        ):
-            if hasattr(native, name):
-                self._originals[name] = original = getattr(native, name)
-                setattr(native, name, _wrap(original, wrapper))
         cuda: Any = sys.modules["torch.cuda"]
-        cuda.mem_get_info = cuda.memory.mem_get_info = _wrap(cuda.mem_get_info, self._suite_looks)
-        cuda._lazy_call(self._observe)
-        cuda._lazy_call(self._apply)
+        original = cuda.CUDAGraph.capture_begin
 
-    def _observe(self) -> None:
-        with contextlib.suppress(RuntimeError):  # only the native backend has observers
-            sys.modules["torch._C"]._cuda_attach_out_of_memory_observer(self._refused)
-            self.is_observed = True
+        @functools.wraps(original)
+        def capture_begin(*arguments: Any, **keywords: Any) -> Any:
+            self._cache_bytes = 0  # for the rest of the test, since a free would spoil the capture
+            self._apply()
+            return original(*arguments, **keywords)
 
-    def _refused(self, ordinal: int, size_bytes: int, *figures: int) -> None:
-        counters = self.counters(ordinal) or _ZERO
-        try:
-            total = self._cuda.total_bytes(ordinal)
-        except CudaError:
-            return
-        own_cap = self._suite_fractions.get(ordinal, 1.0)
-        wanted = counters.allocated + size_bytes
-        # Tests run out of memory on purpose, and tuners start from sizes that no card has.
-        if wanted <= min(total * own_cap, total - SMALLEST_CONTEXT_BYTES):
-            cap = self._applied.get(ordinal, own_cap)
-            # A request is rounded up to a block before it meets the cap.
-            by_cap = cap < own_cap and counters.reserved + size_bytes + _BLOCK_BYTES > total * cap
-            self.refusals[_REFUSALS_KEPT:] = [Refused(ordinal, wanted, by_cap)]
-
-    def _suite_looks(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
-        self.looks += 1
-        return original(*arguments, **keywords)
-
-    def _suite_resets(self, original: Any, ordinal: int) -> Any:
-        if self.is_started and ordinal >= 0:
-            self._banked[ordinal] = self.counters(ordinal) or _ZERO
-        return original(ordinal)
-
-    def _suite_caps(self, original: Any, fraction: float, ordinal: int) -> None:
-        original(fraction, ordinal)
-        self._suite_fractions[ordinal] = self._applied[ordinal] = fraction
-        self._apply()
-
-    def _suite_reads_cap(self, original: Any, ordinal: int) -> Any:
-        return self._suite_fractions.get(ordinal, original(ordinal))
-
-
-_ZERO = Counters()
-
-
-def _wrap(original: Any, wrapper: Callable[..., Any]) -> Any:
-    @functools.wraps(original)
-    def wrapped(*arguments: Any, **keywords: Any) -> Any:
-        return wrapper(original, *arguments, **keywords)
-
-    return wrapped
+        cuda.CUDAGraph.capture_begin = capture_begin
+        self._detach = lambda: setattr(cuda.CUDAGraph, "capture_begin", original)
+        cuda._lazy_call(lambda: self._apply(is_starting=True))
 
 
 class _ImportWatcher:

@@ -11,13 +11,13 @@ from leased.client.plugin.declarations import UNDECLARED, Declaration, name_of
 from leased.client.plugin.options import Options
 from leased.client.plugin.run import Run
 from leased.client.plugin.summary import Large, Summary, marker_for, warn
-from leased.client.plugin.verdict import Again, Cause, SecondRuns
+from leased.client.plugin.verdict import Again, Cause, another_run
 from leased.client.tenant import Tenant
-from leased.protocol import Usage
+from leased.protocol import Refusal, Usage
 from leased.terms import TOLERANCE_BYTES
 from leased.units import format_size
 
-_DISCARDED, _CHILD_PEAK = "leased runs it again", "leased_child_peak"
+_DISCARDED, _FORKED = "leased runs it again", "leased_forked"
 
 
 class Attempts:
@@ -27,18 +27,19 @@ class Attempts:
         options: Options,
         summary: Summary,
         tenant: Tenant,
-        second_runs: SecondRuns,
+        is_hurried: bool,
     ) -> None:
+        """If it `is_hurried`, a growth gives up early, before a timer that cannot be stopped."""
         self.item, self.declared = item, UNDECLARED
         self._options, self._summary = options, summary
-        self._tenant, self._second_runs = tenant, second_runs
+        self._tenant, self._is_hurried = tenant, is_hurried
         self.run: Run | None = None  # the latest, unless that was refused
         self.in_body = False  # a report that is made meanwhile is a subtest's
         self.reported: Counter[str] = Counter()
         self._runs: list[Run] = []
         self._refusal = ""
         self._skips = False
-        self.falls_back = False  # to the discarded run's outcome
+        self.denial: Refusal | None = None  # of a growth, with no other run to make up for it
         self._has_voted = False
         self._judged: list[pytest.TestReport] = []
         self._mute: rerun.Mute | None = None
@@ -60,34 +61,15 @@ class Attempts:
         )
         self._summary.counts["too_big"] += self._skips and cause == "too_big"
         if again and not self._skips:
-            self.falls_back = again.is_optional
-            opening = "the test seemed to lack GPU memory, and cannot run again."
+            opening = "the test lacked GPU memory, and cannot run again."
             message = f"{opening}\n{self._discarded_failure}\n\n{message}"
-        if cause == "timeout":
-            message += "\nRaise --leased-timeout, or see `leasectl status`."
-        self._refusal = message
+        self._refusal = _with_remedy(Refusal(cause=cause, message=message))
 
     def raise_refusal(self) -> None:
         if self._skips:
             raise skip_at_the_test(f"leased: {self._refusal}")
         if self._refusal:
             pytest.fail(f"leased: {self._refusal}", pytrace=False)
-
-    def report_discarded_run(self) -> None:
-        """There was no room to run it again, so its outcome stands."""
-        assert self._mute
-        self.close()
-        self._second_runs.confirmed += 1
-        warn(
-            self.item, "the test may have lacked GPU memory, and there was no room to run it again."
-        )
-        for report in self._mute.discarded:
-            if getattr(report, "wasxfail", None) == _DISCARDED:
-                del report.wasxfail
-            self.item.ihook.pytest_runtest_logreport(report=report)
-        self.item.ihook.pytest_runtest_logfinish(
-            nodeid=self.item.nodeid, location=self.item.location
-        )
 
     def judge(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
         run = self.run
@@ -104,7 +86,7 @@ class Attempts:
         if is_outcome and report.passed and not run.again:
             self._check_size(run, report)
             if self._tenant.is_forked:  # the report is all that reaches the parent
-                vars(report)[_CHILD_PEAK] = run.counted_bytes()
+                vars(report)[_FORKED] = run.measure().peak_bytes is not None
             elif len(self._runs) > 1:
                 run.needs = self._lesson(run)
         if last and getattr(self.item.config.option, "xmlpath", None) and not run.again:
@@ -115,27 +97,27 @@ class Attempts:
 
     def judge_forked(self, report: pytest.TestReport) -> bool:
         """A forked child's report arrives only as it is logged. Returns whether it surely is one."""
-        is_forked = _CHILD_PEAK in vars(report)
+        is_forked = _FORKED in vars(report)
         if self.run and not any(report is judged for judged in self._judged):
-            self.run.child_peak_bytes |= (counted := vars(report).pop(_CHILD_PEAK, 0))
-            if rerun.kind_of(report) == "call" and report.passed and not counted:
+            is_checked = vars(report).pop(_FORKED, False)
+            if rerun.kind_of(report) == "call" and report.passed and not is_checked:
                 self._check_size(self.run, report)
             self.run.note(report)
         return is_forked
 
     def _check_size(self, run: Run, report: pytest.TestReport) -> None:
         if breach := run.breach(self._options):
-            report.outcome, report.longrepr = "failed", breach
-            vars(report).pop("wasxfail", None)
+            _fail(report, breach)
 
     def _consider_another_run(
         self, run: Run, report: pytest.TestReport, error: BaseException | None
     ) -> None:
-        has_ranks = self._tenant.has_ranks
+        has_ranks = self._tenant.leasing.has_ranks
         # Ranks must all ask at one point of a run, and once.
         if not (run.again or (has_ranks and (self._has_voted or self.in_body))):
             self._has_voted = True
-            run.again = self._tenant.agree(self._wish(run, report, error))
+            self._tenant.leasing.meet(report.failed)
+            run.again = self._tenant.leasing.agree(self._wish(run, report, error))
             if run.again and run.again.cause is Cause.TOO_LITTLE:
                 run.needs = "card"  # at once, in case it cannot run twice
         if run.again:
@@ -145,10 +127,13 @@ class Attempts:
             vars(report).setdefault("wasxfail", _DISCARDED)  # or pytest-rerunfailures would try it
             self._mute = self._mute or rerun.Mute(self.item.config, self.reported)
             self._mute.discard()
+        elif self.denial:  # leased has harmed this run, so it must not count as a pass or a skip
+            _fail(report, f"leased: the test was refused memory. {_with_remedy(self.denial)}")
+        elif note := run.cap_note():
+            if self._tenant.page or report.failed:
+                _fail(report, f"leased: {note}")
         elif report.passed:
             return
-        elif note := run.cap_note():
-            report.sections.append(("leased", note))
         elif self._discarded_failure:  # that run may have changed a parameter or a global
             report.sections.append(
                 ("leased: an earlier run lacked memory", self._discarded_failure)
@@ -157,29 +142,34 @@ class Attempts:
     def _wish(
         self, run: Run, report: pytest.TestReport, error: BaseException | None
     ) -> Again | None:
-        evidence = run.evidence(report, error, self._options.wordings)
-        is_strict = self._options.strict and run.is_declared and evidence and evidence.met_cap
-        if is_strict or self.item.config.getoption("usepdb", False):
-            evidence = None
-        usage = self._tenant.weigh(run.activity, bool(evidence), report.failed)
-        if not evidence or not self._tenant.can_repeat:
+        leasing = self._tenant.leasing
+        shortage = run.shortage(report, error, self._options.wordings)
+        in_doubt = bool(shortage) and not self._tenant.is_forked
+        usage = leasing.weigh(run.activity, in_doubt)
+        if not shortage:
             return None
-        return self._second_runs.wanted(
-            evidence, run.grant, usage, len(self._runs), run.capacity_bytes
-        )
+        denial = usage.denial if shortage.cause is Cause.REFUSED else None
+        has_waited_out = denial and denial.cause == "timeout" and not self._is_hurried
+        is_over = has_waited_out or (denial and denial.cause == "cancelled")
+        may_repeat = in_doubt and leasing.can_repeat and not (run.is_final or is_over)
+        if may_repeat and (again := another_run(shortage, run.grant, usage, len(self._runs))):
+            return again
+        if shortage.cause is Cause.REFUSED and self._tenant.page:
+            self.denial = denial or Refusal(message="See its log for the cause.")
+        return None
 
     def _lesson(self, run: Run) -> str:
         """What a test that has passed with more must have from now on, if a size will not do."""
         first, again = self._runs[0], self._runs[-2].again
         if (
             not again
-            or again.cause is Cause.LEASE
+            or again.cause in (Cause.REFUSED, Cause.WAITED)
             or (first.grant.exclusive and not again.demand.alone)
         ):
             return ""
         outgrew = (run.measure().peak_bytes or 0) > first.grant.memory_bytes + TOLERANCE_BYTES
-        if outgrew:  # which is learned, unless it has declared less
-            return "card" * first.is_declared
+        if outgrew:  # which is learned. Without the meter, a declared size would stay too small
+            return "card" if first.is_declared and not self._tenant.page else ""
         if again.cause is Cause.RAN_OUT:  # within its lease, so a neighbour took the memory
             return ""
         return "alone" if again.demand.alone else "card"
@@ -209,13 +199,10 @@ class Attempts:
         remedy = f" Declare {marker}" if has_size(self.declared) and usage.peak_bytes else ""
         if first is not last and first.again:
             summary.counts["reruns"] += 1
-            self._second_runs.left -= 1
-            is_unsure = first.again.cause in (Cause.TOO_LITTLE, Cause.UNSURE)
-            self._second_runs.confirmed += is_unsure and last.outcome != "passed"
             had = f"{format_size(first.grant.memory_bytes)} ({first.grant.source})"
             had = f"its lease of {had}" if first.grant.cards else "no lease"
             outgrew = (usage.peak_bytes or 0) > first.grant.memory_bytes + TOLERANCE_BYTES
-            if first.again.cause is Cause.LEASE:
+            if first.again.cause is Cause.REFUSED:
                 warn(
                     self.item, f"the test lacked GPU memory with {had}, and was run again.{remedy}"
                 )
@@ -240,8 +227,22 @@ class Attempts:
             self._mute.end()
 
 
+def _with_remedy(refusal: Refusal) -> str:
+    remedy = "\nRaise --leased-timeout, or see `leasectl status`."
+    return refusal.message + (remedy if refusal.cause == "timeout" else "")
+
+
+def _fail(report: pytest.TestReport, why: str) -> None:
+    """Make the report a failure if it is none, and say why in any case."""
+    if report.failed:
+        report.sections.append(("leased", why))
+    else:
+        report.outcome, report.longrepr = "failed", why
+        vars(report).pop("wasxfail", None)
+
+
 def _properties(run: Run) -> list[tuple[str, object]]:
-    peak = run.reported_figure()
+    peak = run.figure(run.measure())
     return [
         ("leased_size_bytes", run.grant.memory_bytes),
         ("leased_peak_bytes", "unknown" if peak is None else peak),

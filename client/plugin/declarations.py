@@ -12,7 +12,6 @@ import pytest
 from leased.client.compat.pytest import is_skipped
 from leased.client.demand import demand_of, has_size, says_anything
 from leased.client.plugin import rules
-from leased.client.plugin.escapes import Escapes
 from leased.errors import BadInput
 from leased.protocol import Demand
 from leased.structs import changed
@@ -88,7 +87,7 @@ class _Marks(NamedTuple):
 
 class Declarations:
     def __init__(self, config: pytest.Config, default: Demand | None) -> None:
-        self._default, self._escapes = default, Escapes(config)
+        self._default = default
         self._hook = config.hook.pytest_leased_request
         self._rules = rules.read(config)
         self.cards = MAX_CARDS  # how many the job can use, once that is known
@@ -116,12 +115,10 @@ class Declarations:
         if _will_not_run(item, declaration):
             return None
         # One that says it uses a GPU, or will look at its lease, must get a card whatever the default.
-        uses_gpu = self._default and self._default.count == 0 and says_anything(demand)
+        is_sure = says_anything(demand) and not demand.if_used
+        uses_gpu = self._default and self._default.count == 0 and is_sure
         if demand.count is None and (uses_gpu or "gpu_lease" in getattr(item, "fixturenames", ())):
             demand = changed(demand, count=1)
-        is_open = not (has_size(demand) or demand.count == 0)
-        if is_open and self._escapes.may_escape(item):
-            return changed(demand, uncappable=True)
         return demand
 
     def _complete(self, item: pytest.Item, marks: _Marks, hooked: bool) -> Declaration:
@@ -160,6 +157,8 @@ def _merge(sources: Iterable[Demand]) -> Demand:
             given = {
                 k: v for k, v in vars(source).items() if k in ("count", "all_cards") or not sized
             }
+            if says_anything(merged):  # a closer source has said that it uses a GPU
+                given.pop("if_used", None)
             merged = changed(merged, **{**given, **vars(merged)})
         elif not says_anything(merged):
             return NO_GPU
@@ -221,7 +220,7 @@ def _foreign(mark: pytest.Mark, cards: int) -> Demand:
     if mark.name == "profiled_vram_gib" and type(first) in (int, float) and first > 0:
         return demand_of(memory=f"{first:f}GiB")
     if mark.name == "serial" and first is not False:
-        return Demand(exclusive=True)
+        return Demand(exclusive=True, if_used=True)  # suites mark CPU tests with it too
     if mark.name == "skipif":
         # If the condition lets the test run here, the cards that are here will do.
         count = min(_count_in(mark.kwargs.get("reason")), MAX_CARDS if first is True else cards)

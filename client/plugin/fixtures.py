@@ -10,7 +10,7 @@ import pytest
 
 from leased.client import compat
 from leased.client.compat import pytest as private
-from leased.client.meter import SMALL_BYTES, Meter
+from leased.client.footprint import SMALL_BYTES, Footprint
 from leased.client.plugin.shield import shielded
 from leased.client.unmocked import perf_counter
 from leased.protocol import Fixture
@@ -35,8 +35,8 @@ class Live(NamedTuple):
 
 @shielded
 class WideFixtures:
-    def __init__(self, meter: Meter, measure_other: Callable[[], Counter[str]]) -> None:
-        self._meter, self._measure_other = meter, measure_other
+    def __init__(self, footprint: Footprint, sample: Callable[[], Counter[str]]) -> None:
+        self._footprint, self._sample = footprint, sample
         self.live: dict[Any, Live] = {}
         self.failed: dict[Any, Any] = {}  # their requests. pytest would repeat each one's error
         self._wide: dict[tuple[object, int], tuple[list[Any], frozenset[str] | None]] = {}
@@ -71,7 +71,7 @@ class WideFixtures:
         if fixturedef.scope == "function" or not compat.works(compat.Feature.FIXTURES):
             return (yield)
         known = set(self.live)
-        allocated, other = self._meter.in_use(), self._measure_other()
+        allocated_before, total_before = self._in_use()
         began_at = perf_counter()
         try:
             value = yield
@@ -80,8 +80,8 @@ class WideFixtures:
             raise
         slow = perf_counter() - began_at > COSTLY_SECONDS
         nested = [live for key, live in self.live.items() if key not in known]  # getfixturevalue
-        allocated = self._meter.in_use() - allocated
-        total = allocated + (self._measure_other() - other)
+        allocated, total = self._in_use()
+        allocated, total = allocated - allocated_before, total - total_before
         for live in nested:
             allocated, total = allocated - live.allocated, total - live.total
         for_session = fixturedef.scope == "session"
@@ -92,6 +92,10 @@ class WideFixtures:
             name, fixturedef.argname, allocated, total, costly, for_session, request
         )
         return value
+
+    def _in_use(self) -> tuple[Counter[str], Counter[str]]:
+        allocated, total = self._footprint.in_use()
+        return allocated, total | self._sample()
 
     def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
         self.live.pop(fixturedef, None)
@@ -150,7 +154,7 @@ class WideFixtures:
 
     def _between_tests(self, blamed: pytest.Item, finish: Callable[[], None]) -> None:
         """An error is reported against `blamed`. The last test's cap is not the fixture's."""
-        self._meter.allocator.limit(None)
+        self._footprint.lift_cap()
         with private.capturing_teardown(blamed):
             call = pytest.CallInfo.from_call(finish, "teardown", KeyboardInterrupt)
         if call.excinfo:

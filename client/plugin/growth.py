@@ -23,9 +23,7 @@ class Growth:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         try:
             call = ReportCall(since_seconds=SINCE_SECONDS, own_growth=True)
-            report = self._tenant.ask(call, Report)
-            if report.cards:  # a daemon that does not know the question reports on everything
-                raise LeasedError("upgrade the daemon")
+            report = self._tenant.link.ask(call, Report)
             terminalreporter.section(f"leased: {_title(report.grown)}")
             for before, after, commit, name in map(_cells, report.grown):
                 terminalreporter.write_line(

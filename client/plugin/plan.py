@@ -43,7 +43,7 @@ def send_plan(
             )
         connection.await_answer(Done)
 
-    tenant.converse(send)
+    tenant.link.converse(send)
 
 
 def send_ahead(tenant: Tenant, items: Sequence[pytest.Item]) -> None:
@@ -53,7 +53,7 @@ def send_ahead(tenant: Tenant, items: Sequence[pytest.Item]) -> None:
     passed over on the way to the next one that matters.
     """
     for batches, _ in _chunks(((0, item, UNDECLARED) for item in items), None):
-        tenant.converse(operator.methodcaller("send", PlanCall(batches=batches)))
+        tenant.link.converse(operator.methodcaller("send", PlanCall(batches=batches)))
 
 
 def _chunks(

@@ -1,14 +1,14 @@
 """A test's wait for its lease: what it tells the daemon and the user, and what it gives up."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import pytest
 
-from leased.client.meter import Meter
+from leased.client.footprint import Footprint
+from leased.client.leasing import Waiter
 from leased.client.plugin.fixtures import WideFixtures
-from leased.client.tenant import Tenant, Waiter
+from leased.client.tenant import Tenant
 from leased.client.unmocked import monotonic
 from leased.protocol import AcquireCall, Grant, Refusal
 from leased.structs import changed
@@ -34,62 +34,68 @@ class Queueing(Waiter):
         self,
         config: pytest.Config,
         tenant: Tenant,
-        meter: Meter,
+        footprint: Footprint,
         fixtures: WideFixtures,
         timeout: float,
+        send_seeds: Callable[[], None],
     ) -> None:
-        self._config, self._tenant, self._meter, self._fixtures = config, tenant, meter, fixtures
-        self._timeout_seconds = timeout
+        self._config, self._tenant, self._footprint = config, tenant, footprint
+        self._fixtures, self._timeout_seconds, self._send_seeds = fixtures, timeout, send_seeds
         self._timeouts_in_a_row = 0
         self._has_freed = False
-        self._planned_on_connection = 0
+        self._send_plan: Callable[[], None] = lambda: None
+        self._should_stop: Callable[[], bool] = lambda: False
+        self._planned_on_connection, self._seeded_on_connection = 0, tenant.link.connections
         self.blamed: pytest.Item | None = None  # for errors in fixtures that are shed
         self.keeps = False  # it may run several tests under one lease
-        self.can_repeat: Callable[[], bool] = lambda: False
-        self.send_plan: Callable[[], None] = lambda: None
-        self.send_seeds: Callable[[], None] = lambda: None
-        self._seeded_on_connection = tenant.connections
-        self.should_stop: Callable[[], bool] = lambda: False
 
-    def wait(self, call: AcquireCall, at_most_seconds: float = math.inf) -> Answer:
-        timeout = self._timeout_seconds
+    def wait(self, call: AcquireCall, should_stop: Callable[[], bool] = lambda: False) -> Answer:
+        """Raises `Retire` if `should_stop` says so meanwhile."""
         if self._timeouts_in_a_row >= TIMEOUTS_BEFORE_GIVING_UP:
             call = changed(call, impatient_seconds=GIVEN_UP_SECONDS)
         if self._has_freed:  # the daemon must look again at what this process holds
             call, self._has_freed = changed(call, shed=Shed.CACHES), False
-        began_at = monotonic()
-        reply = self._tenant.acquire(call, min(timeout, at_most_seconds), self)
+        began_at, self._should_stop = monotonic(), should_stop
+        reply = self._tenant.leasing.acquire(call, self._timeout_seconds, self)
         if isinstance(reply, Refusal):
-            self._timeouts_in_a_row += reply.cause == "timeout" and timeout < at_most_seconds
-        elif reply.cards:
-            self._timeouts_in_a_row = 0
+            self.note_end(reply)
         return Answer(reply, monotonic() - began_at)
 
+    def note_end(self, refusal: Refusal | None) -> None:
+        """A test has been refused a lease or a growth, or else has had all that it asked for."""
+        if refusal is None:
+            self._timeouts_in_a_row = 0
+        elif refusal.cause == "timeout":
+            self._timeouts_in_a_row += 1
+
     def fixtures_have_ended(self) -> None:
-        self._meter.hand_back(self._fixtures.allocated_bytes(), thorough=True)
-        self._has_freed, self._tenant.following = True, {}
+        self._footprint.hand_back(self._fixtures.allocated_bytes(), thorough=True)
+        self._has_freed = True
+        self._tenant.leasing.following.clear()
 
     def announce(self, send_plan: Callable[[], None]) -> None:
         """Send the plan now, and again to each new daemon."""
-        self.send_plan, self._planned_on_connection = send_plan, 0
+        self._send_plan, self._planned_on_connection = send_plan, 0
         self._keep_planned()
 
     def _keep_planned(self) -> None:
-        if self._seeded_on_connection != self._tenant.connections:
-            self._seeded_on_connection = self._tenant.connections
-            self.send_seeds()
-        if self._planned_on_connection != self._tenant.connections and self._tenant.sends_plans:
-            self._planned_on_connection = self._tenant.connections
-            self.send_plan()
+        if self._seeded_on_connection != self._tenant.link.connections:
+            self._seeded_on_connection = self._tenant.link.connections
+            self._send_seeds()
+        if (
+            self._planned_on_connection != self._tenant.link.connections
+            and self._tenant.leasing.leads
+        ):
+            self._planned_on_connection = self._tenant.link.connections
+            self._send_plan()
 
     def complete(self, call: AcquireCall) -> AcquireCall:
         self._keep_planned()
-        capped = self._meter.allocator.is_loaded and self.can_repeat()
         return changed(
             call,
-            held=self._meter.held(),
+            held=self._footprint.held(),
             live=self._fixtures.as_messages(),
-            capped=capped,
+            pinned_order=self._tenant.pinned_order(),
             sheds=True,
             keeps=self.keeps,
         )
@@ -99,10 +105,10 @@ class Queueing(Waiter):
             raise Retire
         if level >= Shed.FIXTURES and self.blamed:
             self._fixtures.shed(self.blamed)
-        self._meter.hand_back(self._fixtures.allocated_bytes(), thorough=True)
+        self._footprint.hand_back(self._fixtures.allocated_bytes(), thorough=True)
 
     def still_waiting(self) -> None:
-        if self.should_stop():
+        if self._should_stop():
             raise Retire
 
     def tell(self, text: str) -> None:

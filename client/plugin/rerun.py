@@ -43,13 +43,11 @@ class Mute:
 
     def __init__(self, config: pytest.Config, reported: Counter[str]) -> None:
         self.discarding = True
-        self.discarded: list[pytest.TestReport] = []  # the latest discarded run's
         self._reported, self._repeats = reported, Counter[str]()
         self.end = pluggy.intercept(config.pluginmanager, self._filter)
 
     def discard(self) -> None:
-        if not self.discarding:
-            self.discarding, self.discarded = True, []
+        self.discarding = True
 
     def resume(self) -> None:
         self.discarding = False
@@ -61,8 +59,6 @@ class Mute:
             kind = kind_of(report)
             self._repeats[kind] -= 1
             repeats = self._repeats[kind] >= 0 and (report.passed or kind == "subtest")
-            if self.discarding and not repeats:
-                self.discarded.append(report)
             if self.discarding or repeats:
                 return None
         elif name == "pytest_runtest_teardown" and self.discarding:  # wide fixtures must go on

@@ -8,21 +8,23 @@ import pytest
 
 from leased.client.api import Lease, describe
 from leased.client.compat.pytest import requested_names
-from leased.client.demand import has_size, says_anything
-from leased.client.meter import Meter
+from leased.client.demand import has_size
+from leased.client.footprint import Footprint
+from leased.client.meter.page import Refuser
 from leased.client.plugin import shortage
 from leased.client.plugin.fixtures import WideFixtures, on_each_card
 from leased.client.plugin.options import Options
 from leased.client.plugin.summary import exact, marker_for
-from leased.client.plugin.verdict import Again, Cause, Evidence
+from leased.client.plugin.verdict import Again, Cause, Shortage
 from leased.client.ports import free_port
 from leased.client.tenant import Tenant
 from leased.client.unmocked import monotonic
 from leased.protocol import Activity, Demand, Grant, Usage
 from leased.structs import changed
-from leased.terms import QUICK_SECONDS
-from leased.units import MAX_BYTES, Size, format_size
+from leased.terms import QUICK_SECONDS, TOLERANCE_BYTES
+from leased.units import Size, format_size
 
+LONG_WAIT_SECONDS = 1.0  # for growth. A shorter one is no more than a busy host's delays
 _NO_USE = Usage(peak_bytes=0)
 
 
@@ -34,37 +36,45 @@ class Run:
         grant: Grant,
         waited_seconds: float,
         tenant: Tenant,
-        meter: Meter,
+        footprint: Footprint,
         fixtures: WideFixtures,
         can_repeat: bool,
+        is_strict: bool,
     ) -> None:
-        self.item, self.grant, self.waited_seconds = item, grant, waited_seconds
+        self.item, self.grant, self._waited_seconds = item, grant, waited_seconds
         self._is_sized = has_size(declared)
         self.is_declared = self._is_sized or declared.count == 0
         self.outcome = "skipped"  # until its body has passed
         self.again: Again | None = None
         self.needs = ""  # as in `Activity`
-        self.child_peak_bytes = 0
         self.is_unchecked = False  # it has a limit, and no figure to compare with that
         self.is_final = not can_repeat
-        self._tenant, self._meter, self._fixtures = tenant, meter, fixtures
+        self._tenant, self._footprint, self._fixtures = tenant, footprint, fixtures
+        self._leasing, self._page = tenant.leasing, tenant.page
         self._port = tenant.enter(grant)
         self._found = list(fixtures.live.values())
         self._used = set(getattr(item, "fixturenames", ()))
         self._fixture_bytes, self._began_at = 0, monotonic()
-        meter.begin(grant.workspace_bytes)
-        unguarded = not grant.cards and grant.source == "default" and not says_anything(declared)
-        # A cap on one rank would leave the others waiting for it in a collective.
-        may_cap = not (unguarded or tenant.has_ranks or tenant.welcome.simulated)
-        self.is_capped = may_cap and (can_repeat or (self._is_sized and not grant.exclusive))
+        self.grown_seconds = 0.0  # how long it has waited to grow, as of its last report
+        footprint.begin(grant)
+        self._is_strict = is_strict and self.is_declared
+        if self._page:  # a lease grows instead
+            self.is_capped = self._is_strict and not grant.exclusive
+        else:  # a cap on one rank would leave the others waiting for it in a collective
+            may_cap = not (
+                grant.exclusive or self._leasing.has_ranks or tenant.link.welcome.simulated
+            )
+            self.is_capped = may_cap and bool(grant.cards) and (can_repeat or self._is_sized)
         if self.is_capped:
-            own = on_each_card(fixtures.among(fixtures.used_by(item)), "allocated")
-            # One that has its cards to itself is kept only off the others.
-            visible = tenant.cards.visible() if tenant.cards else []
-            ordinals = [at for at, uuid in enumerate(visible) if uuid in grant.cards]
-            meter.cap(ordinals, MAX_BYTES if grant.exclusive else grant.memory_bytes, own)
-        else:
-            meter.allocator.limit(None)
+            own = fixtures.among(fixtures.used_by(item))
+            footprint.cap(grant, on_each_card(own, "total" if self._page else "allocated"))
+        elif not self._page:
+            footprint.lift_cap()
+
+    @property
+    def waited_seconds(self) -> float:
+        """For its lease, and to grow."""
+        return self._waited_seconds + self.grown_seconds
 
     def lease(self) -> Lease:
         port = self._port if len(self.grant.cards) > 1 else free_port(self._port)
@@ -73,9 +83,10 @@ class Run:
     def make_final(self) -> None:
         """What other tests left in a wide fixture ends with it. So no second run, and no cap."""
         self.is_final = True
-        self._meter.allocator.limit(None)
+        self._footprint.lift_cap()
 
     def note(self, report: pytest.TestReport) -> None:
+        self.grown_seconds = self._page.waited_seconds if self._page else 0.0
         if report.when == "setup":
             self.outcome = "skipped"  # another plugin may be repeating the test
         if report.failed:
@@ -100,49 +111,50 @@ class Run:
 
     def activity(self) -> Activity:
         own = self._own("total") if self._found else Counter()
-        activity, cards = self._meter.activity(own, self._fixture_bytes), self._tenant.cards
+        activity, cards = (
+            self._footprint.activity(own, self._fixture_bytes),
+            self._tenant.visible.cards,
+        )
         if cards and (picks := cards.picks()) is not None:
             activity = changed(activity, picks_cards=picks, pinned_order=cards.pinned() or ())
-        return (
-            changed(activity, child_peak_bytes=self.child_peak_bytes)
-            if self.child_peak_bytes
-            else activity
-        )
+        return activity
 
     def measure(self) -> Usage:
-        if self._meter.is_idle:
+        """Its use so far. A process that cannot ask the daemon goes by its own figures."""
+        if self._footprint.is_idle:
             return _NO_USE
-        usage = Usage() if self._tenant.is_forked else self._tenant.measure(self.activity())
-        if (self._tenant.is_forked or self._tenant.has_ranks) and (peak := self.counted_bytes()):
-            return changed(usage, peak_bytes=peak, count=usage.count or 1, allocator_only=True)
-        return usage
+        activity = self.activity()
+        if not (self._tenant.is_forked or self._leasing.has_ranks or self._may_go_on(activity)):
+            return self._leasing.measure(activity)
+        peaks = [
+            held.peak_bytes - held.estimated_bytes for held in activity.held if held.peak_bytes
+        ]
+        return Usage(peak_bytes=max(peaks, default=0 if self._page else None), count=len(peaks))
 
-    def reported_figure(self) -> int | None:
-        """Without asking the daemon, where it would only repeat PyTorch's figure."""
-        if (
-            self._tenant.following
-            and (activity := self.activity()).allocator
-            and self._may_go_on(activity)
-        ):
-            return self._meter.allocated_peak(self._own("allocated"))
-        return self.figure(self.measure())
+    def sampled_bytes(self) -> Counter[str]:
+        """What NVML shows beside the context and PyTorch's cache, where the meter may miss some."""
+        if self._footprint.is_idle or self._tenant.is_forked:
+            return Counter()
+        if self._page and not self._footprint.had_children():
+            return Counter()
+        activity = self.activity()
+        cache = Counter({held.card: held.cache_bytes for held in activity.held})
+        return Counter(self._leasing.measure(activity).data_bytes) - cache
 
     def _may_go_on(self, activity: Activity) -> bool:
+        if not self._leasing.following or self.outcome == "failed" or self.again or self.needs:
+            return False
         is_quick = activity.idle or monotonic() - self._began_at < QUICK_SECONDS
-        is_plain = self.outcome != "failed" and not (self.again or self.needs)
-        is_as_found = (
-            self._meter.is_as_found() and list(self._fixtures.live.values()) == self._found
-        )
-        return is_quick and is_plain and is_as_found and self._tenant.may_go_on()
-
-    def counted_bytes(self) -> int:
-        """The peak so far in this process's PyTorch."""
-        return max((held.peak_bytes for held in self.activity().held), default=0)
+        has_same_fixtures = list(self._fixtures.live.values()) == self._found
+        is_as_found = self._footprint.is_as_found and (self._page or activity.idle)
+        return bool(is_quick and is_as_found and has_same_fixtures and self._leasing.may_go_on())
 
     def figure(self, usage: Usage) -> int | None:
-        """The peak as people know it."""
-        if usage.peak_bytes and usage.allocator_only:
-            return self._meter.allocated_peak(self._own("allocated"))
+        """The peak as people know it: PyTorch's own figure, where PyTorch is all that it used."""
+        if usage.peak_bytes:
+            reserved, allocated = self._footprint.pytorch_peaks(self._own("allocated"))
+            if allocated and usage.peak_bytes <= reserved + TOLERANCE_BYTES:
+                return allocated
         return usage.peak_bytes
 
     def exceeds(self, figure: int | None, size: Size) -> bool:
@@ -152,13 +164,12 @@ class Run:
     def breach(self, options: Options) -> str:
         """Why a test that has passed must fail, if it must."""
         limit = None if self._is_sized else options.limit
-        strict = options.strict and self.is_declared
-        if not (limit or strict):
+        if not (limit or self._is_strict):
             return ""
         usage = self.measure()
         figure, marker = self.figure(usage), marker_for(usage)
-        self.is_unchecked = figure is None and not self._tenant.has_ranks
-        if strict and usage.overrun:
+        self.is_unchecked = figure is None and not self._leasing.has_ranks
+        if self._is_strict and usage.overrun:
             return f"leased: the test {usage.overrun} (--leased-strict). Declare {marker}"
         if limit and self.exceeds(figure, limit):
             return (
@@ -167,64 +178,57 @@ class Run:
             )
         return ""
 
-    def evidence(
+    def shortage(
         self, report: pytest.TestReport, error: BaseException | None, wordings: Sequence[str]
-    ) -> Evidence | None:
-        """None where the outcome stands, whoever else was on the card."""
-        meter, cards = self._meter, self._tenant.cards
-        refusals = meter.allocator.refusals
-        if report.passed and not refusals:
+    ) -> Shortage | None:
+        """What the run has lacked, if anything. It may have lacked that alone too."""
+        footprint = self._footprint
+        refusers = {reading.refused_by for reading in footprint.readings().values()}
+        has_waited = self._page and self._page.waited_seconds >= LONG_WAIT_SECONDS
+        met_cap = self.is_capped and not self._page and footprint.has_pytorch_run_out()
+        if report.passed and not refusers & {Refuser.DAEMON, Refuser.DRIVER}:
+            # It may have backed off to a smaller batch, which is its right under its own size.
+            return Shortage(Cause.REFUSED) if met_cap and not self.is_declared else None
+        text = "" if report.passed else shortage.text_of(report, error, footprint.had_children())
+        ran_out = shortage.ran_out(text) and Refuser.CARD not in refusers
+        if footprint.has_faulted() or Refuser.CAP in refusers:
             return None
-        if self.is_final or self._tenant.is_forked or not cards or meter.has_faulted():
+        if met_cap or (ran_out and self.is_capped and not self._page):
+            return None if self._is_strict else Shortage(Cause.REFUSED)
+        if Refuser.DAEMON in refusers:
+            cause = Cause.REFUSED
+        elif ran_out or Refuser.DRIVER in refusers:
+            cause = Cause.RAN_OUT
+        elif shortage.found_too_little(text, wordings):
+            cause = Cause.TOO_LITTLE
+        elif has_waited and report.failed:
+            cause = Cause.WAITED
+        else:
             return None
-        children = meter.had_children()
-        text = "" if report.passed else shortage.text_of(report, error, with_output=children)
-        least = max((refusal.wanted_bytes for refusal in refusals), default=0)
-        least = least or shortage.refused_bytes(text)
-        # PyTorch's own error, with no refusal noted, is one that an empty card would have given.
-        is_hopeless = least > self.capacity_bytes > 0 or (
-            meter.allocator.is_observed
-            and not (refusals or children)
-            and shortage.refused_bytes(text) > 0
-        )
-        if is_hopeless:
-            return None
-        visible, order = cards.visible(), cards.pinned() or self.grant.order
-        tried = [visible[r.ordinal] for r in refusals if visible[r.ordinal] in order]
-        met_cap = any(refusal.by_cap for refusal in refusals) or shortage.met_a_cap(text)
-        held_to_its_word = self.is_declared and set(tried) <= set(self.grant.cards)
-        if report.passed and held_to_its_word and not self.grant.exclusive:
-            return None
-        return Evidence(
-            outcome="passed" if report.passed else "failed" if report.failed else "skipped",
-            met_cap=met_cap and self.is_capped,
-            ran_out=bool(refusals) or shortage.ran_out(text),
-            looked=bool(meter.allocator.looks) or shortage.found_too_little(text, wordings),
-            asserted=isinstance(error, AssertionError | pytest.fail.Exception),
-            children=children,
-            least_bytes=least,
-            cards=max((order.index(uuid) + 1 for uuid in tried), default=0),
-        )
-
-    @property
-    def capacity_bytes(self) -> int:
-        return max(
-            card.capacity_bytes
-            for card in self._tenant.welcome.cards
-            if card.uuid in self.grant.order
-        )
+        order = self._tenant.pinned_order() or self.grant.order
+        used = {h.card: h.peak_bytes for h in self.activity().held if h.card in order}
+        refused = [
+            uuid for uuid, r in footprint.readings().items() if r.refused_by and uuid in used
+        ]
+        cards = (order.index(uuid) + 1 for uuid, size in used.items() if size or uuid in refused)
+        capacity = max(self._tenant.card(uuid).capacity_bytes for uuid in self.grant.order)
+        return Shortage(cause, min(max(used.values(), default=0), capacity), max(cards, default=0))
 
     def cap_note(self) -> str:
-        failed_on, grant = (
-            [r.ordinal for r in self._meter.allocator.refusals if r.by_cap],
-            self.grant,
-        )
-        if grant.cards and max(failed_on, default=0) >= len(grant.cards):
-            return f"PyTorch was kept off cuda:{max(failed_on)}, which this test had not leased."
-        if grant.exclusive or not failed_on:
+        """What to say of a run that has met a cap."""
+        if not self.is_capped:
             return ""
-        size = format_size(grant.memory_bytes)
-        return f"PyTorch was capped at this test's lease: {size} ({grant.source})."
+        size = f"{format_size(self.grant.memory_bytes)} ({self.grant.source})"
+        if not self._page:
+            has_met = self._footprint.has_pytorch_run_out()
+            return f"PyTorch was capped at this test's lease: {size}." if has_met else ""
+        for uuid, reading in self._footprint.readings().items():
+            if reading.refused_by == Refuser.CAP and uuid in self.grant.cards:
+                return f"the test met the cap of its lease, {size}, under --leased-strict."
+            if reading.refused_by == Refuser.CAP:
+                card = f"card {self._tenant.card(uuid).index}"
+                return f"the test was kept off {card}, which it had not leased (--leased-strict)."
+        return ""
 
     def finish(self, forget: bool, next_name: str | None, asks_at_once: bool) -> Usage:
         """Hand back what the test has left, and end the lease. Returns its usage.
@@ -235,19 +239,20 @@ class Run:
         if failed:  # pytest keeps the frames for a debugger, and with them their tensors
             for name in ("last_type", "last_value", "last_traceback", "last_exc"):
                 vars(sys).pop(name, None)
-        uncounted = self.outcome == "failed" and not self._meter.allocator.is_started
-        self._meter.hand_back(self._fixtures.allocated_bytes(), thorough=uncounted)
+        self._leasing.meet()
+        uncounted = self.outcome == "failed" and not self._footprint.allocator.is_started
+        self._footprint.hand_back(self._fixtures.allocated_bytes(), thorough=uncounted)
         outcome, activity = "retried" if self.again else self.outcome, self.activity()
-        if crowded_out := bool(self.again and self.again.cause is not Cause.LEASE):
+        if crowded_out := bool(self.again and self.again.cause is not Cause.REFUSED):
             activity = changed(activity, crowded_out=crowded_out)
         if self.needs:
             activity = changed(activity, needs=self.needs)
-        forget |= self._meter.is_blind
+        forget |= self._footprint.is_blind
         self._tenant.release_later(self.grant, outcome, activity, forget)
         if forget or not self._may_go_on(activity):
-            self._tenant.following = {}
-        following = self._tenant.following
+            self._leasing.following.clear()
+        following = self._leasing.following
         goes_on = following and (next_name == "" or next_name in following)
         if goes_on or (asks_at_once and activity.idle):  # the daemon has nothing to add
             return _NO_USE
-        return self._tenant.send_release()
+        return self._leasing.send_release()

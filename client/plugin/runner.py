@@ -1,15 +1,15 @@
 """The hooks around each test: wait for its lease, run it, and run it again if it must."""
 
 import contextlib
-import math
 import os
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import pytest
 
 from leased.client import compat
-from leased.client.meter import Meter
+from leased.client.footprint import Footprint
+from leased.client.leasing import Waiter
 from leased.client.plugin import rerun, shield
 from leased.client.plugin.attempts import Attempts
 from leased.client.plugin.declarations import NO_GPU, Declarations, name_of
@@ -18,28 +18,29 @@ from leased.client.plugin.options import Options
 from leased.client.plugin.queueing import Answer, Queueing, Retire
 from leased.client.plugin.run import Run
 from leased.client.plugin.summary import Summary
-from leased.client.plugin.verdict import SecondRuns
-from leased.client.tenant import Tenant, Waiter
+from leased.client.tenant import Tenant
 from leased.errors import LeasedError, Unreachable
 from leased.protocol import AcquireCall, Activity, Demand, Grant, Refusal, Usage
-
-# For a run that is only to confirm an outcome, or to better a pass.
-OPTIONAL_RUN_SECONDS = 300.0
+from leased.structs import changed
 
 
 @shield.shielded
 class Runner:
     def __init__(
-        self, config: pytest.Config, options: Options, declarations: Declarations, tenant: Tenant
+        self,
+        config: pytest.Config,
+        options: Options,
+        declarations: Declarations,
+        tenant: Tenant,
+        send_seeds: Callable[[], None],
     ) -> None:
         self._config, self._options, self._declarations = config, options, declarations
-        self.tenant, self.meter = tenant, Meter(tenant.cuda)
-        self.fixtures = WideFixtures(self.meter, self._measure_other)
-        self.queueing = Queueing(config, tenant, self.meter, self.fixtures, options.timeout)
-        self.queueing.can_repeat = self._can_repeat
+        self.tenant, self.leasing, self.footprint = tenant, tenant.leasing, Footprint(tenant)
+        self.fixtures = WideFixtures(self.footprint, self._sampled_bytes)
+        parts = self.footprint, self.fixtures
+        self.queueing = Queueing(config, tenant, *parts, options.timeout, send_seeds)
         self.is_dispatched = self._forks_tests = False
-        self.summary = Summary(options.report, tenant.notices)
-        self._second_runs = SecondRuns(options.reruns)
+        self.summary = Summary(options.report, tenant.leasing.notices)
         # From a worker that was given its test with an answer: that, and the demand that it met.
         self.prepared: tuple[Answer, Demand | None] | None = None
         self.started: set[pytest.Item] = set()
@@ -54,10 +55,21 @@ class Runner:
         flag = getattr(self._config, "workerinput", {}).get("leased_stop", "")
         return os.path.exists(flag) and os.path.getsize(flag) > 0
 
-    def _can_repeat(self) -> bool:
-        is_possible = self.tenant.can_repeat and compat.works(compat.Feature.SECOND_RUNS)
-        is_possible &= not (self._forks_tests or self._config.getoption("usepdb", False))
-        return is_possible and self._second_runs.left > 0 and not self.tenant.welcome.simulated
+    def can_repeat(self, item: pytest.Item | None = None) -> bool:
+        """Whether this test could be run again. Without one, whether any could."""
+        option = self._config.getoption
+        is_forked = self._forks_tests or option("forked", False)
+        if is_forked or option("usepdb", False) or (item and item.get_closest_marker("forked")):
+            return False
+        is_possible = self.leasing.can_repeat and compat.works(compat.Feature.SECOND_RUNS)
+        return is_possible and self.summary.counts["reruns"] < self._options.reruns
+
+    def pytest_sessionstart(self) -> None:
+        """faulthandler's timer cannot be stopped, and may end the process. A growth gives up first."""
+        with contextlib.suppress(ValueError):  # that plugin is off, or too old to exit
+            seconds = float(self._config.getini("faulthandler_timeout") or 0)
+            if seconds > 0 and self._config.getini("faulthandler_exit_on_timeout"):
+                self.queueing.growth_seconds = seconds / 2
 
     # Outside pytest-timeout's clock. Each step is shielded by itself, so that the test still runs.
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_protocol")
@@ -68,9 +80,9 @@ class Runner:
         if self._attempts or self.tenant.is_forked:  # our own second run, or a test's child
             return (yield)
         self.started.add(item)
-        attempts = self._attempts = Attempts(
-            item, self._options, self.summary, self.tenant, self._second_runs
-        )
+        is_hurried = self.queueing.growth_seconds < self._options.timeout
+        attempts = Attempts(item, self._options, self.summary, self.tenant, is_hurried)
+        self._attempts = attempts
         try:
             self._begin(attempts)
             try:
@@ -79,11 +91,6 @@ class Runner:
                 usage = self._end(attempts, nextitem)
             while attempts.run and attempts.run.again:
                 self._begin(attempts)
-                if attempts.falls_back:
-                    with shield.contained():
-                        attempts.report_discarded_run()
-                        self.fixtures.leave_scopes(item, keep=nextitem)
-                    return result
                 try:
                     item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
                 finally:
@@ -123,9 +130,9 @@ class Runner:
         item, declaration = attempts.item, self._declarations.of(attempts.item)
         attempts.declare(declaration)
         demand = self._declarations.demand_for(item, declaration)
-        if demand and self.tenant.cards and self.tenant.cards.fixed() == []:
+        if demand and self.tenant.visible.cards and self.tenant.visible.cards.fixed() == []:
             demand = NO_GPU  # the suite has hidden every card
-        if self.tenant.has_ranks:  # the others may not skip it
+        if self.leasing.has_ranks:  # the others may not skip it
             demand = demand or NO_GPU
         if demand and self.fixtures.end_outdated(item):
             self.queueing.fixtures_have_ended()
@@ -145,28 +152,25 @@ class Runner:
             self.queueing.fixtures_have_ended()
         attempts.reset_item()
         assert discarded.again
-        demand, _, is_optional = discarded.again
-        usual, self.queueing.should_stop = self.queueing.should_stop, self._run_is_stopping
+        demand = discarded.again.demand
         try:
-            answer = self._wait(
-                attempts.item, demand, OPTIONAL_RUN_SECONDS if is_optional else math.inf
-            )
+            answer = self._wait(attempts.item, demand, self._run_is_stopping)
         except Retire:
             return attempts.refused(
                 "the run stopped while this test waited to run again.", "stopped"
             )
-        finally:
-            self.queueing.should_stop = usual
         self._take_lease(attempts, demand, answer, discarded.waited_seconds)
 
-    def _wait(self, item: pytest.Item, demand: Demand, at_most_seconds: float = math.inf) -> Answer:
+    def _wait(
+        self, item: pytest.Item, demand: Demand, should_stop: Callable[[], bool] = lambda: False
+    ) -> Answer:
         name, fixtures = name_of(item), self.fixtures.used_by(item)
         self.queueing.blamed, is_alike = item, fixtures == self.last_fixtures
         self.last_fixtures = fixtures
-        if is_alike and (grant := self.tenant.go_on(name, demand)):
+        if is_alike and (grant := self.leasing.go_on(name, demand)):
             return Answer(grant, 0.0)
         call = AcquireCall(name=name, demand=demand, fixtures=list(fixtures))
-        return self.queueing.wait(call, at_most_seconds)
+        return self.queueing.wait(changed(call, repeats=self.can_repeat(item)), should_stop)
 
     def _take_lease(
         self, attempts: Attempts, demand: Demand, answer: Answer | None, waited: float
@@ -177,21 +181,28 @@ class Runner:
         self.summary.note_wait(item.nodeid, seconds)
         if isinstance(reply, Refusal):
             return attempts.refused(reply.message, reply.cause)
-        parts = self.tenant, self.meter, self.fixtures, self._can_repeat()
+        parts = (
+            self.tenant,
+            self.footprint,
+            self.fixtures,
+            self.can_repeat(item),
+            self._options.strict,
+        )
         attempts.granted(Run(item, attempts.declared, reply, waited + seconds, *parts))
 
     def _begin_plainly(self, attempts: Attempts) -> None:
         """After a bug: whole cards, with nothing capped, measured or learned."""
         count = None
         with shield.contained():
-            self.meter.allocator.limit(None)
+            self.footprint.lift_cap()
         with shield.contained():
             demand = self._declarations.demand_for(
                 attempts.item, self._declarations.of(attempts.item)
             )
             count = demand.count if demand else 0
         call = AcquireCall(name=name_of(attempts.item), demand=Demand(exclusive=True, count=count))
-        reply = self.tenant.acquire(call, self._options.timeout, Waiter())
+        call = changed(call, pinned_order=self.tenant.pinned_order())
+        reply = self.leasing.acquire(call, self._options.timeout, Waiter())
         if isinstance(reply, Refusal):
             return attempts.refused(reply.message, reply.cause)
         self.tenant.enter(reply)
@@ -205,10 +216,13 @@ class Runner:
             try:
                 if attempts.run and not self.tenant.is_forked:
                     next_name = None
-                    if nextitem and self.tenant.following:
+                    if nextitem and self.leasing.following:
                         next_name = "" if self.is_dispatched else name_of(nextitem)
                     usage = attempts.run.finish(attempts.misleads(), next_name, follows)
-                    self.summary.note_fault(attempts.item.nodeid, self.meter.fault)
+                    if attempts.denial or attempts.run.grant.cards:
+                        self.queueing.note_end(attempts.denial)
+                    self.summary.note_wait(attempts.item.nodeid, attempts.run.grown_seconds)
+                    self.summary.note_fault(attempts.item.nodeid, self.footprint.fault)
                     return usage
             except LeasedError as error:
                 _stop_if_unguarded(attempts.item, error)
@@ -221,11 +235,13 @@ class Runner:
                 shield.contained(),
                 contextlib.suppress(LeasedError),
             ):  # the next request reports it
-                self.tenant.send_release()
+                self.leasing.send_release()
 
     def give_back(self, answer: Answer) -> None:
         if isinstance(answer.reply, Grant):
-            self.tenant.release(answer.reply, "unused", Activity(held=self.meter.held(), idle=True))
+            self.tenant.release(
+                answer.reply, "unused", Activity(held=self.footprint.held(), idle=True)
+            )
 
     def pytest_runtest_setup(self) -> None:
         if self._attempts:
@@ -263,8 +279,8 @@ class Runner:
         if self._attempts and (report.passed or report.failed or report.skipped):
             self._attempts.reported[rerun.kind_of(report)] += 1
 
-    def _measure_other(self) -> Counter[str]:
-        return Counter(self.run.measure().other_bytes if self.run else {})
+    def _sampled_bytes(self) -> Counter[str]:
+        return self.run.sampled_bytes() if self.run else Counter()
 
 
 def _stop_if_unguarded(item: pytest.Item, error: Exception) -> None:

@@ -10,11 +10,12 @@ from typing import Any
 
 import pytest
 
-from leased.client import compat, naming
+from leased.client import cards, compat, naming
 from leased.client.api import Lease, describe
 from leased.client.compat import pluggy
 from leased.client.compat import pytest as private_pytest
 from leased.client.demand import beyond
+from leased.client.leasing import refusal_error
 from leased.client.plugin import options, shield
 from leased.client.plugin.declarations import (
     NO_GPU,
@@ -25,13 +26,15 @@ from leased.client.plugin.declarations import (
 from leased.client.plugin.plan import TESTS_AT_ONCE, Planned, send_ahead, send_plan
 from leased.client.plugin.runner import Runner
 from leased.client.plugin.summary import warn
+from leased.client.plugin.timers import Timers
 from leased.client.ports import free_port
 from leased.client.ranks import launch
-from leased.client.tenant import NoGpu, Tenant, refusal_error
+from leased.client.tenant import NoGpu, Tenant
 from leased.errors import LeasedError
 from leased.protocol import AcquireCall, Demand, Grant, HelloCall, LearnedSize, Refusal
+from leased.structs import changed
 from leased.terms import PRIORITIES
-from leased.text import plural
+from leased.text import plural, printable
 from leased.units import format_size
 
 _FROM_CONTROLLER = "LEASED_CONTROLLER"  # a worker needs it before xdist gives it any input
@@ -95,40 +98,44 @@ class Session:
             worker=int(worker) if inherited and worker.isdecimal() else None,
         )
         require, is_nested = chosen.mode == "require", "LEASED_TENANT" in os.environ
-        if ranks := not (inherited or self._supervises or is_nested) and launch.find():
-            from leased.client.ranks.tenant import Rank
-
-            tenant: Tenant = Rank(hello, ranks, require, chosen.timeout)
-        else:
-            tenant = Tenant(hello, inherited.get("cards"), require)
-        if shared := tenant.welcome.shared:
+        ranks = None if inherited or self._supervises or is_nested else launch.find()
+        local = cards.Local(*inherited["local"]) if inherited else None
+        tenant = Tenant(hello, require, local, ranks)
+        if shared := tenant.link.welcome.shared:
             self._shared = describe(tenant, shared, 0.0, 0)
             capacity = tenant.card(shared.cards[0]).capacity_bytes
             self._beyond_shared = lambda demand: beyond(demand, shared, capacity)
             self._header = [f"leased: sharing lease {shared.lease}, inside which this run started"]
             return tenant.close()
-        self._declarations.cards = len(tenant.welcome.order)
+        self._declarations.cards = len(tenant.link.welcome.order)
         self._header = _header(tenant, project)
-        if ranks and not tenant.has_ranks:
+        if ranks and not tenant.leasing.has_ranks:
             self._header.append(
                 f"leased: none of the other {ranks.size - 1} local ranks came, so this one leases by itself"
             )
-        runner = self.runner = Runner(config, chosen, self._declarations, tenant)
+        runner = self.runner = Runner(
+            config,
+            chosen,
+            self._declarations,
+            tenant,
+            lambda: self._send_seeds(tenant, self._seeds()),
+        )
         config.add_cleanup(self._leave)
-        runner.meter.allocator.install()
-        if tenant.sends_plans:
-            self._bring_sizes(runner, seeds)
-        if tenant.sends_plans and not inherited:
+        runner.footprint.allocator.install()
+        self._send_seeds(tenant, seeds)
+        if tenant.leasing.leads and not inherited:
             self._add_closing_parts(tenant, project)
         answer = runner.queueing.wait(AcquireCall(startup=True))
         if isinstance(answer.reply, Refusal):
             raise refusal_error(answer.reply)
         runner.summary.note_wait("(collection)", answer.waited_seconds)
         tenant.enter(answer.reply)
-        runner.meter.begin()
+        runner.footprint.begin(answer.reply)
         self._startup = answer.reply
         for part in (runner, runner.fixtures, runner.summary):
             config.pluginmanager.register(part)
+        if tenant.page:
+            config.pluginmanager.register(Timers(tenant.page))
 
     def _seeds(self) -> list[LearnedSize]:
         if not self._options.sizes:
@@ -137,13 +144,12 @@ class Session:
 
         return list(sizes_file.read(self._options.sizes, self._options.sizes_update).sizes.values())
 
-    def _bring_sizes(self, runner: Runner, seeds: list[LearnedSize]) -> None:
+    def _send_seeds(self, tenant: Tenant, seeds: list[LearnedSize]) -> None:
         """A worker's have been sent by its controller, but a new daemon needs them again."""
-        if self._options.sizes:
+        if seeds and tenant.leasing.leads:
             from leased.client.plugin.travelling import send_seeds
 
-            send_seeds(runner.tenant, seeds)
-            runner.queueing.send_seeds = lambda: send_seeds(runner.tenant, self._seeds())
+            send_seeds(tenant, seeds)
 
     def _add_closing_parts(self, tenant: Tenant, project: str) -> None:
         if self._options.sizes and self._options.sizes_update:
@@ -158,15 +164,16 @@ class Session:
     def _end_startup(self, outcome: str) -> None:
         if self.runner and self._startup:
             grant, self._startup = self._startup, None
-            meter = self.runner.meter
-            meter.hand_back()
-            self.runner.summary.note_fault("collection", meter.fault)
-            self.runner.tenant.release(grant, outcome, meter.activity({}), meter.is_blind)
+            footprint = self.runner.footprint
+            footprint.hand_back()
+            self.runner.leasing.meet()
+            self.runner.summary.note_fault("collection", footprint.fault)
+            self.runner.tenant.release(grant, outcome, footprint.activity({}), footprint.is_blind)
 
     def _leave(self) -> None:
         if self.runner:
             with shield.contained():
-                self.runner.meter.allocator.uninstall()
+                self.runner.footprint.allocator.uninstall()
             self.runner.tenant.close()
 
     def current_lease(self) -> Lease:
@@ -190,12 +197,13 @@ class Session:
             return
         supervises = config.pluginmanager.has_plugin("dsession")
         if supervises != self._supervises:
-            runner.tenant.say_hello(supervises)
+            runner.tenant.link.say_hello(changed(runner.tenant.link.hello, supervisor=supervises))
         if supervises:
             from leased.client.plugin.xdist_controller import Controller
 
-            inherited = {"job_id": self._job_id, "cards": runner.tenant.local}
-            runner.tenant.environment.set(_FROM_CONTROLLER, json.dumps(inherited))
+            local = runner.tenant.local._replace(is_checked=True, fallback=runner.tenant.fallback)
+            inherited = {"job_id": self._job_id, "local": local}
+            runner.tenant.visible.environment.set(_FROM_CONTROLLER, json.dumps(inherited))
             config.pluginmanager.register(Controller(config, runner.summary))
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -206,7 +214,7 @@ class Session:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         is_first = getattr(self._config, "workerinput", {}).get("workerid", "gw0") == "gw0"
-        if self.runner and self._startup and is_first and self.runner.tenant.sends_plans:
+        if self.runner and self._startup and is_first and self.runner.tenant.leasing.leads:
             self._unsent += [node for node in report.result if isinstance(node, pytest.Item)]
             if len(self._unsent) >= TESTS_AT_ONCE:
                 items, self._unsent = self._unsent, []
@@ -282,10 +290,10 @@ class Session:
             self.runner.send_release()
             if exitstatus != pytest.ExitCode.INTERRUPTED and not session.shouldfail:
                 with contextlib.suppress(LeasedError):
-                    self.runner.tenant.finish()
+                    self.runner.leasing.finish()
             if output is not None:
                 output["leased"] = self.runner.summary.export()
-            self.runner.meter.allocator.limit(None)
+            self.runner.footprint.lift_cap()
 
 
 @contextlib.contextmanager
@@ -297,12 +305,15 @@ def _stopping_on_errors() -> Iterator[None]:
 
 
 def _header(tenant: Tenant, project: str) -> list[str]:
-    cards = [tenant.card(uuid) for uuid in tenant.welcome.order]
-    sizes = {format_size(card.capacity_bytes) for card in cards if card.capacity_bytes}
-    kind = "simulated card" if tenant.welcome.simulated else "card"
-    found = f"{plural(len(cards), kind)} ({', '.join(sorted(sizes)) or 'size unknown'})"
-    lines = [f"leased: {found} through {tenant.daemon.socket}, project {project}"]
-    if tenant.daemon.is_personal:
+    own = [tenant.card(uuid) for uuid in tenant.link.welcome.order]
+    sizes = {format_size(card.capacity_bytes) for card in own if card.capacity_bytes}
+    kind = "simulated card" if tenant.link.welcome.simulated else "card"
+    found = f"{plural(len(own), kind)} ({', '.join(sorted(sizes)) or 'size unknown'})"
+    lines = [f"leased: {found} through {tenant.link.daemon.socket}, project {project}"]
+    if tenant.fallback and not tenant.link.welcome.simulated:
+        result = "New tests get whole cards, and only PyTorch is capped"
+        lines.append(f"leased: there is no meter: {printable(tenant.fallback)}. {result}")
+    if tenant.link.daemon.is_personal:
         lines.append(
             "leased: this daemon is your own, so other users and containers are not coordinated"
         )

@@ -1,13 +1,10 @@
-"""What an error's words say of GPU memory. They are one piece of evidence among several."""
+"""What an error's words say of GPU memory. They are the last resort, for what the meter cannot see."""
 
 import fnmatch
 import re
 from collections.abc import Iterator, Sequence
 
 import pytest
-
-from leased.errors import BadInput
-from leased.units import parse_size
 
 _OUT_OF_MEMORY = re.compile(
     r"(cuda|gpu|device)\W.{0,80}out[ _]of[ _]memory|out[ _]of[ _]memory.{0,80}\b(cuda|gpu)"
@@ -62,18 +59,3 @@ def found_too_little(text: str, own_wordings: Sequence[str]) -> bool:
 
 def _plain(text: str) -> str:
     return " ".join(text.casefold().split())
-
-
-def met_a_cap(text: str) -> bool:
-    """In the words of the cudaMallocAsync backend, which tells no observer."""
-    return "would exceed allowed memory" in text
-
-
-def refused_bytes(text: str) -> int:
-    found = re.findall(
-        r"(?:Tried to allocate (?:more than )?|Requested +: )([\d.]+ ?[KMGTE]i?B)", text
-    )
-    try:
-        return parse_size(found[-1]).bytes if found else 0
-    except BadInput:  # exabytes
-        return 2**60

@@ -1,6 +1,6 @@
 """A repository's file of sizes: one test on each line, rounded, and stable from run to run.
 
-tests/test_train.py::test_ddp = 5.5GiB, 2 cards, 20s, pytorch only, fixtures 2GiB
+tests/test_train.py::test_ddp = 5.5GiB, 2 cards, 20s, fixtures 2GiB
 """
 
 import contextlib
@@ -96,18 +96,15 @@ def _entry(line: str) -> LearnedSize:
         word, _, rest = part.partition(" ")
         if cards := re.fullmatch(r"([1-9]\d?) ?cards?", part, re.ASCII):
             fields["counts"] = (min(int(cards[1]), MAX_CARDS),)
-        elif part == "pytorch only":
-            fields["allocator_only"] = True
         elif part in ("needs card", "needs alone"):
             fields["needs"] = rest
         elif word in _KEPT:
             fields[_KEPT[word]] = _bytes(rest)
         elif part[0] in ".0123456789" and "card" not in part:
             fields["seconds"] = parse_duration(part)
-        else:
+        elif part != "pytorch only":  # which no longer matters
             raise BadInput(f"{part[:40]!r} is not known to this leased: {_FORM}")
-    fields["allocator_only"] = fields.get("allocator_only") or not fields["counts"][0]
-    return LearnedSize(name=wire_name(name), peak_bytes=(peak,), **fields)
+    return LearnedSize(name=wire_name(name), peak_bytes=(peak,), allocator_only=True, **fields)
 
 
 def _bytes(text: str) -> int:
@@ -121,8 +118,6 @@ def updated(old: LearnedSize | None, new: LearnedSize) -> LearnedSize:
     was, count = old or LearnedSize(peak_bytes=(0,), counts=(0,)), new.counts[-1]
     if old and old.counts[0] and not count:  # a leg of a matrix that stays on the CPU
         return old
-    if old and count and not (new.peak_bytes[-1] or new.allocator_only):
-        return old  # all that it shows is the context of the tests before it
     seconds = min(DURATIONS, key=lambda usual: abs(math.log(usual / max(new.seconds or 0, 1e-3))))
     if was.seconds is not None:
         shorter, longer = sorted((was.seconds, new.seconds or 0))
@@ -136,7 +131,7 @@ def updated(old: LearnedSize | None, new: LearnedSize) -> LearnedSize:
         kept = {field: max(size, getattr(was, field)) for field, size in kept.items()}
     return changed(
         LearnedSize(name=new.name, peak_bytes=(peak,), counts=(count,), seconds=seconds),
-        allocator_only=new.allocator_only,
+        allocator_only=True,
         needs=new.needs or was.needs,  # a run that is given what it needs does not show it again
         **kept,
     )
@@ -162,7 +157,6 @@ def _line(size: LearnedSize) -> str:
     [count] = size.counts
     parts = [_size(size.peak_bytes[0]) if count else "no GPU"]
     parts += [f"{count} cards"] * (count > 1) + [f"{size.seconds:f}".rstrip("0").rstrip(".") + "s"]
-    parts += ["pytorch only"] * bool(count and size.allocator_only)
     parts += [f"{word} {_size(n)}" for word, field in _KEPT.items() if (n := getattr(size, field))]
     parts += [f"needs {size.needs}"] * bool(size.needs)
     escape = "\\" * size.name.startswith(("#", "\\"))

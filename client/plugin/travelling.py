@@ -21,7 +21,7 @@ def send_seeds(tenant: Tenant, sizes: list[LearnedSize]) -> None:
         for start in range(0, len(sizes), SENT_AT_ONCE):
             connection.ask(SeedCall(sizes=sizes[start : start + SENT_AT_ONCE]), Done)
 
-    tenant.converse(send)
+    tenant.link.converse(send)
 
 
 @shield.shielded
@@ -47,7 +47,7 @@ class Updater:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         try:
-            count = sizes_file.update(self._path, self._tenant.converse(self._learned))
+            count = sizes_file.update(self._path, self._tenant.link.converse(self._learned))
             self._outcome = f"{plural(count, 'size')} changed in {self._path}"
         except LeasedError as error:
             self._outcome = f"the sizes were not written: {error}"

@@ -48,7 +48,6 @@ class Worker:
                 self._inside[collector].append(index)
         self._xdist.listen(self._command)
         self._told.wait()
-        self._runner.queueing.should_stop = lambda: self._stopping
         with contextlib.closing(Taken(self._taken_path, len(self._tests))) as self._taken:
             try:
                 while self._taken.any_free() and not (
@@ -70,7 +69,8 @@ class Worker:
             self._leave_scopes(self._last, keep=self._kin(self._last))
         if self._go_on():
             return None
-        answer = runner.queueing.wait(AcquireCall(from_plan=True))
+        call = AcquireCall(from_plan=True, repeats=runner.can_repeat())
+        answer = runner.queueing.wait(call, should_stop=lambda: self._stopping)
         index = answer.reply.index
         if index is None:  # the daemon has no test left, or is new
             free = [test for test in self._tests if self._taken.is_free(test[0])]
@@ -80,32 +80,31 @@ class Worker:
         outdated = self._last and self._leave_scopes(self._last, keep=item)
         if self._stopping or not self._taken.take(index, self._number):
             return runner.give_back(answer)
+        outdated = outdated or runner.can_repeat(item) != call.repeats
         runner.prepared = answer, None if outdated else demand
         runner.last_fixtures = runner.fixtures.used_by(item)
         return self._run(index, item)
 
     def _go_on(self) -> bool:
         """Run a test that the last grant has allowed, if one is still free."""
-        tenant = self._runner.tenant
-        while self._last and tenant.may_go_on():
-            test = next(iter(tenant.following.values()))
+        leasing = self._runner.leasing
+        while self._last and leasing.may_go_on():
+            test = next(iter(leasing.following.values()))
             _, item, _ = self._tests[test.index]
             self._leave_scopes(self._last, keep=item)
-            if not tenant.following:
+            if not leasing.following:
                 break
             if self._taken.take(test.index, self._number):
                 self._run(test.index, item)
                 return True
-            del tenant.following[test.name]
+            del leasing.following[test.name]
         return False
 
     def _run(self, index: int, item: pytest.Item) -> None:
-        runner, self._last, self._last_index = self._runner, item, index
+        self._last, self._last_index = item, index
         self._xdist.begin(index)
-        runner.queueing.should_stop = lambda: False  # a test that was taken must be reported
         began_at = perf_counter()
         self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._kin(item))
-        runner.queueing.should_stop = lambda: self._stopping
         self._xdist.complete(index, perf_counter() - began_at)
 
     def _kin(self, item: pytest.Item) -> pytest.Item | None:

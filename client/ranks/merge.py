@@ -10,15 +10,12 @@ _WORST_FIRST = ("retried", "failed", "passed", "skipped", "unused")
 
 
 def held(entries: Iterable[Held]) -> list[Held]:
+    """The most of each figure, since every rank reads the same meter."""
     merged: dict[str, Held] = {}
     for entry in entries:
-        so_far = merged.get(entry.card, Held())
-        merged[entry.card] = changed(
-            entry,
-            allocator_bytes=so_far.allocator_bytes + entry.allocator_bytes,
-            cache_bytes=so_far.cache_bytes + entry.cache_bytes,
-            peak_bytes=so_far.peak_bytes + entry.peak_bytes,
-        )
+        so_far = merged.get(entry.card, entry)
+        most = {name: max(size, getattr(so_far, name)) for name, size in vars(entry).items()}
+        merged[entry.card] = changed(so_far, **most)
     return list(merged.values())
 
 
@@ -32,7 +29,7 @@ def requests(calls: Sequence[AcquireCall]) -> AcquireCall:
         held=held(entry for call in calls for entry in call.held),
         live=[Fixture(name=name, bytes=sizes) for name, sizes in fixtures.items()],
         shed=max(call.shed for call in calls),
-        capped=False,
+        repeats=False,  # one that is refused leaves the others in a collective
         sheds=False,
         keeps=False,
     )
@@ -43,8 +40,6 @@ def activities(runs: Sequence[Activity]) -> Activity:
         held=held(entry for run in runs for entry in run.held),
         idle=all(run.idle for run in runs),
         children=any(run.children for run in runs),
-        same_children=all(run.same_children or not run.children for run in runs),
-        allocator=all(run.allocator for run in runs if run.held) and any(r.allocator for r in runs),
         fixture_bytes=max(run.fixture_bytes for run in runs),
         crowded_out=any(run.crowded_out for run in runs),
         needs=next(filter(None, (run.needs for run in runs)), ""),

@@ -12,6 +12,7 @@ from leased.core.saved import Saved
 from leased.protocol import (
     AcquireCall,
     GoOnCall,
+    GrowCall,
     HelloCall,
     MeasureCall,
     PlanCall,
@@ -103,12 +104,18 @@ class Requested(NamedTuple):
     call: AcquireCall
 
 
-class Withdrawn(NamedTuple):
+class GrowthAsked(NamedTuple):
     tenant: int
+    id: int  # for the request
+    call: GrowCall
+
+
+class Withdrawn(NamedTuple):
+    request: int
 
 
 class Cancelled(NamedTuple):
-    tenant: int
+    request: int
     by: str
     reason: str = ""
 
@@ -139,14 +146,15 @@ class Tick(NamedTuple):
 
 Event = (
     CardFound | Sample | CardLost | Drained | Joined | Adopted | Left | SizesRead | Seeded
-    | Planned | Requested | Withdrawn | Cancelled | Confirmed | WentOn | Measured | Released
-    | Tick
+    | Planned | Requested | GrowthAsked | Withdrawn | Cancelled | Confirmed | WentOn | Measured
+    | Released | Tick
 )  # fmt: skip
 
 
 class Tell(NamedTuple):
     tenant: int
     reply: Reply
+    growth: int = 0  # the request, if this answers one of the meter's on a connection of its own
 
 
 class Granted(NamedTuple):

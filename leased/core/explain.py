@@ -20,6 +20,8 @@ def who(tenant: Tenant) -> str:
 
 def wish(need: Need) -> str:
     cards = plural(need.count, "card")
+    if need.grows_on:
+        return f"room to grow to {need.size}" + (f" on {cards}" if need.count > 1 else "")
     if need.alone:
         return f"{cards} free of other jobs"
     if need.exclusive:
@@ -58,7 +60,7 @@ def cause(state: State, request: Request, now: float) -> str:
         text = (
             f"overdue lease {lease.id} to end, held for {age} by {who(holder)} {title(lease.name)}"
         )
-    if tenant.pinned and need.count == 1:
+    if tenant.placement.pinned and need.count == 1 and not request.growth:
         for card in tenant.order[1:]:
             room, wanted = (
                 ledger.room_on(state, card),
@@ -169,6 +171,9 @@ def _holder(holding: Holding, now: float) -> str:
     tenant, lease = holding.tenant, holding.lease
     size = format_size(holding.charged_bytes)
     if lease:
-        age = format_duration(now - lease.granted_at) + " (overdue)" * lease.is_overdue(now)
+        note = " (overdue)" if lease.is_overdue(now) else ""
+        age = format_duration(now - lease.granted_at) + (
+            " (waits to grow)" if tenant.growths else note
+        )
         return f"{size} held for {age} by {who(tenant)} {title(lease.name)}"
     return f"{size} {'left behind' if tenant.gone else 'kept'} by {who(tenant)}"

@@ -1,6 +1,7 @@
 """One lease's whole life. Each step gives a new, frozen `Lease`.
 
 RUNNING <--- measure, answer ---> MEASURING
+RUNNING --- grow ---> RUNNING, with more memory or cards
 RUNNING --- go_on ---> RUNNING, for another test
 RUNNING --- release ---> ENDING --- answer ---> ENDED
 
@@ -13,16 +14,14 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
-from leased.core.metering.figures import Doubts
 from leased.core.needs import Kind, Need, Test
-from leased.protocol import Activity
+from leased.protocol import Activity, Refusal
 from leased.terms import PORTS_PER_LEASE
 
 PORTS = range(12000, 32000, PORTS_PER_LEASE)  # below Linux's ephemeral ports
 PYTORCH_DEFAULT_PORT = 29500
 LONG_SECONDS = 30.0  # nobody waits for a card to empty of a lease this old, if there is another way
 UNTOLD = Activity(children=True)  # of a tenant that says nothing of its run
-_NO_DOUBTS, _UNSEEN = Doubts(), Doubts(gap_seconds=math.inf)
 
 
 class Phase(Enum):
@@ -38,7 +37,6 @@ class Before(NamedTuple):
     kept_bytes: int = 0  # beside the context, and not this test's
     resident_bytes: int = 0
     leftover_bytes: int = 0  # the part of `kept_bytes` that is no fixture's
-    pool_bytes: int = 0  # the part of that which PyTorch does not count
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,16 +56,23 @@ class Lease:
     before: Mapping[str, Before]
     tenant: int = 0
     kind: Kind = Kind.TEST
-    served_bytes: int = 0  # when it began, by the children of the job's other workers
     phase: Phase = Phase.RUNNING
     is_kept: bool = False  # other tests may follow under it
     is_unconfirmed: bool = False
+    grown_bytes: int = 0  # its size, once it has grown. `memory_bytes` stays as it was granted
+    grown_at: float = 0.0
+    denial: Refusal | None = None  # the first growth that it was refused
+    was_crowded: bool = False  # it has not had its cards as on an idle host
+    was_unseen: bool = False  # for a time, there were no samples
     # From the tenant's last measure or release:
     told_at: float = 0.0
     activity: Activity = UNTOLD
     outcome: str = ""
     teaches: bool = False
-    doubts: Doubts = _NO_DOUBTS
+
+    @property
+    def size_bytes(self) -> int:
+        return max(self.memory_bytes, self.grown_bytes)
 
     @property
     def is_running(self) -> bool:
@@ -115,11 +120,19 @@ class Lease:
 
     def go_on(self, test: Test, need: Need, memory_bytes: int, now: float) -> "Lease":
         assert self.is_running and self.is_kept
-        return Lease(
-            self.id, self.sequence, test.name, test.index, need, self.cards, memory_bytes,
-            self.exclusive, self.alone, self.port, now, 0.0, self.before, self.tenant, self.kind,
-            self.served_bytes, is_kept=True, doubts=self.doubts._replace(gap_seconds=0.0),
-        )  # fmt: skip
+        tested = replace(self, name=test.name, index=test.index, need=need)
+        return replace(tested, memory_bytes=memory_bytes, granted_at=now, waited_seconds=0.0)
+
+    def grow(self, cards: Sequence[str], size_bytes: int, now: float) -> "Lease":
+        cards = tuple(dict.fromkeys([*self.cards, *cards]))
+        size_bytes = max(size_bytes, self.size_bytes, 1)
+        return replace(self, cards=cards, grown_bytes=size_bytes, grown_at=now)
+
+    def after_wait(self, since: float, now: float) -> "Lease":
+        """A wait for growth counts as waiting, and not toward the test's length or `max_hold`."""
+        seconds = now - max(since, self.granted_at)
+        waited = self.waited_seconds + seconds
+        return replace(self, granted_at=self.granted_at + seconds, waited_seconds=waited)
 
     def answer(self) -> "Lease":
         """The tenant has its answer, or no longer wants one."""
@@ -127,17 +140,13 @@ class Lease:
 
     def give_up(self) -> "Lease":
         """The driver is silent, so the tenant goes on without hearing its use."""
-        return self.answer().doubt(_UNSEEN)
+        return replace(self.answer(), was_unseen=True)
 
     def adopt(self, tenant: int, cards: Sequence[str]) -> "Lease":
         """By a new daemon. A tenant that awaited an answer will ask again."""
         return replace(
-            self.confirm(), tenant=tenant, cards=tuple(cards), phase=Phase.RUNNING, doubts=_UNSEEN
+            self.confirm(), tenant=tenant, cards=tuple(cards), phase=Phase.RUNNING, was_unseen=True
         )
-
-    def doubt(self, *more: Doubts) -> "Lease":
-        doubts = Doubts._make(map(max, self.doubts, *more))
-        return self if doubts == self.doubts else replace(self, doubts=doubts)
 
 
 def free_port(lease_id: int, taken: set[int]) -> int:

@@ -1,18 +1,19 @@
 """Who is charged for what on a card.
 
-    charge(tenant) = max(context + residents that are not this test's + lease, what NVML shows)
+    charge(tenant) = max(context + residents that are not this test's + lease, its meter's limit,
+                         what NVML shows)
     free           = capacity - headroom - outside - sum of charges
 
-Where NVML names no processes, a running lease's memory is counted twice: as promised, and
-as outside. So is what a card has gained since its processes were last listed.
+Where NVML names no processes, what a lease has taken since its tenant last told is counted twice: as
+promised, and as outside. So is what a card has gained since its processes were last listed.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from leased.core.metering.figures import Doubts
 from leased.core.needs import Need, Test
 from leased.core.state import Card, Holding, State, Tenant
+from leased.protocol import Allowance
 from leased.terms import TOLERANCE_BYTES
 from leased.units import MIB
 
@@ -47,9 +48,9 @@ def room_on(state: State, card: Card) -> Room:
         # A running test may free its fixture and build it again, so that part is no credit.
         credited += max(holding.share.guessed_bytes - holding.reused_bytes, 0)
         charged += holding.charged_bytes
+        exclusive |= holding.is_exclusive
         if holding.lease and holding.lease.kind.is_work:
             leases += 1
-            exclusive |= holding.lease.exclusive
     outside = max(card.use.used_bytes - named - min(credited, card.use.unnamed_bytes), 0)
     outside += max(card.use.latest_bytes - card.use.used_bytes, 0)
     # The headroom also covers what the leases may each take beyond their size.
@@ -57,11 +58,19 @@ def room_on(state: State, card: Card) -> Room:
     return Room(card, outside, card.size_bytes - headroom - outside - charged, leases, exclusive)
 
 
+def without_own_lease(room: Room, tenant: Tenant) -> Room:
+    """The room as a growth finds it, whose own lease is not in its way."""
+    own = tenant.holdings.get(room.card.uuid)
+    if own and own.lease and own.lease.kind.is_work:
+        room = room._replace(leases=room.leases - 1)
+    return room._replace(exclusive=False) if own and own.is_exclusive else room
+
+
 def reused_bytes(holding: Holding, test: Test) -> int:
     """The residents that count toward this test's own size."""
     fixtures = sum(
         fixture.bytes.get(holding.card.uuid, 0)
-        for fixture in holding.tenant.fixtures
+        for fixture in holding.tenant.footprint.fixtures
         if fixture.name in test.fixtures
     )
     return min(fixtures + holding.share.held.cache_bytes, holding.share.data_bytes)
@@ -69,6 +78,13 @@ def reused_bytes(holding: Holding, test: Test) -> int:
 
 def kept_bytes(holding: Holding, test: Test) -> int:
     return holding.share.data_bytes - reused_bytes(holding, test)
+
+
+def leftover_bytes(holding: Holding) -> int:
+    """What earlier tests have left beside fixtures: leaks, pools, servers and cached models."""
+    share, uuid = holding.share, holding.card.uuid
+    fixtures = sum(fixture.bytes.get(uuid, 0) for fixture in holding.tenant.footprint.fixtures)
+    return max(share.data_bytes - share.held.cache_bytes - fixtures, 0)
 
 
 def context_bytes(tenant: Tenant, card: Card) -> int:
@@ -95,7 +111,10 @@ def whole_card_bytes(state: State, card: Card) -> int:
 
 def wanted_bytes(state: State, tenant: Tenant, card: Card, test: Test, need: Need) -> int:
     """The tenant's charge under this lease. What only just fits a card gets the whole card."""
-    wanted = base_bytes(tenant, card, test) + need.on(card.capacity_bytes)
+    if need.grows_on:
+        wanted = need.bytes + uncounted_bytes(tenant, card)
+    else:
+        wanted = base_bytes(tenant, card, test) + need.on(card.capacity_bytes)
     return min(wanted, whole_card_bytes(state, card))
 
 
@@ -104,11 +123,35 @@ def charged_bytes(tenant: Tenant, card: Card) -> int:
     return holding.charged_bytes if holding else 0
 
 
+def uncounted_bytes(tenant: Tenant, card: Card) -> int:
+    holding = tenant.holdings.get(card.uuid)
+    return holding.uncounted_bytes if holding else 0
+
+
+def allowance(tenant: Tenant, card: Card) -> Allowance:
+    """What the meter may let the tenant have, given what it is charged."""
+    holding, limit = tenant.holdings.get(card.uuid), 0
+    context = grown_context_bytes(tenant, card) - card.workspace_bytes
+    if holding:
+        held = holding.share.held
+        limit = max(holding.promised_bytes, holding.floor_bytes) - holding.uncounted_bytes
+        limit = max(limit, held.counted_bytes + (context if held.context else 0))
+        if holding.lease:  # the headroom covers this
+            limit += TOLERANCE_BYTES
+    return Allowance(
+        card=card.uuid,
+        epoch=tenant.footprint.epochs.get(card.uuid, 0),
+        limit_bytes=limit,
+        context_bytes=context,
+        outside_bytes=strangers_bytes(card),
+    )
+
+
 def staying_bytes(holding: Holding) -> int:
     """What the tenant will hold once its lease has ended."""
     lease, card = holding.lease, holding.card
     if lease is None:
-        return holding.share.resident_bytes
+        return holding.charged_bytes
     stays = lease.kept_bytes(card.uuid) + lease.need.fixture_bytes + lease.need.leaves_bytes
     return context_bytes(holding.tenant, card) + stays
 
@@ -151,18 +194,17 @@ def _is_fixed(other: Tenant, tenant: Tenant, now: float) -> bool:
     return other.is_dormant(now) or other in tenant.job.supervisors
 
 
-def company(tenant: Tenant, card: Card, outside_bytes: int, now: float) -> Doubts:
-    """What others have on the card, or may take at any moment."""
-    data, fixed, crowded = outside_bytes, outside_bytes, False
+def is_crowded(tenant: Tenant, card: Card, outside_bytes: int, now: float) -> bool:
+    """Whether others have more on the card than on an idle host, or may take it at any moment."""
+    fixed = outside_bytes
     for holding in card.holdings.values():
         other, at_work = holding.tenant, holding.lease and holding.lease.kind.is_work
         size = holding.charged_bytes if at_work else holding.share.resident_bytes
         if other is not tenant and size and other not in tenant.job.supervisors:
-            data += max(size - context_bytes(other, card), 0)
+            if not other.is_dormant(now):
+                return True
             fixed += size
-            crowded |= not _is_fixed(other, tenant, now)
-    crowded |= fixed > card.size_bytes * IDLE_OUTSIDE_SHARE
-    return Doubts(crowded=crowded, others_bytes=data * crowded)
+    return fixed > card.size_bytes * IDLE_OUTSIDE_SHARE
 
 
 def strangers_bytes(card: Card) -> int:

@@ -1,12 +1,13 @@
 """A test, what it declares, and what it is judged to need."""
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from leased.protocol import AcquireCall, Demand
 from leased.units import Size
 
-Source = Literal["declared", "learned", "sibling", "estimate", "default"]
+Source = Literal["declared", "learned", "estimate", "default"]
 UNDECLARED = Demand()
 
 
@@ -35,8 +36,10 @@ COLLECTION = Test("", kind=Kind.COLLECTION)
 
 def asked_for(call: AcquireCall) -> Test | None:
     """None if any test of the job's plan will do."""
-    if call.from_plan or call.startup:
-        return None if call.from_plan else COLLECTION
+    if call.from_plan:
+        return None
+    if call.startup:
+        return COLLECTION._replace(name=call.name, demand=call.demand or UNDECLARED)
     return Test(call.name or "unnamed", call.demand or UNDECLARED, frozenset(call.fixtures))
 
 
@@ -53,15 +56,15 @@ class Need(NamedTuple):
     alone: bool = False
     optional: bool = False  # it goes on without a card unless one is free at once
     # What its job accumulates, as in `LearnedSize`:
-    pooled_bytes: int = 0
-    served_bytes: int = 0
     total_bytes: int = 0
     leaves_bytes: int = 0
     or_rest: bool = False  # as in `Demand`
+    # Only for a growth: the cards to grow on. Its size is then all that the meter would count.
+    grows_on: Sequence[str] = ()
 
     @property
     def size(self) -> Size:
-        return Size(self.bytes, self.fraction)
+        return Size(self.bytes, 0.0 if self.bytes else self.fraction)
 
     def on(self, capacity_bytes: int) -> int:
         return self.bytes or int(self.fraction * capacity_bytes)
@@ -72,6 +75,11 @@ class Need(NamedTuple):
 
     def whatever_is_left(self) -> "Need":
         return self._replace(bytes=0, fraction=0.0, exclusive=True, alone=False, or_rest=False)
+
+    def sharing(self, size_bytes: int) -> "Need":
+        """This need, for a tenant that starts beside others with so much, and grows from there."""
+        shared = self.whatever_is_left()._replace(exclusive=False)
+        return shared._replace(bytes=size_bytes, source="estimate")
 
 
 NO_CARD = Need(source="default")

@@ -3,16 +3,17 @@
 from collections.abc import Iterable, Iterator
 
 from leased import protocol
-from leased.core import events, explain
+from leased.core import events, explain, ledger
 from leased.core.events import Action, Ended, Log
 from leased.core.lease import Lease
-from leased.core.metering.figures import Known, Measurement, Sample
+from leased.core.metering.figures import Measurement, Sample
 from leased.core.needs import COLLECTION, UNDECLARED, Need, Option, title
 from leased.core.saved import Saved, SavedHolding
 from leased.core.state import Request, State, Tenant
 from leased.protocol import Grant, GrantNext, Refusal, Usage
 from leased.structs import changed
 from leased.terms import Shed
+from leased.units import MAX_BYTES
 
 
 def grant(
@@ -33,7 +34,6 @@ def grant(
         port=lease.port,
         environment=state.rules.multi_gpu_environment if len(lease.cards) > 1 else {},
         index=lease.index,
-        has_passed=lease.need.seconds is not None,
         workspace_bytes=min((state.cards[u].workspace_bytes for u in lease.cards), default=0),
         following=[
             GrantNext(
@@ -43,52 +43,55 @@ def grant(
                 no_card=not need.count,
                 memory_bytes=need.on(tenant.order[0].capacity_bytes),
                 source=need.source,
-                has_passed=need.seconds is not None,
             )
             for test, need in following
         ],
         unconfirmed=lease.is_unconfirmed,
         notices=list(notices),
+        allowances=list(_allowances(tenant, lease)) if tenant.is_metered else (),
     )
 
 
+def _allowances(tenant: Tenant, lease: Lease) -> Iterator[protocol.Allowance]:
+    """On a card that is as empty as on an idle host, only the driver refuses anything."""
+    for card in tenant.order:
+        allowance = ledger.allowance(tenant, card)
+        is_alone = lease.alone and card.uuid in lease.cards
+        yield changed(allowance, limit_bytes=MAX_BYTES) if is_alone else allowance
+
+
 def usage(tenant: Tenant, lease: Lease, used: Measurement) -> Usage:
-    elsewhere = (card for card in tenant.order if card not in tenant.cards_at_stake())
     return Usage(
-        alone=not lease.doubts.crowded,
-        others_bytes=lease.doubts.others_bytes,
-        others_elsewhere=any(card.use.latest_bytes > card.size_bytes / 2 for card in elsewhere),
+        alone=not lease.was_crowded,
         peak_bytes=_peak_bytes(used),
         count=used.cards,
-        allocator_only=used.allocator_only,
         overrun=used.overrun,
-        other_bytes=used.other_bytes,
+        data_bytes={uuid: holding.share.data_bytes for uuid, holding in tenant.holdings.items()},
+        denial=lease.denial,
     )
 
 
 def _peak_bytes(used: Measurement) -> int | None:
-    """A lower bound is worth telling where PyTorch counted it, or it is too much already."""
-    telling = used.peak_bytes and (used.allocator_only or used.overrun)
-    return used.peak_bytes if telling or used.known is not Known.AT_LEAST else None
+    """A lower bound is worth telling only where it is too much already."""
+    return used.peak_bytes if used.is_whole or used.overrun else None
 
 
 def closed(state: State, tenant: Tenant, lease: Lease, used: Measurement) -> Iterator[Action]:
     if used.overrun:
         yield Log(f"overrun: {explain.who(tenant)} {lease.name} {used.overrun}")
     if (is_reported(lease) or used.overrun) and lease.outcome != "unused":
-        is_unseen = state.rules.simulated or not (used.peak_bytes or used.may_lower)
-        ended = history(tenant, lease, None if is_unseen else _peak_bytes(used))
+        ended = history(tenant, lease, None if state.rules.simulated else _peak_bytes(used))
         yield ended._replace(overrun=bool(used.overrun))
 
 
 def is_reported(lease: Lease) -> bool:
-    return bool(lease.cards and lease.need.count and lease.kind.is_work)
+    return bool(lease.cards and (lease.need.count or lease.grown_bytes) and lease.kind.is_work)
 
 
 def history(tenant: Tenant, lease: Lease, peak_bytes: int | None) -> Ended:
     return Ended(
         owner(tenant), tenant.id, tenant.priority, lease.name, lease.outcome, lease.told_at,
-        lease.waited_seconds, len(lease.cards), lease.memory_bytes, lease.cards,
+        lease.waited_seconds, len(lease.cards), lease.size_bytes, lease.cards,
         seconds=lease.told_at - lease.granted_at,
         peak_bytes=peak_bytes,
         declared=lease.need.source == "declared" and not lease.exclusive,
@@ -101,6 +104,7 @@ def refused(request: Request, refusal: Refusal, now: float) -> Iterator[Action]:
     test, need = request.options[0] if request.options else (COLLECTION, Need(count=1))
     if refusal.cause != "plan_empty":
         yield Log(f"refused ({refusal.cause}): {explain.who(request.tenant)} {refusal.message}")
+    if refusal.cause != "plan_empty" and not request.growth:  # whose lease has a line of its own
         tenant, waited = request.tenant, now - request.arrived_at
         who = owner(tenant), tenant.id, tenant.priority
         yield Ended(*who, test.name, refusal.cause, now, waited, need.count, need.bytes)
@@ -131,14 +135,20 @@ def owner(tenant: Tenant) -> events.Owner:
 def saved(tenant: Tenant) -> Saved:
     holdings = {
         uuid: SavedHolding(
-            h.share.guessed_bytes, h.share.context_bytes, h.promised_bytes, h.reused_bytes,
-            h.share.held.allocator_bytes,
+            guessed_bytes=h.share.guessed_bytes,
+            context_bytes=h.share.context_bytes,
+            promised_bytes=h.promised_bytes,
+            reused_bytes=h.reused_bytes,
+            counted_bytes=h.share.held.counted_bytes,
+            floor_bytes=h.floor_bytes,
+            uncounted_bytes=h.uncounted_bytes,
+            is_exclusive=h.is_exclusive,
         )
         for uuid, h in tenant.holdings.items()
-    }  # fmt: skip
+    }
     order, ahead = [card.uuid for card in tenant.order], tenant.job.needs_ahead()
     return Saved(
-        order, tenant.pinned, holdings, tenant.lease, ahead, tenant.fixtures, tenant.has_allocator
+        order, tenant.placement.pinned, holdings, tenant.lease, ahead, tenant.footprint.fixtures
     )
 
 
@@ -173,5 +183,8 @@ def as_events(state: State, now: float) -> Iterator[events.Event]:
             whole = changed(job.plan.call, first=True)
             yield events.Planned(job.workers[0].id, list(job.plan.left.values()), whole)
     for request in state.requests.values():
+        if request.growth:
+            yield events.GrowthAsked(request.tenant.id, request.id, request.growth.call)
+            continue
         call = changed(request.call, waited_seconds=now - request.arrived_at, previous=None)
         yield events.Requested(request.tenant.id, request.id, call)

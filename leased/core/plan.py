@@ -1,12 +1,12 @@
 """The tests that a job has yet to run.
 
 It answers two questions in time that does not grow with the suite: what is the most that the
-job will still need, and which few tests are worth offering to a free worker.
+job will still need, and which few tests are worth offering to a free worker. Only `take` changes it.
 """
 
 import bisect
 import math
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice, takewhile
 
@@ -19,6 +19,8 @@ SHELVES_OFFERED = 8
 # room for a few other jobs' contexts.
 NEW_SUITE_SHARE = 0.93
 
+Tests = OrderedDict[int | None, Test]  # by index
+
 
 class Shelf:
     """Tests that use the same wide fixtures, binned by size, each bin longest first."""
@@ -27,13 +29,13 @@ class Shelf:
         self.fixtures = fixtures
         self.left = len(options)
         self.seconds = sum(need.seconds or 0 for _, need in options)
-        self.bins: dict[tuple[object, bool], deque[Test]] = defaultdict(deque)
-        self.bin_of: dict[int | None, deque[Test]] = {}
+        self.bins: dict[tuple[object, bool], Tests] = defaultdict(OrderedDict)
+        self.bin_of: dict[int | None, Tests] = {}
         for test, need in sorted(options, key=lambda option: -(option[1].seconds or 0)):
             size_class = int(math.log(need.bytes + 2**27, SIZE_CLASS_RATIO))
             key = (need.count, need.exclusive, need.fraction, size_class)
             tests = self.bin_of[test.index] = self.bins[key, need.seconds is not None]
-            tests.append(test)
+            tests[test.index] = test
 
 
 class Plan:
@@ -46,7 +48,7 @@ class Plan:
         feared = map(_feared, options) if is_new else options
         self._largest = _largest_first(list(feared), sorted(card_sizes))
         self._in_hand: dict[int, int | None] = {}  # by tenant, the test that it took last
-        self._in_order: deque[Test] = deque()
+        self._in_order: Tests = OrderedDict()
         self._shelves: dict[frozenset[str], Shelf] = {}
         self._using: dict[str, list[Shelf]] = defaultdict(list)
         self.seconds = sum(need.seconds or 0 for _, need in options)
@@ -56,7 +58,7 @@ class Plan:
         if call.dispatch:
             options = sorted(options, key=lambda option: option[0].index or 0)
             if call.keep_order:
-                self._in_order.extend(test for test, _ in options)
+                self._in_order.update((test.index, test) for test, _ in options)
             else:
                 self._shelve(options)
             if any(need.count > 1 for _, need in options):
@@ -82,11 +84,16 @@ class Plan:
         self._in_hand[tenant] = planned.index if planned else None
         if planned and (need := self._needs.pop(planned.index, None)):
             self._milliseconds[need.count] -= _milliseconds(need)
-        if planned and self.left.pop(planned.index, None) and planned.fixtures in self._shelves:
-            shelf = self._shelves[planned.fixtures]
-            shelf.left -= 1
-            if not shelf.left:
-                del self._shelves[shelf.fixtures]
+        if planned and self.left.pop(planned.index, None):
+            self._in_order.pop(planned.index, None)
+            if shelf := self._shelves.get(planned.fixtures):
+                del shelf.bin_of[planned.index][planned.index]
+                shelf.left -= 1
+                if not shelf.left:
+                    del self._shelves[shelf.fixtures]
+        for options in self._largest:
+            while options and not self._is_ahead(*options[0]):
+                options.popleft()
 
     def share_with(self, cards: int) -> float:
         """How much of the time left goes to tests of at least so many cards."""
@@ -94,13 +101,10 @@ class Plan:
         return wide / max(self._milliseconds.total(), 1)
 
     def largest_needs(self) -> list[Need]:
-        for options in self._largest:
-            while options and not self._is_ahead(*options[0]):
-                options.popleft()
         return [options[0][1] for options in self._largest if options]
 
     def _is_ahead(self, test: Test, need: Need) -> bool:
-        """A new test that has begun may outgrow its estimate, and then need the card after all."""
+        """A new test that has begun may yet grow to most of the card."""
         is_feared = need.source == "default" and need.fraction
         return test.index in self.left or bool(is_feared and test.index in self._in_hand.values())
 
@@ -110,45 +114,38 @@ class Plan:
         A worker keeps to its fixtures while any test uses them, and builds one that another
         worker has only when nothing else is left. So each builds a fixture about once.
         """
-        if self._trim(self._in_order):
-            return [self._in_order[0]]
-        near = [shelf for name in sorted(own) for shelf in self._using[name] if shelf.left]
+        if self._in_order:
+            return [next(iter(self._in_order.values()))]
+        near = [shelf for name in sorted(own) for shelf in self._using.get(name, ()) if shelf.left]
         most = max((len(shelf.fixtures & own) for shelf in near), default=0)
         shelves = (
             _few(dict.fromkeys(shelf for shelf in near if len(shelf.fixtures & own) == most))
             or _few(shelf for shelf in self._shelves.values() if not shelf.fixtures & others)
             or _few(self._shelves.values())
         )
-        return [test for shelf in shelves for test in self._ends(shelf)]
+        return [test for shelf in shelves for test in _ends(shelf)]
 
-    def after(self, test: Test, workers: int) -> Iterator[Test]:
-        """The tests that the process which has just taken this one will probably want next."""
+    def after(self, test: Test, worker: int, workers: int) -> Iterator[Test]:
+        """The tests that the process which has just taken this one will probably want next.
+
+        Each worker is given others, so that they do not take them from each other.
+        """
         if not (planned := self._planned(test)):
             return
         if not self.call.dispatch:
             start = (planned.index or 0) + 1
             yield from map(self.left.__getitem__, takewhile(self.left.__contains__, count(start)))
         elif shelf := self._shelves.get(planned.fixtures):
-            tests = shelf.bin_of[planned.index]
-            for _ in range(len(tests) // workers):
-                tests.rotate(-1)  # so that the other workers are offered others
-                if tests[-1].index in self.left:
-                    yield tests[-1]
+            tests = shelf.bin_of[planned.index].values()
+            yield from (other for other in tests if (other.index or 0) % workers == worker)
 
-    def _ends(self, shelf: Shelf) -> Iterator[Test]:
-        """Each bin's longest test, and its shortest, which may slip in before a reservation."""
-        for (_, timed), tests in shelf.bins.items():
-            if self._trim(tests):
-                yield tests[0]
-                if timed and len(tests) > 1:
-                    yield tests[-1]
 
-    def _trim(self, tests: deque[Test]) -> bool:
-        while tests and tests[0].index not in self.left:
-            tests.popleft()
-        while tests and tests[-1].index not in self.left:
-            tests.pop()
-        return bool(tests)
+def _ends(shelf: Shelf) -> Iterator[Test]:
+    """Each bin's longest test, and its shortest, which may slip in before a reservation."""
+    for (_, timed), tests in shelf.bins.items():
+        yield from islice(tests.values(), 1)
+        if timed and len(tests) > 1:
+            yield next(reversed(tests.values()))
 
 
 def _milliseconds(need: Need) -> int:

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from leased.core.lease import Lease
-from leased.core.metering.figures import Known, Measurement
+from leased.core.metering.figures import Measurement
 from leased.core.needs import Need
 
 RUNS_KEPT = 5
@@ -21,9 +21,8 @@ class Facts(NamedTuple):
     largest_bytes: int | None = None
     worker_card: Literal["unknown", "first", "nth"] = "unknown"  # what its xdist worker N uses
 
-    def raised(self, context: int = 0, largest: int | None = None) -> "Facts":
-        largest = self.largest_bytes if largest is None else max(self.largest_bytes or 0, largest)
-        return Facts(max(self.context_bytes, context), largest, self.worker_card)
+    def with_largest(self, size_bytes: int) -> "Facts":
+        return self._replace(largest_bytes=max(self.largest_bytes or 0, size_bytes))
 
 
 class Most(NamedTuple):
@@ -50,7 +49,7 @@ class Record(NamedTuple):
     counts: tuple[int, ...]
     seconds: float | None = None  # None until a run has passed
     fixture_bytes: int = 0
-    allocator_only: bool = False
+    is_counted: bool = False  # the meter's count explains its size
     week: int = 0  # 0 if it was imported or migrated, and has not run since
     this_week: Most = Most()
     week_before: Most = Most()
@@ -66,9 +65,14 @@ class Record(NamedTuple):
         spread = largest - min(self.peak_bytes)
         size = largest + int(min(max(spread, largest * LEAST_MARGIN), largest * MOST_MARGIN))
         return Need(
-            size, 0.0, cards, "learned", self.seconds, self.fixture_bytes, False, False, False,
-            pooled, served, total, leaves,
-        )  # fmt: skip
+            bytes=size,
+            count=cards,
+            source="learned",
+            seconds=self.seconds,
+            fixture_bytes=self.fixture_bytes,
+            total_bytes=max(total, pooled, served),
+            leaves_bytes=leaves,
+        )
 
     def is_trusted(self) -> bool:
         """A test that never passes must not empty a card on every run, if it never uses one."""
@@ -82,12 +86,12 @@ class Record(NamedTuple):
         """With what another host has seen. Nothing is lowered."""
         most, theirs = self.most(), brought.most()
         # It has outgrown a lease here, and must have a whole card to show by how much.
-        is_in_doubt = self.seconds is None and most.cards and not self.allocator_only
+        is_in_doubt = self.seconds is None and most.cards and not self.is_counted
         users = [record for record in (self, brought) if record.most().cards] or [self]
         return self._replace(
             seconds=brought.seconds if self.seconds is None and not is_in_doubt else self.seconds,
             fixture_bytes=max(self.fixture_bytes, brought.fixture_bytes),
-            allocator_only=all(record.allocator_only for record in users),
+            is_counted=all(record.is_counted for record in users),
             this_week=self.this_week if most.join(theirs) == most else self.this_week.join(theirs),
             needs=max(self.needs, brought.needs),
         )
@@ -118,36 +122,33 @@ class Record(NamedTuple):
 
 
 def record_after(known: Record | None, lease: Lease, used: Measurement, at: float) -> Record | None:
-    """`at` is Unix time."""
+    """The test's record with one more run. `at` is Unix time."""
     activity, week = lease.activity, int(at // WEEK_SECONDS)
-    is_whole = used.known is not Known.AT_LEAST and not activity.crowded_out
-    seconds = lease.told_at - lease.granted_at if is_whole and lease.outcome == "passed" else None
+    has_passed = used.is_whole and lease.outcome == "passed"
     count = max(used.cards, int(lease.outcome == "retried"))
-    most = Most(used.peak_bytes, count, *used.residents)
-    if known and not used.may_lower:
-        most = most.join(known.most())
-    run = Record(
-        (used.peak_bytes,),
-        (count,),
-        seconds,
-        activity.fixture_bytes,
-        used.allocator_only,
-        week,
-        most,
+    most = Most(
+        used.peak_bytes, count, total_bytes=used.total_bytes, leaves_bytes=used.leaves_bytes
     )
-    outgrew = lease.outcome == "retried" and not activity.crowded_out
-    strayed = used.cards > len(lease.cards)
-    if outgrew and lease.need.source != "declared" and (strayed or not lease.exclusive):
-        # It ran out under a lease that leased chose. Its second run usually gives the right one,
-        # but some tests cannot run twice, and they must not meet the same cap in every job.
-        run = run._replace(allocator_only=False)
-        record = known._replace(seconds=None).followed_by(run) if known else run
-    elif not is_whole and (known is None or known.covers(run)):
-        record = known or run._replace(allocator_only=False)
-        if not (known or activity.needs):
-            return None
-    else:
-        record = known.followed_by(run) if known else run
+    if known and not used.is_counted:  # samples can miss a spike, so they only ever raise a size
+        most = most.join(known.most())
+    # A size that came from samples stays in doubt until a count accounts for nearly all of it.
+    is_explained = not known or used.peak_bytes * (1 + MOST_MARGIN) >= known.most().peak_bytes
+    run = Record(
+        peak_bytes=(used.peak_bytes,),
+        counts=(count,),
+        seconds=lease.told_at - lease.granted_at if has_passed else None,
+        fixture_bytes=activity.fixture_bytes,
+        is_counted=used.is_counted and (is_explained or bool(known and known.is_counted)),
+        week=week,
+        this_week=most,
+    )
+    met_cap = lease.outcome == "retried" and not (used.is_counted or activity.crowded_out)
+    if known and met_cap and lease.need.source != "declared":
+        # Some tests cannot run twice, and they must not meet the same cap in every job.
+        known = known._replace(seconds=None)
+    if not (used.is_whole or known or activity.needs):
+        return None
+    record = known.followed_by(run) if known else run
     if activity.needs in NEEDS[1:]:
         return record._replace(needs=NEEDS.index(activity.needs), needs_since=week)
     return record

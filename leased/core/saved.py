@@ -1,6 +1,7 @@
 """What a new daemon must know of a tenant. Stored as JSON at each grant and release.
 
-So fields are only ever added, with defaults: here, and in `Lease` and `Need`.
+So a field is added with a default, at the end: here, and in `Lease` and `Need`. Any other change
+needs a migration in `daemon/database.py`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,10 @@ class SavedHolding(NamedTuple):
     context_bytes: int
     promised_bytes: int
     reused_bytes: int
-    allocator_bytes: int = 0
+    counted_bytes: int = 0
+    floor_bytes: int = 0
+    uncounted_bytes: int = 0
+    is_exclusive: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,4 +32,3 @@ class Saved:
     lease: Lease | None
     needs_ahead: Sequence[Need] = ()
     fixtures: Sequence[Fixture] = ()
-    has_allocator: bool = False

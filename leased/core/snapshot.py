@@ -9,7 +9,7 @@ from leased import protocol
 from leased.core import events, explain, ledger, outputs
 from leased.core.metering.figures import NOISE_BYTES, GpuProcess
 from leased.core.needs import NO_CARD, title
-from leased.core.queue import forecast
+from leased.core.queue import forecast, growth
 from leased.core.state import Blocked, Card, Holding, Request, State
 from leased.structs import changed
 from leased.terms import TOLERANCE_BYTES
@@ -21,6 +21,8 @@ class Waiter(NamedTuple):
     uid: int
     is_held_up: bool  # by more than the next sample
     listens: bool
+    grows: bool
+    arrived_at: float
 
 
 class Snapshots:
@@ -49,6 +51,10 @@ class Snapshots:
 
     def picks_cards(self, tenant: int) -> bool:
         return self._state.tenants[tenant].project.facts.worker_card == "nth"
+
+    def request_of(self, tenant: int) -> int | None:
+        request = self._state.tenants[tenant].request
+        return request.id if request else None
 
     def has_lease(self, tenant: int) -> bool:
         lease = self._state.tenants[tenant].lease
@@ -94,6 +100,8 @@ class Snapshots:
                 r.tenant.project.uid,
                 r.blocked is not Blocked.SAMPLE,
                 r.blocked is not Blocked.SHEDDING,
+                bool(r.growth),
+                r.arrived_at,
             )
             for r in self._state.requests.values()
         ]
@@ -116,7 +124,7 @@ class Snapshots:
         for lease in filter(outputs.is_reported, self._state.leases.values()):
             tenant = self._state.tenants[lease.tenant]
             peaks = (
-                holding.watch.peak_bytes
+                holding.sampled_bytes
                 - ledger.context_bytes(tenant, holding.card)
                 - lease.kept_bytes(uuid)
                 for uuid, holding in tenant.holdings.items()
@@ -135,7 +143,7 @@ class Snapshots:
             for holding in card.holdings.values():
                 kept, lease = holding.share.resident_bytes, holding.lease
                 if lease and outputs.is_reported(lease):
-                    kept = holding.promised_bytes - lease.memory_bytes
+                    kept = holding.promised_bytes - lease.size_bytes
                     outside -= holding.promised_bytes * (not holding.share.named_bytes)
                 found[uuid, outputs.owner(holding.tenant)] += max(kept, 0)
             found[uuid, None] = max(outside, ledger.strangers_bytes(card))
@@ -150,7 +158,8 @@ class Snapshots:
 
     def queue(self, now: float) -> list[protocol.Waiter]:
         starts = forecast.expected_starts(self._state, now)
-        return [_waiter(self._state, r, starts.get(r.id), now) for r in self._state.queue(now)]
+        queue = growth.in_order(self._state.queue(now))
+        return [_waiter(self._state, r, starts.get(r.id), now) for r in queue]
 
 
 def _condition(card: Card, fresh_after: float) -> tuple[str, str]:
@@ -202,19 +211,23 @@ def _holder(holding: Holding, measured: bool, now: float) -> protocol.Holder:
         used_bytes=named if named or measured else None,
         held_seconds=now - (lease.granted_at if lease else tenant.idle_since),
         processes=[_process(p) for p in holding.card.use.processes if p.tenant == tenant.id],
+        metered=tenant.is_metered,
+        fallback=tenant.joined.hello.fallback,
     )
     if lease is None:
         return holder
     is_held_to_size = lease.kind.is_work and not lease.exclusive
+    has_outgrown = lease.need.source == "declared" and lease.size_bytes > lease.memory_bytes
+    is_over = named > holding.promised_bytes + TOLERANCE_BYTES and not tenant.growths
     return changed(
         holder,
         id=lease.id,
         state="running" if lease.is_running else "ending",
         name=title(lease.name),
-        memory_bytes=lease.memory_bytes,
+        memory_bytes=lease.size_bytes,
         usual_seconds=lease.need.seconds,
-        exclusive=lease.exclusive,
-        overrun=is_held_to_size and named > holding.promised_bytes + TOLERANCE_BYTES,
+        exclusive=holding.is_exclusive,
+        overrun=is_held_to_size and (has_outgrown or is_over),
     )
 
 
@@ -239,4 +252,5 @@ def _waiter(state: State, request: Request, starts_at: float | None, now: float)
         waited_seconds=now - request.arrived_at,
         reason=f"waits for {explain.cause(state, request, now)}",
         expected_seconds=None if starts_at is None else starts_at - now,
+        grows=bool(request.growth),
     )

@@ -1,21 +1,22 @@
-"""The scheduler's state, which only `machine.py` writes. Times are on one monotonic clock."""
+"""The scheduler's state, which only `transitions/` writes. Times are on one monotonic clock."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import Enum, auto
+from typing import NamedTuple
 
 from leased.core.events import Joined, Rules
 from leased.core.lease import LONG_SECONDS, Lease
 from leased.core.limits import UserLimits
 from leased.core.load import Load, of_job
-from leased.core.metering.figures import CardUse, Share, Watch
+from leased.core.metering.figures import CardUse, Share
 from leased.core.needs import Need, Option, Test
 from leased.core.plan import Plan
 from leased.core.sizing import Project
-from leased.protocol import AcquireCall, Demand, Fixture, Refusal
+from leased.protocol import AcquireCall, Demand, Fixture, GrowCall, Refusal
 
 FRESH_SECONDS = 1.0  # a card with no newer sample is granted to nobody
 SILENT_SECONDS = 3.0  # even an idle card is sampled more often
@@ -72,16 +73,29 @@ class Holding:
     card: Card
     since: float
     share: Share = field(default_factory=Share)
-    watch: Watch = field(default_factory=Watch)
+    sampled_bytes: int = 0  # the most that NVML has shown during the running test
     # From a grant until a sample has shown what the lease left behind:
     lease: Lease | None = None
     promised_bytes: int = 0
     reused_bytes: int = 0  # residents that count toward the lease: its fixtures, the cache
     last_promised_bytes: int = 0
+    is_exclusive: bool = False  # nobody else is granted anything on the card, or grows there
+    # What the meter lets the tenant have even without a lease: what it last told of, or has grown to.
+    floor_bytes: int = 0
+    has_grown: bool = False  # since it last told, so it may hold more than `share.held`
+    uncounted_bytes: int = 0  # residents that NVML shows and the meter does not count
 
     @property
     def charged_bytes(self) -> int:
-        return max(self.promised_bytes, self.share.named_bytes + self.share.guessed_bytes)
+        share = self.share
+        return max(self.promised_bytes, self.floor_bytes, share.named_bytes + share.guessed_bytes)
+
+
+class Growth(NamedTuple):
+    """What makes a request one of the meter's, for more than its tenant has."""
+
+    call: GrowCall
+    lease: int  # under which it was made; 0 between leases
 
 
 @dataclass(slots=True, eq=False)
@@ -101,6 +115,7 @@ class Request:
     options: Sequence[Option] = ()  # best first
     options_key: object = None
     has_met: frozenset[Blocked] = frozenset()
+    growth: Growth | None = None
 
     def rank(self, now: float) -> float:
         """The lowest goes first."""
@@ -136,47 +151,111 @@ class Job:
     workers: list[Tenant] = field(default_factory=list)
     # They take no leases, and keep their memory until the workers have finished.
     supervisors: list[Tenant] = field(default_factory=list)
-    leavers: list[Tenant] = field(default_factory=list)  # workers that have gone, and left children
     numbering: Sequence[Card] = ()  # worker N has the Nth of these as its cuda:N
     plan: Plan | None = None
     uploader: Tenant | None = None
     draft: list[Option] = field(default_factory=list)
     saved_needs: Sequence[Need] = ()  # after a restart, until the plan is sent again
     load: Load = field(default_factory=of_job)
+    context_bytes: int = 0  # the largest that its processes have shown
 
     def needs_ahead(self) -> Sequence[Need]:
         return self.plan.largest_needs() if self.plan else self.saved_needs
 
 
+class Stage(Enum):
+    """Where a tenant is in its life. It may wait to grow in any stage but the last."""
+
+    IDLE = auto()
+    WAITING = auto()
+    SHEDDING = auto()  # it has been asked to free memory, and will repeat its request
+    LEASED = auto()
+    GONE = auto()
+
+
+# Where one event can take a tenant, besides leaving it where it is.
+MOVES = {
+    Stage.IDLE: {Stage.WAITING, Stage.SHEDDING, Stage.LEASED, Stage.GONE},
+    Stage.WAITING: {Stage.IDLE, Stage.SHEDDING, Stage.LEASED, Stage.GONE},
+    Stage.SHEDDING: {Stage.IDLE, Stage.WAITING, Stage.LEASED, Stage.GONE},
+    Stage.LEASED: {Stage.IDLE, Stage.WAITING, Stage.SHEDDING, Stage.GONE},
+    Stage.GONE: set(),
+}
+
+
+@dataclass(slots=True)
+class Placement:
+    """Which cards a tenant uses."""
+
+    order: Sequence[Card]
+    pinned: bool = False  # the order can no longer change
+    has_had_turn: bool = False  # on a card
+
+
+@dataclass(slots=True)
+class Footprint:
+    """What a tenant holds."""
+
+    holdings: dict[str, Holding] = field(default_factory=dict)
+    fixtures: Sequence[Fixture] = ()
+    epochs: dict[str, int] = field(default_factory=dict)  # of its meter's limit on each card
+    most_served_bytes: int = 0  # by a supervisor's children
+
+
+@dataclass(slots=True)
+class Reuse:
+    """How a tenant runs several tests under one lease."""
+
+    # The tests that may follow under its lease. None if a restart has lost track of them.
+    following: Mapping[str, Option] | None = None
+    may_go_on: bool = False  # there are such tests, and the lease has not been recalled
+    recalled_at: float = -math.inf
+    streak: int = 0  # how many runs in a row could have gone without a round trip
+
+
 @dataclass(slots=True, eq=False)
 class Tenant:
+    """One connected process and its descendants."""
+
     id: int
     joined: Joined
     project: Project
     job: Job
     default: Demand | None  # for tests never seen: its own, or else the host's
-    order: Sequence[Card]
-    pinned: bool = False  # its order of cards can no longer change
-    has_had_turn: bool = False  # on a card
+    placement: Placement
+    footprint: Footprint = field(default_factory=Footprint)
+    reuse: Reuse = field(default_factory=Reuse)
+    request: Request | None = None  # for a lease
+    growths: list[Request] = field(default_factory=list)  # one for each thread that waits
+    lease: Lease | None = None  # unless that has ENDED
+    # By sequence: for a request that ended while it was shedding, and so could not hear of it.
+    refusal: tuple[int, Refusal] | None = None
     can_shed: bool = False
-    has_allocator: bool = False
-    most_seen_bytes: int = 0  # outside PyTorch: in one of its tests, or for a supervisor, ever
     retiring: bool = False
     gone: bool = False
     idle_since: float = -math.inf
     released_at: float = -math.inf
-    fixtures: Sequence[Fixture] = ()
-    holdings: dict[str, Holding] = field(default_factory=dict)
-    request: Request | None = None
-    lease: Lease | None = None  # unless that has ENDED
-    # By sequence: for a request that ended while it was shedding, and so could not hear of it.
-    refusal: tuple[int, Refusal] | None = None
-    # The tests that may follow under its lease. None if a restart has lost track of them.
-    following: Mapping[str, Option] | None = None
-    may_go_on: bool = False  # there are such tests, and the lease has not been recalled
-    recalled_at: float = -math.inf
     evicted_at: float = -math.inf
-    streak: int = 0  # how many runs in a row could have gone without a round trip
+
+    @property
+    def stage(self) -> Stage:
+        if self.gone:
+            return Stage.GONE
+        if self.request:
+            return Stage.SHEDDING if self.request.blocked is Blocked.SHEDDING else Stage.WAITING
+        return Stage.LEASED if self.lease else Stage.IDLE
+
+    @property
+    def order(self) -> Sequence[Card]:
+        return self.placement.order
+
+    @property
+    def holdings(self) -> dict[str, Holding]:
+        return self.footprint.holdings
+
+    @property
+    def is_metered(self) -> bool:
+        return self.joined.hello.metered
 
     @property
     def priority(self) -> int:
@@ -187,18 +266,18 @@ class Tenant:
         return had - self.priority * PRIORITY_SECONDS
 
     def has_residents(self) -> bool:
-        return any(holding.share.resident_bytes for holding in self.holdings.values())
+        return any(h.share.resident_bytes or h.floor_bytes for h in self.holdings.values())
 
     def is_incumbent(self) -> bool:
         """Whether memory stays on a card until it has finished."""
         return any(tenant.has_residents() for tenant in (self, *self.job.supervisors))
 
     def is_dormant(self, now: float) -> bool:
-        return not self.lease and not self.request and now - self.idle_since > DORMANT_SECONDS
+        is_quiet = not (self.lease or self.request or self.growths)
+        return is_quiet and now - self.idle_since > DORMANT_SECONDS
 
     def is_returning(self, now: float) -> bool:
-        is_between = not (self.request or self.lease or self.gone)
-        return is_between and now - self.released_at < RETURN_SECONDS
+        return now - self.released_at < RETURN_SECONDS and self.stage is Stage.IDLE
 
     def colleagues(self) -> list[Tenant]:
         """The other workers of the job, which could take this one's tests."""

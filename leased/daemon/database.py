@@ -56,6 +56,13 @@ MIGRATIONS = [
         memory_bytes INTEGER NOT NULL, uid INTEGER, project TEXT, job TEXT, origin INTEGER,
         job_number INTEGER);
     """,
+    """
+    UPDATE tenants SET memento = replace(replace(memento,
+        '"doubts": [Infinity', '"doubts": [0'), ', Infinity, ', ', 0, ');
+    UPDATE tenants SET memento = replace(
+        json_remove(memento, '$.needs_ahead', '$.lease.need[9]', '$.lease.need[9]'),
+        ',"sibling",', ',"estimate",') WHERE json_valid(memento);
+    """,
 ]
 RETRY_SECONDS = 2.0
 MAX_UNWRITTEN_HISTORY = 100_000

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _CAP_KILL, _CAPABILITY_VERSION = 5, 0x20080522
 _LACKS_CAP_KILL = (
     "max_hold cannot end other users' jobs, since the daemon lacks CAP_KILL. "
-    "Run `leasectl install` again, then reload systemd and restart the service."
+    "Run it as the service that `leasectl install` writes."
 )
 
 
@@ -58,7 +58,7 @@ class Evictions:
         family = await asyncio.to_thread(with_descendants, processes)
         # Only what the job's user could end, so that nobody borrows the daemon's right.
         family = [process for process in family if uid in (0, owner_of(process))]
-        await self._tenants.logs.write(action.tenant, action.text)
+        await self._host.logs.write(action.tenant, action.text)
         try:
             if not await asyncio.to_thread(end_all, family):
                 log.error("pid %d survives SIGKILL, so it hangs in the driver", processes[0].pid)

@@ -11,16 +11,17 @@ from leased import __version__, protocol
 from leased.core import events
 from leased.core.needs import asked_for
 from leased.daemon import wire
-from leased.daemon.host import Host, Send
+from leased.daemon.host import GrowthLine, Host, Send
 from leased.daemon.operations import Caller, Operations
 from leased.daemon.tenants import Tenants
-from leased.errors import Denied, LeasedError
+from leased.errors import BadInput, Denied, LeasedError
 from leased.processes import read_process
 from leased.protocol import (
     AcquireCall,
     Call,
     ConfirmCall,
     GoOnCall,
+    GrowCall,
     HelloCall,
     MeasureCall,
     PlanCall,
@@ -29,7 +30,7 @@ from leased.protocol import (
     SeedCall,
 )
 from leased.structs import changed
-from leased.terms import CONTROLLER
+from leased.terms import CONTROLLER, PROTOCOL
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,11 @@ class Handler:
         self.last_call_at = time.monotonic()
         self._by_token.pop(caller.token, None)
         self._hang_up(caller)
+        self._stop_growing(caller)
+
+    def _stop_growing(self, caller: Caller) -> None:
+        if self._host.growths.pop(caller.growth, None):
+            self._host.feed(events.Withdrawn(caller.growth))
 
     def _hang_up(self, caller: Caller) -> None:
         if self._by_tenant.get(caller.tenant) is caller:
@@ -89,6 +95,8 @@ class Handler:
         try:
             if isinstance(call, HelloCall):
                 send(self._hello(caller, call))
+            elif isinstance(call, GrowCall):
+                self._grow(caller, call, send)
             elif isinstance(call, TenantCall):
                 event = self._event(caller, call)
                 line = self._host.lines[caller.tenant]
@@ -104,15 +112,38 @@ class Handler:
     def abandon(self, caller: Caller, send: Send) -> None:
         """A gRPC call to Acquire has ended, perhaps before its answer."""
         line = self._host.lines.get(caller.tenant)
-        if line and line.send is send:
-            self._host.feed(events.Withdrawn(caller.tenant))
+        if line and line.send is send and (request := self._host.view.request_of(caller.tenant)):
+            self._host.feed(events.Withdrawn(request))
+
+    def _grow(self, caller: Caller, call: GrowCall, send: Send) -> None:
+        host, tenant = self._host, self._tenants.with_key(caller.uid, call.key)
+        if not (tenant and self._tenants.identity(tenant).hello.metered):
+            raise Denied("this meter's job has ended, so it gets no more memory")
+        if not (call.held and call.held.card in host.cards):
+            raise BadInput("a growth needs a card that the daemon manages")
+        self._stop_growing(caller)
+        self._check_waiting(caller)
+        caller.growth = host.new_id()
+        host.growths[caller.growth] = GrowthLine(send, time.monotonic(), is_final=not call.repeats)
+        host.feed(events.GrowthAsked(tenant, caller.growth, call))
+
+    def _check_waiting(self, caller: Caller) -> None:
+        view = self._host.view
+        if view.waiter_count() >= MAX_WAITING_PER_USER and (
+            sum(waiter.uid == caller.uid for waiter in view.waiters()) >= MAX_WAITING_PER_USER
+        ):
+            raise Denied(
+                f"too many waiting requests: the limit is {MAX_WAITING_PER_USER} for each user"
+            )
 
     def _hello(self, caller: Caller, hello: HelloCall) -> protocol.Welcome:
         host = self._host
+        wire.check_protocol(hello)
         caller.token = caller.token or secrets.token_hex(16)
         self._by_token[caller.token] = caller
         welcome = protocol.Welcome(
             version=__version__,
+            protocol=PROTOCOL,
             token=caller.token,
             simulated=host.rules.simulated,
             sees_caller=read_process(caller.pid) is not None,
@@ -171,12 +202,7 @@ class Handler:
             wire.within("a plan's length", length, MAX_PLANNED_TESTS)
             host.read_sizes(tenant, (test.name for test in planned.tests))
             return planned
-        if host.view.waiter_count() >= MAX_WAITING_PER_USER and (
-            sum(waiter.uid == caller.uid for waiter in host.view.waiters()) >= MAX_WAITING_PER_USER
-        ):
-            raise Denied(
-                f"too many waiting requests: the limit is {MAX_WAITING_PER_USER} for each user"
-            )
+        self._check_waiting(caller)
         if test := asked_for(call):
             host.read_sizes(tenant, [test.name, *[CONTROLLER] * call.startup])
         wire.check_first_card(call, host.cards)

@@ -11,15 +11,16 @@ from dataclasses import dataclass
 from leased import __version__
 from leased.core import events
 from leased.core.events import CardFound
-from leased.core.kin import family_of
 from leased.core.machine import Machine
 from leased.core.metering.figures import Sample
+from leased.daemon.job_logs import JobLogs
 from leased.daemon.recorder import Recorder
 from leased.daemon.sampler import Failure, Samplers
 from leased.daemon.stays import Stays
 from leased.daemon.store import Store
-from leased.protocol import Card, Reply, Status, Waiting
+from leased.protocol import Card, Refusal, Reply, Status, Waiting
 from leased.structs import changed
+from leased.terms import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
 from leased.units import format_duration
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,17 @@ class Line:
     job_number: int = 0
 
 
+@dataclass
+class GrowthLine:
+    """How to reach a meter that waits to grow."""
+
+    send: Send
+    heard_at: float
+    is_final: bool  # a refusal leads to no second run, so only the job's log can tell of it
+    logged_request: int = 0
+    notice_seconds: float = FIRST_NOTICE_SECONDS  # when the job's log next hears of the wait
+
+
 class Host:
     def __init__(self, rules: events.Rules, store: Store, samplers: Samplers) -> None:
         self.cards: dict[str, CardFound] = {}
@@ -56,6 +68,8 @@ class Host:
         self.stays = Stays(store)
         self._warnings: list[str] = []
         self.lines: dict[int, Line] = {}
+        self.growths: dict[int, GrowthLine] = {}  # by request
+        self.logs = JobLogs()
         self.observers: list[Callable[[events.Action], None]] = []
         self.answered_at: dict[str, float] = {}
         self.failures: dict[str, Failure] = {}  # the first of those in a row
@@ -86,14 +100,21 @@ class Host:
         if not isinstance(happened[0], events.WentOn):  # those come in runs, and need no answer
             self.store.database.commit()  # before anyone hears of a grant
         for action in actions:
-            if isinstance(action, events.Tell) and action.tenant in self.lines:
-                self.lines[action.tenant].send(action.reply)
+            if isinstance(action, events.Tell):
+                self._tell(*action)
             for observer in self.observers:
                 observer(action)
         if self.view.is_busy():
             self.samplers.stay_busy(now)
         if not self._tick and self.view.awaits_time():
             self._tick = asyncio.get_running_loop().call_later(TICK_SECONDS, self._ticked)
+
+    def _tell(self, tenant: int, reply: Reply, growth: int) -> None:
+        line = self.growths.pop(growth, None) if growth else self.lines.get(tenant)
+        if isinstance(line, GrowthLine) and line.is_final and isinstance(reply, Refusal):
+            self.logs.start_writing(tenant, f"an allocation is refused: {reply.message}")
+        if line:
+            line.send(reply)
 
     def _handle(self, event: events.Event, now: float) -> list[events.Action]:
         try:
@@ -123,14 +144,10 @@ class Host:
                 self.samplers.request(cards, listed)
 
     def read_sizes(self, tenant: int, names: Iterable[str]) -> None:
-        """Only for tests that are to run, and for the siblings of those that have none."""
+        """Only for tests that are to run."""
         key = self.lines[tenant].uid, self.lines[tenant].project
         if unread := self.view.unread_names(tenant, names):
-            records = self.store.sizes_named(*key, unread)
-            families = {family_of(name) for name, record in records.items() if not record} - {""}
-            for family in self.view.unread_names(tenant, families):
-                records |= {family: None, **self.store.some_sizes_in(*key, family)}
-            self.feed(events.SizesRead(*key, records))
+            self.feed(events.SizesRead(*key, self.store.sizes_named(*key, unread)))
 
     def warn(self, text: str) -> None:
         """In the log, and in `status` from now on."""
@@ -201,7 +218,7 @@ class Host:
         self.feed(events.Tick())
         now = time.monotonic()
         for waiter in self.view.waiters():
-            line = self.lines[waiter.tenant]
+            line = self.growths[waiter.id] if waiter.grows else self.lines[waiter.tenant]
             if line.logged_request != waiter.id and waiter.is_held_up:
                 line.logged_request = waiter.id
                 self._perform(
@@ -209,7 +226,10 @@ class Host:
                 )
             if now - line.heard_at >= HEARTBEAT_SECONDS and waiter.listens:
                 line.heard_at = now
-                line.send(Waiting(message=self.view.why_waiting(waiter.id, now)[1]))
+                line.send(Waiting(message=(why := self.view.why_waiting(waiter.id, now)[1])))
+                if isinstance(line, GrowthLine) and now - waiter.arrived_at >= line.notice_seconds:
+                    line.notice_seconds = now - waiter.arrived_at + NOTICE_SECONDS
+                    self.logs.start_writing(waiter.tenant, why)
 
 
 def _in_unix_time(ended: events.Ended, now: float) -> events.Ended:

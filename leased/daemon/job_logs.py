@@ -1,6 +1,7 @@
 """Each tenant's own log, through a descriptor that it has sent.
 
-A process that hangs in C cannot print why it is being ended, so the daemon does that for it.
+A process that hangs in C cannot print why it is being ended, nor one that waits to grow why it
+waits. So the daemon does that for them.
 """
 
 import asyncio
@@ -43,12 +44,17 @@ class JobLogs:
             with contextlib.suppress(OSError):
                 os.close(self._descriptors.pop(tenant))
 
+    def start_writing(self, tenant: int, text: str) -> threading.Thread | None:
+        if tenant not in self._descriptors:
+            return None
+        lines = "\n".join(map(printable, text.split("\n")))
+        arguments = os.dup(self._descriptors[tenant]), f"\nleased: {lines}\n".encode()
+        writer = threading.Thread(target=_write, args=arguments, daemon=True)
+        writer.start()
+        return writer
+
     async def write(self, tenant: int, text: str) -> None:
-        if tenant in self._descriptors:
-            line = f"\nleased: {printable(text)}\n".encode()
-            arguments = os.dup(self._descriptors[tenant]), line
-            writer = threading.Thread(target=_write, args=arguments, daemon=True)
-            writer.start()
+        if writer := self.start_writing(tenant, text):
             await asyncio.to_thread(writer.join, WRITE_SECONDS)
 
 

@@ -40,6 +40,7 @@ class Caller:
     pid: int
     token: str = ""
     tenant: int = 0
+    growth: int = 0  # the request that it waits for, if it is a meter's
     importing: list[NamedSize] = field(default_factory=list)
 
     @property
@@ -84,13 +85,13 @@ class Operations:
             raise Denied(f"{call.id} belongs to {user}: only they or root can cancel it")
         by, reason = user_name(caller.uid), call.reason.strip()
         if any(waiter.id == call.id for waiter in self._host.view.waiters()):
-            self._host.feed(events.Cancelled(tenant, by, reason))
+            self._host.feed(events.Cancelled(call.id, by, reason))
             yield Done(count=1)
         else:
             name = self._host.view.lease_name(call.id)
             text = f"{name} was cancelled by {by} as it ran{f': {reason}' if reason else '.'}"
             log.info("lease %d of %s: %s", call.id, user, text)
-            await self._tenants.logs.write(tenant, text)
+            await self._host.logs.write(tenant, text)
             yield protocol.Holder(
                 id=call.id, pid=owner.pid, user=user, start_ticks=owner.start_ticks
             )

@@ -71,8 +71,7 @@ class _Sampler:
         self._turn_at: float | None = None
         self._costs = deque([USUAL_LISTING_SECONDS], maxlen=8)
         self._failing = False
-        self._used_bytes, self._looked_at = -1, 0.0
-        self._gap = 0.0, 0.0  # the longest without a look, since the last sample
+        self._used_bytes = -1
 
     def request(self, listed: bool) -> None:
         if listed and self._turn_at is not None:  # it is coming
@@ -109,7 +108,7 @@ class _Sampler:
         if self._may_list(now):
             return self._list(now, used)
         if due or used != before:
-            return Sample(self._card.uuid, now, used, None, *self._take_gap())
+            return Sample(self._card.uuid, now, used, None)
         return None
 
     def _may_list(self, now: float) -> bool:
@@ -130,14 +129,8 @@ class _Sampler:
         if after != used:  # the list may be of either moment, so take the worse, and list again
             self._outdated_at, self._used_bytes = now, max(used, after)
         processes = self._shared.owners.identify(self._card.uuid, listed)
-        return Sample(self._card.uuid, now, max(used, after), processes, *self._take_gap())
+        return Sample(self._card.uuid, now, max(used, after), processes)
 
     def _look(self) -> int:
         self._used_bytes = self._shared.driver.used_bytes(self._card)
-        since, self._looked_at = self._looked_at, time.monotonic()
-        self._gap = max(self._gap, (since, self._looked_at), key=lambda span: span[1] - span[0])
         return self._used_bytes
-
-    def _take_gap(self) -> tuple[float, float]:
-        gap, self._gap = self._gap, (0.0, 0.0)
-        return gap

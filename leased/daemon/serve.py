@@ -90,7 +90,7 @@ async def serve(options: Options) -> None:
 
     # Open to all from the first moment: a waiter that came back before a chmod would be refused.
     umask = os.umask(0o111)
-    tenants.logs.listen(log_socket(options.socket), handler.tenant_with)
+    host.logs.listen(log_socket(options.socket), handler.tenant_with)
     grpc_server = await serve_grpc(handler, grpc_socket(options.socket))
     server = await loop.create_unix_server(
         lambda: JsonConnection(handler), options.socket, backlog=1024

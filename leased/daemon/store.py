@@ -16,7 +16,6 @@ from leased.protocol import Origin
 MAX_HISTORY_ROWS = 2_000_000
 PRUNED_AT_ONCE = 5000
 SIZES_AT_ONCE = 500
-SIBLINGS_READ = 200
 
 _SIZE = "uid, project, name, peak_bytes, counts, seconds, fixture_bytes, allocator_only, weeks"
 _PUT_SIZE = f"INSERT OR REPLACE INTO sizes ({_SIZE}, used_at) VALUES (?{', ?' * 9})"
@@ -98,13 +97,6 @@ class Store:
             )
         rows += self.database.unwritten("sizes", ((uid, project, name) for name in names))
         return dict.fromkeys(names) | {name: record for _, name, record in self._sizes(rows)}
-
-    def some_sizes_in(self, uid: int, project: str, family: str) -> dict[str, Record | None]:
-        sql = f"SELECT name FROM sizes WHERE uid = ? AND project = ? AND name > ? AND name < ? LIMIT {SIBLINGS_READ}"
-        rows = self.database.read(
-            sql, [uid, project, family, family[:-1] + chr(ord(family[-1]) + 1)]
-        )
-        return self.sizes_named(uid, project, [name for (name,) in rows])
 
     def _pages(self, columns: str, start: tuple[object, ...]) -> Iterator[list[Any]]:
         """The rows of `sizes` from this key on. Between pages, the loop can serve others."""

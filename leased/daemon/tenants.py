@@ -14,7 +14,6 @@ from leased.core import events
 from leased.core.saved import Saved
 from leased.daemon import wire
 from leased.daemon.host import Host, Line
-from leased.daemon.job_logs import JobLogs
 from leased.daemon.owners import Owners
 from leased.daemon.users import user_name
 from leased.errors import BadInput, Denied
@@ -56,7 +55,6 @@ class Tenants:
         self._host, self._owners = host, owners
         self._members: dict[int, _Member] = {}
         self._boot = boot_id()
-        self.logs = JobLogs()
 
     def identity(self, tenant: int) -> Identity:
         return self._members[tenant].identity
@@ -72,8 +70,8 @@ class Tenants:
         for tenant, who, what in store.tenants():
             with store.database.decoding("tenants", id=tenant):
                 stored, saved = json.loads(who), structs.read(Saved, json.loads(what))
-                hello = wire.parse_line(json.dumps({"hello": stored["hello"]}).encode())
-                stored["hello"] = json.loads(structs.to_json(hello))  # in whatever spelling
+                hello = wire.stored_hello(stored["hello"])
+                stored["hello"] = json.loads(structs.to_json(hello))
                 self._adopt(tenant, structs.read(Identity, stored), saved)
         self.check()
 
@@ -87,26 +85,31 @@ class Tenants:
             member.expires_at = time.monotonic() + UNSEEN_SECONDS
 
     def name_heir(self, uid: int, pid: int, key: str) -> None:
-        tenant, process = self._with_key(uid, key), read_process(pid)
+        tenant, process = self.with_key(uid, key), read_process(pid)
         if tenant and process:
             self.identity(tenant).heir = [pid, process.start_ticks]
             self._announce(tenant)
 
     def add_rank(self, uid: int, pid: int, key: str) -> int | None:
-        if (tenant := self._with_key(uid, key)) and pid:
+        if (tenant := self.with_key(uid, key)) and pid:
             self._owners.tenant_of_pid[pid] = tenant
         return tenant
 
-    def _with_key(self, uid: int, key: str) -> int | None:
+    def with_key(self, uid: int, key: str) -> int | None:
         wanted = uid, digest(key)
         members = self._members.items() if key else ()
         return next((id_ for id_, m in members if (m.identity.uid, m.identity.key) == wanted), None)
 
     def resume(self, uid: int, hello: HelloCall) -> int | None:
-        if tenant := self._with_key(uid, hello.key):
+        if tenant := self.with_key(uid, hello.key):
             member = self._members[tenant]
             member.connected, member.expires_at = True, float("inf")
-            member.identity.hello = changed(member.identity.hello, supervisor=hello.supervisor)
+            member.identity.hello = changed(
+                member.identity.hello,
+                supervisor=hello.supervisor,
+                metered=hello.metered,
+                fallback=hello.fallback,
+            )
             self._announce(tenant)
         return tenant
 
@@ -202,7 +205,7 @@ class Tenants:
         else:
             del self._host.lines[tenant], self._owners.uid_of_tenant[tenant]
             self._host.store.drop_tenant(tenant)
-            self.logs.drop(tenant)
+            self._host.logs.drop(tenant)
             self._host.feed(events.Left(tenant))
 
 

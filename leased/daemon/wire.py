@@ -7,15 +7,14 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from leased import __version__
 from leased.core import events
 from leased.core.needs import UNDECLARED, Test
 from leased.core.records import NEEDS, RUNS_KEPT, Most, Record
-from leased.errors import BadInput
-from leased.protocol import AcquireCall, Call, Error, LearnedSize, PlanCall
+from leased.errors import BadInput, Unreachable, other_protocol
+from leased.protocol import AcquireCall, Call, Error, HelloCall, LearnedSize, PlanCall
 from leased.rpc.methods import from_protobuf, pb
 from leased.structs import changed
-from leased.terms import MAX_CARDS, MAX_NAME_LENGTH
+from leased.terms import MAX_CARDS, MAX_NAME_LENGTH, PROTOCOL
 from leased.text import wire_name
 from leased.units import MAX_BYTES, MAX_SECONDS
 
@@ -36,10 +35,12 @@ _NAMES = (
     "pull_request",
     "link",
     "what_if",
+    "fallback",
 )
 _MOST = {
     "bytes": MAX_BYTES,
     "seconds": MAX_SECONDS,
+    "ms": MAX_SECONDS * 1000,
     "fraction": 1,
     "counts": MAX_CARDS,
     "ranks": MAX_CARDS,
@@ -51,20 +52,42 @@ def parse_line(line: bytes) -> Call:
         fields = json.loads(line)
         if not isinstance(fields, dict):
             raise TypeError("it is not a JSON object")
+        if isinstance(hello := fields.get("hello"), dict) and hello.get("protocol") not in (
+            None,
+            0,
+            PROTOCOL,
+        ):
+            fields = {
+                "hello": {"protocol": hello["protocol"]}
+            }  # the rest may be unknown to this one
         try:
             envelope = pb.Call(**fields)  # twenty times as fast, for the usual spelling
         except (TypeError, ValueError, SystemError):
-            envelope = json_format.ParseDict(fields, pb.Call(), ignore_unknown_fields=True)
+            envelope = json_format.ParseDict(fields, pb.Call())
     except Exception as error:  # protobuf raises many kinds, SystemError among them
         cause = wire_name(str(error.__cause__ or error)[:200])
         raise BadInput(f"the line is not a Call of leased.proto: {cause}") from None
     return checked_call(envelope)
 
 
+def stored_hello(fields: object) -> Call:
+    """As any release has stored it, in whatever spelling and with whatever fields."""
+    try:
+        return checked_call(json_format.ParseDict({"hello": fields}, pb.Call(), True))
+    except json_format.ParseError as error:
+        raise BadInput(str(error)) from None
+
+
+def check_protocol(hello: HelloCall) -> None:
+    """A client without a key uses only what every protocol has had, so it may give no number."""
+    if hello.protocol != PROTOCOL and (hello.protocol or hello.key):
+        raise Unreachable(other_protocol(client=hello.protocol, daemon=PROTOCOL))
+
+
 def checked_call(envelope: Any) -> Call:
     kind = envelope.WhichOneof("kind")
     if kind is None:
-        raise BadInput(f"this call is unknown to leased {__version__}: upgrade the daemon")
+        raise BadInput("the message has no call in it: see Call in leased.proto")
     call: Call = from_protobuf(
         getattr(envelope, kind), lambda field, value: _check_for(field)(value)
     )
@@ -147,7 +170,7 @@ def exported_size(project: str, test_name: str, record: Record) -> LearnedSize:
         counts=counts,
         seconds=record.seconds,
         fixture_bytes=record.fixture_bytes,
-        allocator_only=record.allocator_only,
+        allocator_only=record.is_counted,
         pooled_bytes=most.pooled_bytes,
         served_bytes=most.served_bytes,
         total_bytes=most.total_bytes,

@@ -43,19 +43,30 @@ def user_socket() -> Path:
         folder = runtime / "leased"
     else:  # not TMPDIR, which CI systems set for each job
         folder = Path(f"/tmp/leased-{os.getuid()}")
-    folder.mkdir(mode=0o700, exist_ok=True)
+    return checked_socket(own_folder(folder, "set XDG_RUNTIME_DIR") / "leased.sock")
+
+
+def own_folder(folder: Path, remedy: str = "set TMPDIR") -> Path:
+    """Make it if need be, and check that it is not another user's."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     found = folder.lstat()
     if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
-        raise Denied(f"{folder} is not your own folder: remove it, or set XDG_RUNTIME_DIR")
-    return checked_socket(folder / "leased.sock")
+        raise Denied(f"{folder} is not your own folder: remove it, or {remedy}")
+    return folder
+
+
+def _user_base(variable: str, default: str) -> Path:
+    base = Path(os.environ.get(variable, ""))
+    return (base if base.is_absolute() else Path(os.path.expanduser(default))) / "leased"
+
+
+def user_cache_dir() -> Path:
+    return _user_base("XDG_CACHE_HOME", "~/.cache")
 
 
 def user_state_dir() -> Path:
     """Named for the host, since hosts may share a home folder."""
-    base = Path(os.environ.get("XDG_STATE_HOME", ""))
-    if not base.is_absolute():
-        base = Path(os.path.expanduser("~/.local/state"))
-    return base / "leased" / os.uname().nodename
+    return _user_base("XDG_STATE_HOME", "~/.local/state") / os.uname().nodename
 
 
 def state_lock(state_dir: Path) -> Path:

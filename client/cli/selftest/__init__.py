@@ -77,11 +77,11 @@ def _survey() -> tuple[Status, list[str]]:
     if mode() == "off":
         raise BadInput("the selftest is safe only under leases: unset LEASED_MODE")
     with contextlib.closing(Tenant(HelloCall(), require=mode() == "require")) as tenant:
-        if tenant.welcome.shared:
+        if tenant.link.welcome.shared:
             raise BadInput("the selftest needs leases of its own: start it outside any lease")
-        if tenant.welcome.simulated:
+        if tenant.link.welcome.simulated:
             raise NoDriver("the daemon's cards are simulated, so there is nothing to measure")
-        return tenant.ask(StatusCall(), Status), list(tenant.welcome.order)
+        return tenant.link.ask(StatusCall(), Status), list(tenant.link.welcome.order)
 
 
 def _describe(driver: Nvml, wanted: Card) -> CardFound:

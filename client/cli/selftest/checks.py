@@ -12,15 +12,17 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
 
+from leased.client import cards
 from leased.client.api import Block, holding
 from leased.client.cli.selftest.child import Child
 from leased.client.cli.selftest.subject import PROJECT
 from leased.client.discovery import Daemon
+from leased.client.meter import check, install
 from leased.core.events import CardFound
 from leased.core.metering.samples import LINGER_SECONDS
 from leased.driver import USUAL_LISTING_SECONDS, Driver
 from leased.protocol import Card, Demand, Status, StatusCall
-from leased.terms import DEFAULT_CONTEXT_BYTES, TOLERANCE_BYTES
+from leased.terms import TOLERANCE_BYTES
 from leased.units import GIB, MIB, format_size
 
 TRIES = 5
@@ -49,9 +51,7 @@ _Result = tuple[Verdict, str, str]  # what was found, and the advice
 class Checks:
     def __init__(self, driver: Driver, card: CardFound, status: Status, timeout: float) -> None:
         self._driver, self._card, self._status, self._timeout = driver, card, status, timeout
-        self._assumed_bytes = max(
-            status.context_bytes or DEFAULT_CONTEXT_BYTES, card.least_context_bytes
-        )
+        self._assumed_bytes = max(status.context_bytes, card.least_context_bytes)
         self._context_bytes = 0
         self._is_named = False
         self._cap: _Result = "skipped", "this Python has no PyTorch with CUDA", ""
@@ -59,6 +59,7 @@ class Checks:
     def run(self) -> Iterator[Finding]:
         context, listing = format_size(self._assumed_bytes), _time(USUAL_LISTING_SECONDS)
         checks: list[tuple[str, str, str, Callable[[], _Result]]] = [
+            ("meter", "The meter", "counts, refuses and grows", self._meter),
             ("total", "Memory in use", "shows in the total", self._total),
             ("processes", "Processes", "named, with sizes", self._processes),
             ("listing", "Listing them", listing, self._listing),
@@ -68,12 +69,12 @@ class Checks:
             ("cap", "PyTorch's cap", "holds", lambda: self._cap),
             ("jobs", "Competing jobs", "none is refused", self._jobs),
         ]
-        for name, title, assumed, check in checks:
+        for name, title, assumed, measure in checks:
             try:
                 if self._card.unmetered and name != "jobs":
                     result: _Result = "skipped", "the card takes one lease at a time", ""
                 else:
-                    result = check()
+                    result = measure()
             except MemoryError as error:
                 advice = "See what `leasectl status` lists as outside, or raise `headroom`."
                 result = "FAIL", f"refused ({error})", advice
@@ -81,8 +82,10 @@ class Checks:
             yield Finding(name, title, verdict, assumed, found, advice * (verdict != "ok"))
 
     @contextlib.contextmanager
-    def _lease(self, name: str, exclusive: bool = False) -> Iterator[Block]:
-        size = min(LEASE_BYTES, self._card.capacity_bytes or LEASE_BYTES)
+    def _lease(
+        self, name: str, exclusive: bool = False, size: int = LEASE_BYTES
+    ) -> Iterator[Block]:
+        size = min(size, self._card.capacity_bytes or size)
         with holding(
             f"selftest: {name}",
             Demand(memory_bytes=size, exclusive=exclusive),
@@ -106,6 +109,28 @@ class Checks:
         """What the daemon puts down to the lease. On a busy host, only a second answer is new."""
         self._as_daemon_sees()
         return sum(h.used_bytes or 0 for h in self._as_daemon_sees().holders if h.id == block.id)
+
+    def _meter(self) -> _Result:
+        """Only once it has passed its own check does a child outgrow a lease."""
+        advice = "Jobs then share less, and one that outgrows its lease can hurt another."
+        try:
+            check.require_wanted()
+            with self._lease("meter"):
+                card = contextlib.nullcontext(self._card.uuid)
+                check.require_working(cards.probe().driver, card, afresh=True)
+        except install.Unmetered as reason:
+            return "differs", f"not used: {reason}", advice
+        with self._lease("growth", size=HELD_BYTES // 4) as block:
+            if not (block.tenant and block.tenant.page):
+                return "differs", f"not used: {block.tenant and block.tenant.fallback}", advice
+            with Child() as child:
+                child.ask("enter")
+                child.ask("hold", HELD_BYTES, 0)
+                holders = self._as_daemon_sees().holders
+        size = sum(holder.memory_bytes for holder in holders if holder.id == block.id)
+        found = f"a lease of {format_size(HELD_BYTES // 4)} grew to {format_size(size)}"
+        advice = "Set LEASED_METER=off, and report this with --json."
+        return "ok" if min(size, block.peak_bytes or 0) >= HELD_BYTES else "FAIL", found, advice
 
     def _total(self) -> _Result:
         rises = []
@@ -135,7 +160,7 @@ class Checks:
             )
         found = "without sizes" if child.pid in listed and not listed[child.pid] else "not named"
         advice = (
-            "That is safe, but running tests count twice, and only PyTorch's sizes are learned. "
+            "That is safe, but running tests count twice, and only the meter teaches sizes. "
             "Run the daemon in the host's pid namespace, without MPS, or declare sizes."
         )
         return "differs", found, advice
@@ -149,13 +174,11 @@ class Checks:
                 self._driver.processes(self._card, used)
                 times.append(time.monotonic() - began_at)
                 time.sleep(min(10 * times[-1], 1))  # it holds up others' allocations
-        cost, cards = statistics.median(times), len(self._status.cards)
-        if not self._status.listing_share:  # a daemon without a budget
-            return "ok", _time(cost), ""
-        interval = cost * cards / self._status.listing_share
-        share = min(math.ceil(cost * cards * 100), 100)
+        cost, count = statistics.median(times), len(self._status.cards)
+        interval = cost * count / self._status.listing_share
+        share = min(math.ceil(cost * count * 100), 100)
         advice = (
-            f"With every card busy, tests that use more than PyTorch wait {_time(interval)} to be "
+            f"With every card busy, tests that start children wait {_time(interval)} to be "
             "measured. To shorten that, at the cost of slower allocations: "
         ) + _SET.format(f'listing_share = "{share}%"')
         is_slow = interval > SLOWEST_LISTING_SECONDS
@@ -198,7 +221,7 @@ class Checks:
             stops = not child.ask("fits_under_cap", HELD_BYTES // 4, HELD_BYTES)
         found = "holds" if allows and stops else "refuses what fits" if stops else "does not hold"
         advice = (
-            "A test that overruns can hurt its neighbours. Unset PYTORCH_NO_CUDA_MEMORY_CACHING "
+            "Without the meter, a test that overruns can hurt its neighbours. Unset PYTORCH_NO_CUDA_MEMORY_CACHING "
             "and PYTORCH_CUDA_ALLOC_CONF. If it still fails, report this with --json."
         )
         self._cap = "ok" if allows and stops else "FAIL", f"{found} (PyTorch {version})", advice
@@ -233,7 +256,7 @@ class Checks:
             if (block.peak_bytes or 0) >= context + HELD_BYTES - TOLERANCE_BYTES:
                 return "ok", "seen", ""
         advice = (
-            "Outside PyTorch, a size that is learned on a card as busy as this one can be too low. "
+            "Without the meter, a size that is learned on a card as busy as this one can be too low. "
             "Declare such tests, or raise `listing_share` in the config."
         )
         return "differs", f"missed {TRIES} times", advice

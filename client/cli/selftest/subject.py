@@ -11,10 +11,11 @@ import time
 from typing import Any
 
 from leased.client.api import holding
+from leased.client.compat.torch import Allocator
 from leased.client.cuda import Cuda
-from leased.client.meter import Meter
 from leased.errors import LeasedError
 from leased.protocol import Demand
+from leased.terms import TOLERANCE_BYTES
 
 PROJECT = "leased-selftest"
 _OUT_OF_MEMORY = 2
@@ -60,8 +61,6 @@ class Subject:
 
     def load_pytorch(self) -> str:
         """Returns its version, or nothing if it is missing or has no CUDA."""
-        self._meter = Meter(Cuda())
-        self._meter.allocator.install()
         try:
             self._torch: Any = __import__("torch")
         except Exception:
@@ -76,9 +75,8 @@ class Subject:
         return int(self._torch.cuda.memory_reserved())
 
     def fits_under_cap(self, cap_bytes: int, size_bytes: int) -> bool:
-        self._meter.hand_back(thorough=True)
-        self._meter.begin()
-        self._meter.cap([0], cap_bytes, {})
+        self._torch.cuda.empty_cache()
+        Allocator(Cuda()).cap({0: self._torch.cuda.memory_reserved() + cap_bytes + TOLERANCE_BYTES})
         try:
             self._torch.empty(size_bytes, dtype=self._torch.uint8, device="cuda")
         except self._torch.cuda.OutOfMemoryError:

@@ -1,14 +1,14 @@
 """What is known of a card's memory, and of one tenant's share of it."""
 
 import math
-from collections.abc import Mapping, Sequence
-from enum import Enum, auto
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from leased.protocol import Held
 from leased.units import MIB
 
 NOISE_BYTES = 128 * MIB  # below any context; NVML's figures need not add up more exactly
+UNSEEN_SECONDS = 0.5  # without a sample. While leases run, a card has one at least twice as often
 NOTHING_HELD = Held()
 
 
@@ -26,25 +26,11 @@ class Sample(NamedTuple):
     began_at: float
     used_bytes: int = 0
     processes: Sequence[GpuProcess] | None = ()  # None if they were not listed
-    # The longest time without a look, since the sample before.
-    gap_from: float = 0.0
-    gap_to: float = 0.0
-
-
-class Unlisted(NamedTuple):
-    """What a card's total has done since its processes were last listed."""
-
-    since: float = math.inf  # when it first changed
-    risen_bytes: int = 0  # all its rises together
-    highest_bytes: int = 0
-    above_lowest_bytes: int = 0
-    climb_bytes: int = 0  # the most that it has been above an earlier low
 
 
 class CardUse(NamedTuple):
     sampled_at: float = -math.inf  # when the newest sample began
     latest_bytes: int = 0
-    unlisted: Unlisted = Unlisted()
     # The rest is as of the last list, with what tenants' own figures have told since.
     listed_at: float = -math.inf
     used_bytes: int = 0
@@ -60,7 +46,7 @@ class CardUse(NamedTuple):
 
     @property
     def has_moved(self) -> bool:
-        return self.unlisted.risen_bytes > 0 or self.latest_bytes != self.used_bytes
+        return self.latest_bytes != self.used_bytes
 
 
 class Share(NamedTuple):
@@ -69,7 +55,7 @@ class Share(NamedTuple):
     held: Held = NOTHING_HELD  # as it says itself
     named_bytes: int = 0  # as NVML says, with its children
     child_bytes: int = 0  # their part of that
-    guessed_bytes: int = 0  # where NVML does not name it
+    guessed_bytes: int = 0  # its own figure, where NVML does not name it
     context_bytes: int = 0
 
     @property
@@ -83,64 +69,21 @@ class Share(NamedTuple):
     @property
     def data_bytes(self) -> int:
         """The residents beside the context."""
-        return max(self.resident_bytes - self.context_bytes, self.held.allocator_bytes)
+        return max(self.resident_bytes - self.context_bytes, self.held.counted_bytes)
 
     @property
     def least_bytes(self) -> int:
         """What is its own beyond doubt."""
-        return self.named_bytes or self.context_bytes + self.held.allocator_bytes
-
-
-class Watch(NamedTuple):
-    """What the samples showed of a tenant on one card while its lease ran."""
-
-    peak_bytes: int = 0
-    children_seen: bool = False
-    # While nobody else is at work on the card, what it gains without a name is this tenant's.
-    undisturbed: bool = False
-    unnamed_at_start_bytes: int = 0
-    spike_bytes: int = 0
-    # Its residents that are not this test's, and how much of them the test has freed to reuse.
-    base_bytes: int = 0
-    freed_bytes: int = 0
-    children_at_start_bytes: int = 0
-    beside_allocator_bytes: int = 0  # what its process held at the start, other than in PyTorch
-
-
-class Doubts(NamedTuple):
-    """Why the samples may not have shown all that a run used."""
-
-    gap_seconds: float = 0.0  # the longest time without one
-    untraced: bool = False  # memory appeared that may be a child's
-    unlisted_seconds: float = 0.0  # the longest time in which memory came and went unnamed
-    # And why it may not have had all that it would have had alone:
-    crowded: bool = False
-    others_bytes: int = 0  # the most on one card, beside contexts
-
-
-class Known(Enum):
-    """How a peak is known."""
-
-    EXACT = auto()  # PyTorch counted it, or nothing touched a GPU
-    SAMPLED = auto()
-    AT_LEAST = auto()  # some of it may have gone unseen
-
-
-class Residents(NamedTuple):
-    """What a run found and left. `LearnedSize` in proto/ says what each is."""
-
-    pooled_bytes: int = 0
-    served_bytes: int = 0
-    total_bytes: int = 0
-    leaves_bytes: int = 0
+        return self.named_bytes or self.context_bytes + self.held.counted_bytes
 
 
 class Measurement(NamedTuple):
+    """What one run used."""
+
     peak_bytes: int = 0  # on the fullest card
-    known: Known = Known.AT_LEAST
     cards: int = 0
-    allocator_only: bool = False
+    is_counted: bool = False  # by the meter, and the samples showed no more
+    is_whole: bool = False  # otherwise the peak is only a lower bound
     overrun: str = ""
-    other_bytes: Mapping[str, int] = {}  # held now, beside the context and PyTorch
-    residents: Residents = Residents()
-    may_lower: bool = True  # a known size. Not where a short spike may have been its own
+    total_bytes: int = 0  # these two are as in `LearnedSize` of proto/
+    leaves_bytes: int = 0

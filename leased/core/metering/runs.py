@@ -1,198 +1,128 @@
-"""What a lease really used, from the samples and the tenant's own counters."""
+"""What a lease really used: the meter's count, or more where the samples have shown more."""
 
-from leased.core.lease import Lease, Phase
-from leased.core.metering import residents, samples
-from leased.core.metering.figures import (
-    NOISE_BYTES,
-    CardUse,
-    Known,
-    Measurement,
-    Share,
-    Unlisted,
-    Watch,
-)
+from leased.core.lease import Lease
+from leased.core.metering.figures import NOTHING_HELD, UNSEEN_SECONDS, Measurement
 from leased.core.state import Card, Holding, Tenant
+from leased.protocol import Held
 from leased.terms import TOLERANCE_BYTES
-from leased.units import MIB, format_size
-
-# A gap in the samples matters if it is this long, or this much of the run.
-GAP_SECONDS, GAP_SHARE = 0.5, 0.25
-DRIFT_BYTES = 8 * MIB  # of the driver's own tables
+from leased.units import format_size
 
 
 def cards_to_sample(tenant: Tenant, lease: Lease) -> list[str]:
     """Those that have yet to show what the tenant held when it asked."""
+    if _was_idle(tenant, lease):
+        return []
+    unlisted = cards_to_list(tenant, lease)
+    leased = (tenant.holdings[uuid].card for uuid in lease.cards)
+    unsampled = [c.uuid for c in leased if not c.lost and c.use.sampled_at < lease.told_at]
+    return list(dict.fromkeys([*unlisted, *unsampled]))
+
+
+def cards_to_list(tenant: Tenant, lease: Lease) -> list[str]:
+    """Those of them whose total will not do, since the tenant's count may not explain it."""
     return [
         card.uuid
         for card in ([] if _was_idle(tenant, lease) else tenant.cards_at_stake())
         if not card.lost and card.use.listed_at < lease.told_at
-        if not (card.uuid in tenant.holdings and as_told(tenant.holdings[card.uuid], lease))
+        if not is_explained(tenant, lease, card)
     ]
 
 
-def has_unseen_use(card: Card) -> bool:
-    """Whether the card has gained what may be the memory of a test that only lists can measure."""
-    return card.use.latest_bytes > card.use.used_bytes + NOISE_BYTES and any(
-        h.lease
-        and h.lease.is_running
-        and not h.watch.undisturbed
-        and not ((record := h.tenant.project.records.get(h.lease.name)) and record.allocator_only)
-        for h in card.holdings.values()
-    )
+def is_explained(tenant: Tenant, lease: Lease, card: Card) -> bool:
+    """Whether the meter's count says all that a list would."""
+    record, holding = tenant.project.records.get(lease.name), tenant.holdings.get(card.uuid)
+    if not tenant.is_metered or lease.activity.children or (record and not record.is_counted):
+        return False
+    if holding is None:
+        return True
+    share = holding.share
+    if share.child_bytes or share.held.child_bytes or holding.uncounted_bytes:
+        return False
+    is_context_known = share.held.context == bool(share.context_bytes)
+    return is_context_known and not _beyond_count(holding, lease)
 
 
 def _was_idle(tenant: Tenant, lease: Lease) -> bool:
     """The tenant knows only of CUDA, so graphics work shows in the samples alone."""
-    return lease.activity.idle and not any(
-        h.watch.peak_bytes
-        or h.watch.spike_bytes
-        or (h.watch.undisturbed and h.card.use.unlisted.risen_bytes > NOISE_BYTES)
-        for h in tenant.holdings.values()
+    return lease.activity.idle and not any(h.sampled_bytes for h in tenant.holdings.values())
+
+
+def _sampled_bytes(holding: Holding, lease: Lease) -> int:
+    """The test's own part of the most that NVML has shown."""
+    share, tenant = holding.share, holding.tenant
+    # One that died in its first lease never showed how much of its memory was context.
+    context = share.context_bytes or (tenant.project.context_bytes if tenant.gone else 0)
+    return max(holding.sampled_bytes - context - lease.kept_bytes(holding.card.uuid), 0)
+
+
+def _told(holding: Holding, lease: Lease) -> Held:
+    """As of the run's end. Beside a silent driver, the tenant may have gone on since."""
+    return next((h for h in lease.activity.held if h.card == holding.card.uuid), NOTHING_HELD)
+
+
+def _beyond_count(holding: Holding, lease: Lease) -> bool:
+    return _sampled_bytes(holding, lease) > _told(holding, lease).peak_bytes + _tolerance(
+        holding.card
     )
-
-
-def as_told(holding: Holding, lease: Lease) -> tuple[Share, Watch, CardUse] | None:
-    """What a list would show, where the card's total and the tenant's own figures can tell."""
-    share, watch, use, activity = holding.share, holding.watch, holding.card.use, lease.activity
-    if activity.children or activity.idle or not use.listed_at < lease.told_at <= use.sampled_at:
-        return None
-    if share.child_bytes or share.held.context != bool(watch.beside_allocator_bytes):
-        return None
-    change = watch.beside_allocator_bytes + share.held.allocator_bytes - share.named_bytes
-    only_it_moved = watch.undisturbed or not use.unlisted.risen_bytes
-    if lease.phase is Phase.MEASURING and len(holding.card.holdings) > 1:
-        only_it_moved = False  # one worker may end a fixture just as another builds its like
-    record = holding.tenant.project.records.get(lease.name)
-    is_counted = activity.allocator or not share.held.context
-    told = use._replace(used_bytes=use.used_bytes + change, named_bytes=use.named_bytes + change)
-    if only_it_moved and abs(use.latest_bytes - told.used_bytes) <= DRIFT_BYTES:
-        processes = [
-            p._replace(used_bytes=p.used_bytes + change)
-            if p.used_bytes and p.is_tenant and p.tenant == holding.tenant.id
-            else p
-            for p in use.processes
-        ]
-        told = told._replace(unlisted=Unlisted(), processes=processes)
-    elif watch.undisturbed or not (is_counted and record and record.allocator_only):
-        return None
-    share = share._replace(named_bytes=share.named_bytes + change)
-    watch = samples.watched(holding, share, told)
-    peak = share.held.peak_bytes
-    if is_counted and _seen_bytes(holding, watch, lease, peak) > peak:
-        return None  # its context may have grown, which only a list tells from data
-    return share, watch, told
 
 
 def measure(tenant: Tenant, lease: Lease) -> Measurement:
-    activity = lease.activity
-    if _was_idle(tenant, lease):
-        found = residents.of_run(tenant, lease, 0, 0)
-        since = min(card.use.sampled_at for card in tenant.cards_at_stake())
-        unseen = max(lease.doubts.gap_seconds, lease.told_at - max(since, lease.granted_at))
-        known = Known.AT_LEAST if unseen > GAP_SECONDS and lease.kind.is_work else Known.EXACT
-        return Measurement(0, known, allocator_only=True, residents=found)
-    counted = {held.card: held.peak_bytes for held in activity.held}
     peaks: dict[Card, int] = {}
-    other: dict[str, int] = {}
-    allocator_only = True
+    certain: dict[Card, int] = {}  # without the estimates for children's contexts
+    is_counted = tenant.is_metered or _was_idle(tenant, lease)
     for uuid, holding in tenant.holdings.items():
-        share, exact = holding.share, counted.get(uuid, 0)
-        seen = _seen_bytes(holding, holding.watch, lease, exact)
-        allocator_only &= seen <= exact and not holding.watch.children_seen
-        if max(seen, exact) > 0 or (share.context_bytes and not lease.resident_bytes(uuid)):
-            peaks[holding.card] = max(seen, exact)
-        left = share.named_bytes or samples.guess_left_behind(holding, lease)
-        other[uuid] = max(left - share.context_bytes - share.held.allocator_bytes, 0)
-    if activity.child_peak_bytes:
-        card = max(peaks, key=peaks.__getitem__, default=tenant.order[0])
-        in_child = activity.child_peak_bytes + tenant.project.context_bytes
-        peaks[card], allocator_only = (
-            peaks.get(card, 0) if peaks.get(card, 0) > activity.child_peak_bytes else in_child,
-            False,
-        )
+        held, sampled = _told(holding, lease), _sampled_bytes(holding, lease)
+        peak = held.peak_bytes
+        certain[holding.card] = max(peak - held.estimated_bytes, sampled)
+        if _beyond_count(holding, lease):
+            peak, is_counted = sampled, False
+        if peak or (held.context and not lease.resident_bytes(uuid)):
+            peaks[holding.card] = peak
     peak = max(peaks.values(), default=0)
-    watches = [holding.watch for holding in tenant.holdings.values()]
-    has_context = any(holding.share.held.context for holding in tenant.holdings.values())
-    named = any(watch.peak_bytes for watch in watches)
-    # Unknown is never zero: seeing nothing counts only where something would have been seen.
-    blind = (
-        lease.doubts.untraced
-        or (has_context and not named)
-        or any(c.unmetered for c in tenant.order)
+    # Unknown is never zero. A count of nothing needs samples too, since graphics work is not counted.
+    sampled_at = min(card.use.sampled_at for card in tenant.cards_at_stake())
+    is_silent = lease.told_at - max(sampled_at, lease.granted_at) > UNSEEN_SECONDS
+    is_seen = not (lease.was_unseen or is_silent)
+    if tenant.is_metered or is_counted:
+        is_whole = is_seen or bool(peaks) or not lease.kind.is_work
+    else:
+        is_named = any(holding.sampled_bytes for holding in tenant.holdings.values())
+        is_whole = is_seen and is_named and (peak > 0 or not lease.kind.is_work)
+    leftover = max((found.leftover_bytes for found in lease.before.values()), default=0)
+    left = _left_bytes(tenant, lease)
+    return Measurement(
+        peak_bytes=peak,
+        cards=max((tenant.order.index(c) + 1 for c in peaks if c in tenant.order), default=0),
+        is_counted=is_counted,
+        is_whole=is_whole,
+        overrun=_overrun(lease, certain, is_counted),
+        total_bytes=peak + leftover if leftover > TOLERANCE_BYTES else 0,
+        leaves_bytes=left if left > TOLERANCE_BYTES else 0,
     )
-    missed = activity.children and blind and not any(watch.children_seen for watch in watches)
-    if missed or not (activity.allocator and peak):  # nothing shows how a sibling would use the GPU
-        allocator_only &= not activity.children and (activity.allocator or not has_context)
-    if not activity.allocator:  # without counters, a spike between two samples leaves no trace
-        missed |= not named if has_context else blind and not named
-    # So a run that showed no growth may have needed as much as any before it in its process.
-    is_unclear = has_context and not (activity.allocator or peak) and lease.kind.is_work
-    if is_unclear:
-        peaks = peaks or {tenant.order[0]: 0}
-    missed |= not named and any(watch.spike_bytes for watch in watches)
-    missed |= _went_unlisted(tenant, lease, named)
-    if tenant.gone and lease.outcome == "passed":  # its context's size may be only assumed
-        missed |= not allocator_only and any(
-            h.watch.peak_bytes and not h.share.context_bytes for h in tenant.holdings.values()
-        )
-    known = Known.EXACT if allocator_only else Known.SAMPLED
-    if lease.kind.is_work and (missed or _had_a_gap(tenant, lease, allocator_only and peak > 0)):
-        known = Known.AT_LEAST
-    cards = max((tenant.order.index(card) + 1 for card in peaks if card in tenant.order), default=0)
-    overrun = _overrun(lease, peaks) if lease.kind.is_work else ""
-    may_lower = allocator_only or not lease.doubts.unlisted_seconds
-    found = residents.of_run(tenant, lease, peak, tenant.most_seen_bytes * is_unclear)
-    return Measurement(peak, known, cards, allocator_only, overrun, other, found, may_lower)
 
 
-def _seen_bytes(holding: Holding, watch: Watch, lease: Lease, counted_bytes: int) -> int:
-    """The test's own part of the peak that NVML showed."""
-    activity, tenant = lease.activity, holding.tenant
-    seen = watch.peak_bytes
-    if seen and (watch.undisturbed or activity.children or not activity.allocator):
-        seen = max(seen, watch.spike_bytes)  # it came and went between two lists
-    # One that was killed in its first lease never showed how much of its memory was context.
-    seen -= holding.share.context_bytes or tenant.project.context_bytes * tenant.gone
-    seen -= lease.kept_bytes(holding.card.uuid)
-    if holding.card.uuid not in lease.cards and seen <= TOLERANCE_BYTES:
-        return 0
-    if activity.allocator and seen <= counted_bytes + _tolerance(holding.card):
-        return counted_bytes  # PyTorch's figure is exact, and NVML shows nothing beyond it
-    return seen
-
-
-def _had_a_gap(tenant: Tenant, lease: Lease, counted: bool) -> bool:
-    record = tenant.project.records.get(lease.name)
-    if counted and record and record.allocator_only:  # samples would only have confirmed that
-        return False
-    return _matters(lease.doubts.gap_seconds, lease) or any(c.lost for c in tenant.cards_at_stake())
-
-
-def _went_unlisted(tenant: Tenant, lease: Lease, named: bool) -> bool:
-    """Whether memory that came and went between two lists may have been the run's."""
-    activity, record = lease.activity, tenant.project.records.get(lease.name)
-    seconds = lease.doubts.unlisted_seconds
-    if seconds and activity.children and not activity.same_children:
-        return True  # a whole child may have been missed. One that still lives would be listed
-    is_counted = activity.allocator and (not record or record.allocator_only)
-    return named and (activity.children or not is_counted) and _matters(seconds, lease)
-
-
-def _matters(gap_seconds: float, lease: Lease) -> bool:
-    bearable = min(GAP_SECONDS, GAP_SHARE * (lease.told_at - lease.granted_at))
-    return gap_seconds > max(bearable, samples.LEAST_GAP_SECONDS)
+def _left_bytes(tenant: Tenant, lease: Lease) -> int:
+    """What the test has added to its tenant's residents, beside its fixtures."""
+    added = (
+        h.share.data_bytes - h.share.held.cache_bytes - lease.kept_bytes(uuid)
+        for uuid, h in tenant.holdings.items()
+    )
+    return max(added, default=0) - lease.activity.fixture_bytes
 
 
 def _tolerance(card: Card) -> int:
     return TOLERANCE_BYTES + card.workspace_bytes
 
 
-def _overrun(lease: Lease, peaks: dict[Card, int]) -> str:
+def _overrun(lease: Lease, peaks: dict[Card, int], is_counted: bool) -> str:
+    """A size that leased chose is only where a lease starts, so growing beyond it is none."""
+    need = lease.need
+    is_own_word = need.source == "declared" or (need.source == "default" and not need.count)
+    if not lease.kind.is_work or (is_counted and not is_own_word):
+        return ""
     for card, peak in peaks.items():
-        if card.uuid not in lease.cards and peak > TOLERANCE_BYTES:
+        if card.uuid not in lease.cards[: need.count] and peak > TOLERANCE_BYTES:
             return f"used {format_size(peak)} on card {card.number}, which it had not leased"
         if not lease.exclusive and peak > lease.memory_bytes + _tolerance(card):
             return f"used {format_size(peak)} under a lease of {format_size(lease.memory_bytes)}"
-    if lease.outcome == "retried" and not (lease.exclusive or lease.activity.crowded_out):
-        return f"ran out of memory under a lease of {format_size(lease.memory_bytes)}"
     return ""

@@ -1,4 +1,5 @@
 """Deadlock comes from residents: contexts and wide fixtures stay while their tenant waits.
+So does all that a test holds while it waits to grow.
 
 It is avoided where plans allow (`Bank`, after the banker's algorithm), and otherwise found
 (`stuck`) and broken by the mildest step that is left (`next_to_shed`).
@@ -8,18 +9,21 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from leased.core import ledger
-from leased.core.metering import residents
 from leased.core.metering.figures import NOISE_BYTES
 from leased.core.needs import Need, Option
 from leased.core.queue import placement
-from leased.core.state import Blocked, Card, Request, State, Tenant
+from leased.core.state import Blocked, Card, Holding, Request, State, Tenant
 from leased.terms import Shed
 
 Bytes = dict[Card, int]
 
 
 class Bank:
-    """It lasts until the next grant. If `wary`, it leaves room for new suites' tests to be huge."""
+    """The banker's algorithm: a lease or a growth is admitted only if every job can still finish.
+
+    It caches its answers, so it lasts until the next grant. If `wary`, it leaves room for new
+    suites' tests to be huge.
+    """
 
     def __init__(self, state: State, outside: Bytes, wary: bool) -> None:
         cards, self._wary = state.cards.values(), wary
@@ -35,16 +39,17 @@ class Bank:
     def _ahead(self) -> dict[Tenant, Bytes]:
         return {t: self._most_ahead(t, t.order, self._staying) for t in self._staying}
 
-    def may_admit(self, tenant: Tenant, need: Need, cards: list[Card]) -> bool:
+    def may_admit(self, request: Request, need: Need, cards: list[Card]) -> bool:
         """Whether everyone can still finish, in some order, with what this lease leaves behind."""
+        tenant, job, test = request.tenant, request.tenant.job, request.test
         if self._holders <= {tenant}:
             return True
-        job, test = tenant.job, tenant.request and tenant.request.test
         if test and not test.kind.is_work and any(map(_staying, job.workers + job.supervisors)):
             return True  # xdist runs nothing until every worker has collected
-        if (after := _staying_after(tenant, need, cards)) is None:
+        if (after := _staying_after(request, need, cards)) is None:
             return True
-        ahead = self._most_ahead(tenant, placement.order_after(tenant, cards), self._staying)
+        order = tenant.order if request.growth else placement.order_after(tenant, cards)
+        ahead = self._most_ahead(tenant, order, self._staying)
         # Newcomers that are alike get the same answer.
         is_known = not self._holders.isdisjoint((*job.workers, *job.supervisors))
         key = is_known and tenant, *after.items(), None, *ahead.items()
@@ -83,31 +88,42 @@ class Bank:
         return most
 
 
-def _staying_after(tenant: Tenant, need: Need, cards: list[Card]) -> Bytes | None:
+def _staying_after(request: Request, need: Need, cards: list[Card]) -> Bytes | None:
     """None if the lease would add nothing that matters."""
+    tenant = request.tenant
     before = _staying(tenant)
     after, found = dict(before), max(need.total_bytes - need.bytes, 0)
     for card in cards:
         holding, context = tenant.holdings.get(card.uuid), ledger.context_bytes(tenant, card)
-        leftover = max(residents.leftover_bytes(holding) if holding else 0, found)
+        leftover = max(ledger.leftover_bytes(holding) if holding else 0, found)
         stays = max(after.get(card, 0), context + need.fixture_bytes + leftover)
         after[card] = stays + need.leaves_bytes
+        if request.growth:
+            stays = need.bytes if _may_keep_growth(tenant) else context
+            after[card] = max(before.get(card, 0), stays)
     creeps = need.leaves_bytes or found > 2 * NOISE_BYTES  # small steps add up
     grows = any(c not in before or after[c] - before[c] >= 2 * NOISE_BYTES for c in after)
     return after if creeps or grows else None
 
 
+def _may_keep_growth(tenant: Tenant) -> bool:
+    """Until a test has been seen whole, what it grows by may be a model that it caches."""
+    return not (tenant.lease and tenant.lease.need.seconds is not None)
+
+
 def _staying(tenant: Tenant) -> Bytes:
-    return {h.card: size for h in tenant.holdings.values() if (size := ledger.staying_bytes(h))}
+    def staying_on(holding: Holding) -> int:
+        grown = holding.floor_bytes if holding.has_grown and _may_keep_growth(tenant) else 0
+        return max(ledger.staying_bytes(holding), grown)
+
+    return {h.card: size for h in tenant.holdings.values() if (size := staying_on(h))}
 
 
 def _in_spare_workers(tenant: Tenant, card: Card, staying: dict[Tenant, Bytes]) -> int:
     """What the job's other workers would free by leaving their tests to this one."""
     plan = tenant.job.plan
     spare = tenant.colleagues() if plan and plan.call.dispatch else ()
-    return sum(
-        ledger.context_bytes(other, card) for other in spare if card in staying.get(other, ())
-    )
+    return sum(staying.get(other, {}).get(card, 0) for other in spare)
 
 
 def _unfinished(
@@ -140,9 +156,9 @@ def stuck(state: State, requests: list[Request], outside: Bytes | None) -> list[
 
     Without `outside`, only what is certainly a tenant's counts: enough to fail a test for.
     """
-    waiting = {request for request in requests if request.tenant.is_incumbent()}
+    waiting = {request for request in requests if request.growth or request.tenant.is_incumbent()}
     while True:
-        blockers = {t for r in waiting for t in (r.tenant, *r.tenant.job.supervisors)}
+        blockers = _blockers(waiting)
         hopeful = {
             request for request in waiting if _fits_beside(state, request, blockers, outside)
         }
@@ -151,8 +167,29 @@ def stuck(state: State, requests: list[Request], outside: Bytes | None) -> list[
         waiting -= hopeful
 
 
+def _blockers(waiting: Iterable[Request]) -> set[Tenant]:
+    return {t for request in waiting for t in (request.tenant, *request.tenant.job.supervisors)}
+
+
+def to_refuse(state: State, stuck: list[Request]) -> Request:
+    """The stuck request whose refusal costs least, and among those the youngest that helps.
+
+    A growth that can run again loses only time. One that cannot loses work that is under way.
+    """
+
+    def cost(request: Request) -> tuple[int, bool]:
+        others = [other for other in stuck if other.tenant is not request.tenant]
+        if not request.growth:
+            return 1, not request.tenant.has_residents()
+        helps = any(_fits_beside(state, other, _blockers(others), None) for other in others)
+        return 0 if request.growth.call.repeats else 2, not helps
+
+    return min(stuck, key=cost)
+
+
 def _seniority(request: Request) -> tuple[int, float, int]:
-    return -request.tenant.priority, request.arrived_at, request.id
+    lease = request.tenant.lease  # a growth is as old as its test
+    return -request.tenant.priority, lease.granted_at if lease else request.arrived_at, request.id
 
 
 def _fits_beside(
@@ -163,14 +200,17 @@ def _fits_beside(
 
     def fits(card: Card, option: Option) -> bool:
         test, need = option
-        holdings = [t.holdings[card.uuid] for t in others if ledger.charged_bytes(t, card)]
+        holdings = [t.holdings[card.uuid] for t in others if card.uuid in t.holdings]
+        holdings = [holding for holding in holdings if holding.charged_bytes or holding.lease]
         if need.alone and any(h.tenant not in tenant.job.supervisors for h in holdings):
             return False
         wanted = ledger.wanted_bytes(state, tenant, card, test, need)
+        leases = sum(bool(h.lease and h.lease.kind.is_work and h.tenant.growths) for h in holdings)
+        most_leases = 1 if need.exclusive else state.rules.limits.max_leases
+        if leases >= most_leases or any(h.is_exclusive and h.tenant.growths for h in holdings):
+            return False
         if outside is None:
-            taken = sum(holding.share.least_bytes for holding in holdings)
-            if (own := tenant.holdings.get(card.uuid)) and own.share.guessed_bytes:
-                wanted = min(wanted, own.share.least_bytes + need.on(card.capacity_bytes))
+            taken = sum(h.floor_bytes or h.share.least_bytes for h in holdings)
         else:
             taken = outside.get(card, 0) + sum(holding.charged_bytes for holding in holdings)
         return wanted + taken <= state.usable_bytes(card)
@@ -192,11 +232,11 @@ def _has_unnamed(tenant: Tenant) -> bool:
 
 def can_shed(request: Request, level: Shed) -> bool:
     tenant = request.tenant
-    done = request.call.shed >= level or request.blocked is Blocked.SHEDDING
+    done = request.growth or request.call.shed >= level or request.blocked is Blocked.SHEDDING
     if done or not (tenant.can_shed and tenant.has_residents()):
         return False
     if level is Shed.FIXTURES:
-        return any(_has_unnamed(tenant) or any(f.bytes.values()) for f in tenant.fixtures)
+        return any(_has_unnamed(tenant) or any(f.bytes.values()) for f in tenant.footprint.fixtures)
     return level is Shed.CACHES or (request.test is None and bool(tenant.colleagues()))
 
 

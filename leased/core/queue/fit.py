@@ -8,7 +8,7 @@ from typing import NamedTuple
 from leased.core import ledger
 from leased.core.metering.figures import NOISE_BYTES
 from leased.core.needs import Need, Test
-from leased.core.queue import deadlock, limits, placement
+from leased.core.queue import deadlock, growth, limits, placement
 from leased.core.queue.patience import Patience
 from leased.core.queue.reservations import Reservations
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Request, State, Tenant
@@ -67,7 +67,7 @@ class Round:
     def shuts_out(self, request: Request) -> bool:
         """Whether every card is taken whole, and reserved for others after that."""
         is_behind = self._is_closed and self.reservations.are_all_made
-        return is_behind and request.blocked is Blocked.MEMORY
+        return is_behind and request.blocked is Blocked.MEMORY and not request.growth
 
     def choose(self, request: Request, caution: Caution = Caution.FULL) -> Choice | Blocked:
         """The first of its options that can start, or else why the best cannot."""
@@ -117,7 +117,7 @@ class Round:
     def _most_bytes(self, tenant: Tenant) -> float:
         """No option this large can start now, which spares a closer look at most of them."""
         most = 0
-        for card in tenant.order[:1] if tenant.pinned else tenant.order:
+        for card in tenant.order[:1] if tenant.placement.pinned else tenant.order:
             within_reach = self.rooms[card].free_bytes + ledger.charged_bytes(tenant, card)
             if within_reach >= ledger.whole_card_bytes(self.state, card):
                 return math.inf
@@ -129,6 +129,8 @@ class Round:
             return True
         # A risk is better than a wait that is sure to run out.
         wary = self.now < (request.arrived_at + request.deadline) / 2
+        if request.growth and growth.is_beside_overdue(cards, self.now):
+            wary = False
         if (caution, wary) not in self._banks:
             # A busy card that names no processes shows its own leases as outside memory.
             outside = {
@@ -138,25 +140,30 @@ class Round:
                 and not (room.leases and card.use.unnamed_bytes > NOISE_BYTES)
             }
             self._banks[caution, wary] = deadlock.Bank(self.state, outside, wary)
-        return self._banks[caution, wary].may_admit(request.tenant, need, cards)
+        return self._banks[caution, wary].may_admit(request, need, cards)
 
     def _obstacle(
         self, request: Request, card: Card, test: Test, need: Need, caution: Caution
     ) -> Blocked | None:
-        if card.drained_by:
+        tenant, room = request.tenant, self.rooms[card]
+        own = tenant.holdings.get(card.uuid)
+        is_there = bool(request.growth and own and own.lease and own.lease.is_running)
+        if card.drained_by and not is_there:
             return Blocked.DRAINED
         if request.awaits_driver(card, self.now):
             return Blocked.DRIVER
-        tenant, room = request.tenant, self.rooms[card]
-        own = tenant.holdings.get(card.uuid)
         stale = card.use.sampled_at < max(request.sample_after, self.now - FRESH_SECONDS)
         if (
             stale
             or request.awaits_list(card)
             or self.now < self.state.frozen_until
-            or (own and own.lease)
+            or (own and own.lease and not is_there)
         ):
             return Blocked.SAMPLE
+        if request.growth:
+            room = ledger.without_own_lease(room, tenant)
+            if growth.has_card_to_itself(tenant, room, self.now):
+                return None
         wanted = ledger.wanted_bytes(self.state, tenant, card, test, need)
         extra = wanted - (own.charged_bytes if own else 0)
         exclusive = ledger.is_exclusive(self.state, card, need, wanted)
@@ -175,6 +182,8 @@ class Round:
             return None
         kept = sum(size for rank, size in self._returning[card] if rank < request.rank(self.now))
         if kept and (exclusive or extra + kept > room.free_bytes):
+            return Blocked.TURN
+        if request.growth and growth.yields_to_larger(tenant, room, extra, self.now):
             return Blocked.TURN
         if not self.reservations.lets_pass(request, card, need, extra):
             return Blocked.TURN

@@ -18,7 +18,7 @@ class _Future:
         self.free_bytes = ledger.room_on(state, card).free_bytes
         self.endings = sorted(
             (
-                math.inf if h.lease.is_overdue(now) else h.lease.expected_end,
+                math.inf if h.lease.is_overdue(now) or h.tenant.growths else h.lease.expected_end,
                 h.charged_bytes - ledger.context_bytes(h.tenant, card),
             )
             for h in card.holdings.values()
@@ -46,7 +46,7 @@ def expected_starts(state: State, now: float) -> dict[int, float]:
     futures = {card: _Future(state, card, now) for card in state.cards.values()}
     starts = {}
     for request in state.queue(now):
-        if not request.options or request.blocked not in _FORESEEABLE:
+        if not request.options or request.growth or request.blocked not in _FORESEEABLE:
             continue
         tenant, (test, need) = request.tenant, request.options[0]
         extras = {

@@ -1,15 +1,16 @@
 """One lease for many short tests, as with an NFS delegation.
 
 A grant lists the next tests that fit it. The tenant runs them without waiting for an answer, and
-says which one it has begun. The lease is recalled when a waiter's turn has come, or when the samples
-show something that the tenant's own figures might not explain.
+says which one it has begun. The lease is recalled when a waiter's turn has come, when it grows, or
+when the samples show more than the meter has counted.
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from leased.core import ledger
 from leased.core.lease import Lease
-from leased.core.metering.figures import NOISE_BYTES, Measurement
+from leased.core.metering.figures import Measurement
 from leased.core.needs import Need, Option, Test
 from leased.core.queue import options, placement
 from leased.core.state import Blocked, Holding, Request, State, Tenant
@@ -29,13 +30,14 @@ _FOR_ROOM = (
 def following(request: Request, test: Test, need: Need, memory_bytes: int) -> Iterator[Option]:
     """More each time, for as long as the tenant's tests prove short."""
     tenant, plan = request.tenant, request.tenant.job.plan
-    most = min(4 * tenant.streak + FIRST_WITHOUT_CARD * (not need.count), MOST_FOLLOWING)
-    if not (plan and request.call.keeps and test.kind.is_work and need.count <= 1):
+    most = min(4 * tenant.reuse.streak + FIRST_WITHOUT_CARD * (not need.count), MOST_FOLLOWING)
+    if not (plan and request.call.keeps and tenant in tenant.job.workers and need.count <= 1):
         return
     if need.count and (need.exclusive or not _needs_no_samples(tenant, test, need)):
         return
-    for _, other in zip(range(most), plan.after(test, len(tenant.job.workers)), strict=False):
-        wanted = options.need_of(tenant, other, capped=False)
+    workers = tenant.job.workers
+    for other in islice(plan.after(test, workers.index(tenant), len(workers)), most):
+        wanted = options.need_of(tenant, other, repeats=False)
         if not _may_follow(tenant, other, wanted, need.count, memory_bytes):
             return
         yield other, wanted
@@ -44,12 +46,12 @@ def following(request: Request, test: Test, need: Need, memory_bytes: int) -> It
 def _may_follow(tenant: Tenant, test: Test, need: Need, cards: int, memory_bytes: int) -> bool:
     if not (need.count or cards):
         return need.source == "learned" or test.demand.count == 0
-    if need.count > cards or need.exclusive or need.pooled_bytes or need.leaves_bytes:
+    if need.count > cards or need.exclusive or need.leaves_bytes:
         return False
     size, record = need.on(tenant.order[0].capacity_bytes), tenant.project.records.get(test.name)
     is_quick = bool(record and record.seconds is not None and record.seconds < QUICK_SECONDS)
     if not need.count:  # a child of its might ask for a lease, and wait for this one
-        return is_quick and is_counted(tenant, test.name)
+        return is_quick and options.is_counted(tenant, test.name)
     fits = size <= memory_bytes and (is_quick or size >= memory_bytes * SIMILAR_SHARE)
     return fits and _needs_no_samples(tenant, test, need)
 
@@ -57,36 +59,23 @@ def _may_follow(tenant: Tenant, test: Test, need: Need, cards: int, memory_bytes
 def _needs_no_samples(tenant: Tenant, test: Test, need: Need) -> bool:
     record = tenant.project.records.get(test.name)
     if record is None:
-        return need.source == "declared"
-    return record.is_trusted() and (record.allocator_only or not record.most().peak_bytes)
-
-
-def is_counted(tenant: Tenant, name: str) -> bool:
-    """Whether the test is known to use nothing but its own PyTorch."""
-    record = tenant.project.records.get(name)
-    return bool(record and record.allocator_only)
+        return tenant.is_metered and need.source == "declared"
+    return record.is_trusted() and options.is_counted(tenant, test.name)
 
 
 def could_have_gone_on(lease: Lease, used: Measurement) -> bool:
-    is_plain = used.allocator_only or not (used.peak_bytes or lease.activity.children)
+    is_plain = lease.kind.is_work and used.is_counted and not lease.activity.children
     is_quick = lease.activity.idle or lease.told_at - lease.granted_at < QUICK_SECONDS
     return is_plain and is_quick and lease.outcome in ("passed", "skipped")
 
 
 def shows_too_much(tenant: Tenant, lease: Lease) -> bool:
-    """Whether the samples have shown growth that is not expected of the running test."""
-    counted = is_counted(tenant, lease.name)
-    for uuid, holding in tenant.holdings.items():
-        watch, most = holding.watch, lease.resident_bytes(uuid)
-        if watch.peak_bytes > max(most, holding.promised_bytes * counted) + TOLERANCE_BYTES:
-            return True
-        if (
-            watch.undisturbed
-            and not counted
-            and holding.card.use.unlisted.risen_bytes > NOISE_BYTES
-        ):
-            return True
-    return False
+    """Whether the samples have shown more than the meter would have let the tenant take."""
+    return any(
+        h.sampled_bytes
+        > max(lease.resident_bytes(uuid), h.promised_bytes, h.floor_bytes) + TOLERANCE_BYTES
+        for uuid, h in tenant.holdings.items()
+    )
 
 
 def recalled(state: State, waiting: Iterable[Request], now: float) -> Iterator[Tenant]:
@@ -94,7 +83,7 @@ def recalled(state: State, waiting: Iterable[Request], now: float) -> Iterator[T
     keepers = {
         tenant: state.cards[lease.cards[0]]
         for lease in state.leases.values()
-        if lease.cards and (tenant := state.tenants[lease.tenant]).may_go_on
+        if lease.cards and (tenant := state.tenants[lease.tenant]).reuse.may_go_on
     }
     wanting = [request for request in waiting if request.blocked in _FOR_ROOM] if keepers else []
     for tenant, card in keepers.items():
@@ -114,14 +103,17 @@ def recalled(state: State, waiting: Iterable[Request], now: float) -> Iterator[T
 
 
 def oversized(state: State, now: float) -> Iterator[tuple[Holding, int]]:
-    """Recalled leases that were sized for a larger test than their last, each with what will do."""
+    """Recalled leases that were sized for a larger test than their last, each with what will do.
+
+    The tenant has lowered its meter's limit to that test's size already.
+    """
     for lease in state.leases.values():
         tenant = state.tenants[lease.tenant]
-        is_last = not tenant.may_go_on and now - tenant.recalled_at > RECALL_SECONDS
-        if lease.is_kept and lease.is_running and is_last and tenant.following is not None:
+        is_last = not tenant.reuse.may_go_on and now - tenant.reuse.recalled_at > RECALL_SECONDS
+        if lease.is_kept and lease.is_running and is_last and tenant.reuse.following is not None:
             for holding in (tenant.holdings[uuid] for uuid in lease.cards):
                 base = ledger.grown_context_bytes(tenant, holding.card) + lease.kept_bytes(
                     holding.card.uuid
                 )
-                if base + lease.memory_bytes < holding.promised_bytes - TOLERANCE_BYTES:
-                    yield holding, base + lease.memory_bytes
+                if base + lease.size_bytes < holding.promised_bytes - TOLERANCE_BYTES:
+                    yield holding, base + lease.size_bytes

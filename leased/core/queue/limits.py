@@ -49,17 +49,20 @@ def over_max_hold(state: State, now: float) -> Iterator[tuple[Lease, Request]]:
         if any(now - holder.evicted_at < EVICTION_SECONDS for holder in holders):
             continue
         found = (x for card in cards for x in _in_the_way(state, request, card, since))
-        if lease := max(found, key=lambda x: (x.memory_bytes, -x.granted_at), default=None):
+        if lease := max(found, key=lambda x: (x.size_bytes, -x.granted_at), default=None):
             yield lease, request
 
 
 def _in_the_way(state: State, request: Request, card: Card, since: float) -> list[Lease]:
     """The leases from before `since` without which the waiter would start now, or at all."""
     tenant, (test, need), room = request.tenant, request.options[0], ledger.room_on(state, card)
+    room = ledger.without_own_lease(room, tenant)
     old: list[tuple[Lease, Holding]] = []
     coming = 0
     for holding in card.holdings.values():
         lease = holding.lease
+        if holding.tenant is tenant or holding.tenant.growths:  # it does not hang, but waits
+            continue
         if lease and lease.is_running and lease.granted_at < since:
             old += [(lease, holding)] * (holding.tenant.evicted_at < lease.granted_at)
         elif lease:

@@ -1,4 +1,4 @@
-"""One pass over the queue, in the order of `Request.rank`.
+"""One pass over the queue, in the order of `Request.rank`, with growths near the front.
 
 It grants what can start, refuses what never can, and breaks deadlocks. It does so by yielding
 steps, each of which the machine carries out before the pass goes on.
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from leased.core import explain, ledger
 from leased.core.needs import NO_CARD, Option
-from leased.core.queue import deadlock, options, placement, stalls
+from leased.core.queue import deadlock, growth, options, placement, stalls
 from leased.core.queue.fit import Choice, Round
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Request, State
 from leased.terms import Shed
@@ -43,14 +43,13 @@ Step = tuple[Request, Options | Choice | Blocked | Refuse | Shed | MakeDo]
 def serve(state: State, now: float, unstick: bool, thorough: bool) -> Iterator[Step]:
     """The search for deadlocks costs more than the rest, and can wait for the next tick."""
     round_, impatient, held_back = Round(state, now), False, 0
-    has_long_leases = any(lease.is_long(now) for lease in state.leases.values())
-    for place, request in enumerate(state.queue(now)):
-        if not thorough and (
+    for place, request in enumerate(growth.in_order(state.queue(now))):
+        if not (thorough or request.growth) and (
             (request.blocked is Blocked.ADMISSION and held_back >= HELD_BACK_LOOKED_AT)
             or (place >= SHUT_OUT_LOOKED_AT and round_.shuts_out(request))
         ):
             continue
-        if (key := options.key_of(state, request, now, has_long_leases)) != request.options_key:
+        if not request.growth and (key := options.key_of(request, now)) != request.options_key:
             yield request, Options(options.options_of(state, request, now), key)
         step = _hopeless(request)
         if step is None and impatient and deadlock.can_shed(request, Shed.FIXTURES):
@@ -105,7 +104,7 @@ def _hopeless(request: Request) -> Refuse | Shed | Blocked | None:
     if not request.options:
         return Blocked.PLAN if tenant.job.uploader else Refuse("plan_empty", "")
     test, need = option = request.options[0]
-    if not test.kind.is_work or placement.is_reachable(tenant, need):
+    if not (test.kind.is_work or request.growth) or placement.is_reachable(tenant, need):
         return None
     if placement.is_too_big(tenant, need):
         return Refuse("too_big", explain.too_big(tenant, option))
@@ -140,15 +139,19 @@ def _unstick(round_: Round) -> Iterator[Step]:
     stuck = deadlock.stuck(state, crowded, None)
     shedders = [r for r in crowded if r in stuck or deadlock.shedding_may_help(state, r, outside)]
     estimated = [
-        r for r in stuck if not r.makes_do and any(need.is_estimate for _, need in r.options)
+        request
+        for request in stuck
+        if not (request.makes_do or request.growth)
+        and any(need.is_estimate for _, need in request.options)
     ]
+    victim = deadlock.to_refuse(state, stuck) if stuck else None
+    is_cheap = victim and victim.growth and victim.growth.call.repeats
     if step := deadlock.next_to_shed(shedders):
         yield step
-    elif estimated:  # estimates err high
+    elif estimated and not is_cheap:  # estimates err high
         yield estimated[0], MakeDo()
         yield from serve(state, now, unstick=True, thorough=True)
-    elif stuck:
-        victim = next((request for request in stuck if request.tenant.has_residents()), stuck[0])
+    elif victim:
         yield victim, Refuse("deadlock", explain.deadlocked(state, victim, now))
     elif found := stalls.way_on(round_):
         yield found

@@ -30,7 +30,7 @@ class Patience:
 
     @functools.cached_property
     def _tied(self) -> Counter[Card]:
-        return Counter(w.order[0] for w in self._workers() if w.pinned or w.lease)
+        return Counter(w.order[0] for w in self._workers() if w.placement.pinned or w.lease)
 
     @functools.cached_property
     def _spanned(self) -> Counter[Card]:
@@ -41,7 +41,9 @@ class Patience:
     def awaited_homes(self, request: Request) -> list[Card]:
         """Those with the fewest processes. A first lease may tie a worker to its card for life."""
         tenant, job, (_, need) = request.tenant, request.tenant.job, request.options[0]
-        has_choice = len(tenant.order) > 1 and not (tenant.pinned or tenant.has_had_turn)
+        has_choice = len(tenant.order) > 1 and not (
+            tenant.placement.pinned or tenant.placement.has_had_turn
+        )
         if not (has_choice and job.plan and len(job.workers) > 1):
             return []
         until = request.arrived_at + job.plan.seconds / len(job.workers) * HOME_SHARE

@@ -57,7 +57,7 @@ def first_order(state: State, tenant: Tenant, now: float) -> list[Card]:
 
 def order_after(tenant: Tenant, first: Sequence[Card]) -> list[Card]:
     """Cards in service and large ones next; then neighbours, which often share a switch."""
-    if tenant.pinned or not first:
+    if tenant.placement.pinned or not first:
         return list(tenant.order)
     rest = sorted(
         (card for card in tenant.order if card not in first),
@@ -94,8 +94,12 @@ def holds(card: Card, need: Need) -> bool:
 
 def candidates(tenant: Tenant, need: Need) -> list[Card]:
     """The cards that `need` could ever be given, in the tenant's order."""
+    if need.grows_on:
+        return [card for uuid in need.grows_on if not (card := tenant.holdings[uuid].card).lost]
     cards = [
-        c for c in (tenant.order[: need.count] if tenant.pinned else tenant.order) if not c.lost
+        c
+        for c in (tenant.order[: need.count] if tenant.placement.pinned else tenant.order)
+        if not c.lost
     ]
     large_enough = [card for card in cards if need.bytes <= card.size_bytes]
     if need.source == "declared" or len(large_enough) >= need.count:
@@ -117,7 +121,7 @@ def choose(tenant: Tenant, need: Need, possible: list[Card], open_: list[Card]) 
     """The cards to lease, out of those `open_` now. Empty if they are not enough."""
     if len(open_) < need.count:
         return []
-    if tenant.pinned:
+    if tenant.placement.pinned or need.grows_on:
         return open_
     allowed = homes(tenant, possible)
     home = next((card for card in open_ if card in allowed), None)

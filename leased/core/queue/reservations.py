@@ -7,7 +7,7 @@ waiter's patience grows until it outlasts them all, and it does not starve.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from leased.core import ledger
 from leased.core.lease import LONG_SECONDS, Lease
@@ -27,6 +27,7 @@ class Reservation:
     for_residents: bool = False
     has_lapsed: bool = False
     waiters_cards: Sequence[Card] = ()  # all that its waiter needs
+    awaited: list[Tenant] = field(default_factory=list)  # whose leases must end first
 
 
 class Reservations:
@@ -42,10 +43,10 @@ class Reservations:
 
     def lets_pass(self, request: Request, card: Card, need: Need, extra: int) -> bool:
         reservation = self._made.get(card)
-        if reservation is None:
+        if reservation is None or (request.growth and request.tenant in reservation.awaited):
             return True
         if reservation.for_residents:  # those must run on to their end, and no new ones come
-            return request.tenant.has_residents()
+            return bool(request.growth) or request.tenant.has_residents()
         is_last = self._rooms[card].leases + 1 >= self._state.rules.limits.max_leases
         takes_it = need.exclusive or reservation.exclusive or is_last
         if takes_it and not self._ends_before(reservation, need):
@@ -123,6 +124,7 @@ class Reservations:
     def _outlook(self, request: Request, card: Card, test: Test, need: Need) -> Reservation | None:
         """When the card will have room. None if that is up to nobody whom leased can hold back."""
         tenant, room, now = request.tenant, self._rooms[card], self._now
+        room, awaited = ledger.without_own_lease(room, tenant) if request.growth else room, []
         wanted = ledger.wanted_bytes(self._state, tenant, card, test, need)
         exclusive = ledger.is_exclusive(self._state, card, need, wanted)
         spare = room.free_bytes - wanted + ledger.charged_bytes(tenant, card)
@@ -133,10 +135,11 @@ class Reservations:
         )
         starts_at, places = now, self._state.rules.limits.max_leases - room.leases
         for is_overdue, lease, holding in running:
-            must_end = lease.kind.is_work and (exclusive or lease.exclusive or places <= 0)
+            must_end = lease.kind.is_work and (exclusive or holding.is_exclusive or places <= 0)
             if spare >= 0 and not must_end:
                 continue
             places += lease.kind.is_work
+            awaited.append(holding.tenant)
             if is_overdue:
                 return Reservation(math.inf, 0, has_lapsed=True)
             spare += max(holding.charged_bytes - ledger.staying_bytes(holding), 0)
@@ -148,11 +151,11 @@ class Reservations:
         if need.alone and not ledger.is_alone(tenant, room, self._now):
             return None
         if spare >= 0:
-            return Reservation(starts_at, spare, exclusive)
+            return Reservation(starts_at, spare, exclusive, awaited=awaited)
         unnamed = card.use.unnamed_bytes if running or self._now < card.use.lingering_until else 0
         unnamed += max(card.use.latest_bytes - card.use.used_bytes, 0) * bool(running)
         if spare + unnamed >= 0:  # probably the running leases' own memory, counted twice
-            return Reservation(starts_at, 0, exclusive)
+            return Reservation(starts_at, 0, exclusive, awaited=awaited)
         lacking = wanted - ledger.charged_bytes(tenant, card) - room.free_bytes - unnamed
         if sum(holding.charged_bytes for holding in active) < lacking:
             return None

@@ -13,7 +13,7 @@ OUTSIDE_PATIENCE_SECONDS = 3.0
 def way_on(round_: Round) -> tuple[Request, Choice] | None:
     still = _still_cards(round_)
     queue = [r for r in round_.state.queue(round_.now) if still and _waits_only_for(r, still)]
-    incumbents = [request for request in queue if request.tenant.is_incumbent()]
+    incumbents = [r for r in queue if r.growth or r.tenant.is_incumbent()]
     for request in queue:
         found = round_.choose(request, Caution.ONLY_TENANTS)
         if choice := found if isinstance(found, Choice) else _all_there_is(round_, request):
@@ -26,18 +26,18 @@ def way_on(round_: Round) -> tuple[Request, Choice] | None:
 
 
 def _still_cards(round_: Round) -> set[Card]:
-    """Those where no lease runs, no holder can go on, and no waiter's other cards are emptying."""
+    """Those where no lease runs on, no holder can go on, and no waiter's other cards are emptying."""
     state, now = round_.state, round_.now
     still = {card for card in state.cards.values() if now >= card.use.lingering_until}
 
     def moves(card: Card) -> bool:
         for holding in card.holdings.values():
             tenant = holding.tenant
-            if tenant.request:
-                waits = _waits_only_for(tenant.request, still)
+            if requests := tenant.growths or list(filter(None, [tenant.request])):
+                waits = all(_waits_only_for(request, still) for request in requests)
             else:
                 waits = tenant in tenant.job.supervisors or tenant.is_dormant(now)
-            if holding.lease or (holding.share.resident_bytes and not waits):
+            if (holding.lease and not tenant.growths) or (holding.charged_bytes and not waits):
                 return True
         return not still.issuperset(round_.reservations.awaited_with(card))
 
@@ -49,15 +49,21 @@ def _still_cards(round_: Round) -> set[Card]:
 def _waits_only_for(request: Request, cards: set[Card]) -> bool:
     if request.blocked in UNSURE:
         return False
+    if request.growth:
+        return cards.issuperset(placement.candidates(request.tenant, request.options[0][1]))
     tenant, count = request.tenant, max(need.count for _, need in request.options)
-    return cards.issuperset(tenant.order[:count] if tenant.pinned else tenant.order)
+    return cards.issuperset(tenant.order[:count] if tenant.placement.pinned else tenant.order)
 
 
 def _all_there_is(round_: Round, request: Request) -> Choice | None:
     """Beside a display, say, a card never has the margins that a nearly whole one is given."""
     tenant, (test, need) = request.tenant, request.options[0]
     waited = round_.now - request.arrived_at
-    if request.blocked is not Blocked.OUTSIDE or waited < OUTSIDE_PATIENCE_SECONDS:
+    if (
+        request.growth
+        or request.blocked is not Blocked.OUTSIDE
+        or waited < OUTSIDE_PATIENCE_SECONDS
+    ):
         return None
     declared = need.bytes if need.source == "declared" else 0
 

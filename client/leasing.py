@@ -1,0 +1,215 @@
+"""One process's leases: it acquires one, may pass it on to its next test, and releases it."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+from leased import protocol
+from leased.client.connection import Connection, ConnectionLost
+from leased.client.link import Link
+from leased.client.meter.page import Page
+from leased.client.unmocked import monotonic
+from leased.errors import LeasedError, Refused, TooBig, Unreachable
+from leased.protocol import (
+    AcquireCall,
+    Activity,
+    ConfirmCall,
+    Demand,
+    Done,
+    GoOnCall,
+    Grant,
+    GrantNext,
+    MeasureCall,
+    Refusal,
+    ReleaseCall,
+    Usage,
+)
+from leased.structs import changed
+from leased.terms import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
+
+T = TypeVar("T")
+
+
+class Waiter:
+    """What a request does while it waits. The plugin does more."""
+
+    growth_seconds = math.inf  # the longest that a growth may wait, besides the request's own limit
+
+    def complete(self, call: AcquireCall) -> AcquireCall:
+        """With what the process holds now. Asked afresh each time that the call is repeated."""
+        return call
+
+    def shed(self, level: int) -> None:
+        pass
+
+    def still_waiting(self) -> None:
+        pass
+
+    def tell(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            os.write(2, f"leased: {text}\n".encode())
+
+
+class Leasing:
+    """`ranks/leasing.py` has the same methods, for several processes that lease as one."""
+
+    has_ranks = False
+    leads = True  # it speaks to the daemon
+    can_repeat = True
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.page: Page | None = None  # the meter's, whose limits follow the leases
+        self.notices: dict[str, None] = {}  # of the host's limits that it has met
+        self.following: dict[str, GrantNext] = {}  # the tests that may yet run under the last grant
+        self.may_hold = False  # as far as the daemon knows
+        self._sequence = 0
+        self._unsent_release: ReleaseCall | None = None
+        self._kept: tuple[Grant, Connection | None] = Grant(), None
+
+    def acquire(self, call: AcquireCall, timeout_seconds: float, waiter: Waiter) -> Grant | Refusal:
+        self._sequence, self.may_hold, began_at = self._sequence + 1, True, monotonic()
+        previous, self._unsent_release, self.following = self._unsent_release, None, {}
+        call = changed(
+            call,
+            sequence=self._sequence,
+            timeout_seconds=max(timeout_seconds, 1e-3),
+            previous=previous,
+            confirms=True,
+        )
+        sent, next_notice = call, began_at + FIRST_NOTICE_SECONDS
+        terms = min(timeout_seconds, waiter.growth_seconds), call.impatient_seconds
+
+        def send(connection: Connection) -> None:
+            nonlocal sent
+            sent = changed(waiter.complete(call), waited_seconds=monotonic() - began_at)
+            if connection is not self._link.connection:
+                raise ConnectionLost("it restarted")
+            if self.page:
+                self.page.set_terms(*terms, repeats=False)
+                held, epoch = self.page.settle(sent.held)
+                sent = changed(sent, held=held, epoch=epoch)
+            connection.send(sent)
+
+        def wait(connection: Connection) -> Grant | Refusal:
+            nonlocal call, next_notice
+            send(connection)
+            while not isinstance(reply := connection.receive(), Refusal):
+                if isinstance(reply, Grant):
+                    if _stands(reply, connection):
+                        break
+                    # The grant has lapsed, as this process was stopped. That time was no wait.
+                    call = changed(call, timeout_seconds=monotonic() - began_at + timeout_seconds)
+                    send(connection)
+                elif isinstance(reply, protocol.Shed):
+                    call = changed(call, shed=reply.level)
+                    waiter.shed(reply.level)
+                    send(connection)
+                elif isinstance(reply, protocol.Waiting):
+                    waiter.still_waiting()
+                    if monotonic() >= next_notice:
+                        next_notice = monotonic() + NOTICE_SECONDS
+                        waiter.tell(reply.message)
+            return reply
+
+        try:
+            reply = self._link.converse(wait)
+        except BaseException:
+            with contextlib.suppress(ConnectionLost, LeasedError):  # a grant may have been made
+                if self._link.connection:
+                    self._link.connection.ask(ReleaseCall(outcome="unused"), Usage)
+            raise
+        self.may_hold = isinstance(reply, Grant)
+        if isinstance(reply, Grant):
+            self._kept = reply, self._link.connection
+            self.notices.update(dict.fromkeys(reply.notices))
+            self.following = {test.name: test for test in reply.following}
+            if self.page:
+                self.page.set_terms(*terms, repeats=sent.repeats)
+                self.page.begin(reply.allowances)
+        return reply
+
+    def may_go_on(self) -> bool:
+        grant, connection = self._kept
+        if not (self.following and connection and connection is self._link.connection):
+            return False
+        return connection.recalled != grant.lease and not connection.has_news()
+
+    def go_on(self, name: str, demand: Demand) -> Grant | None:
+        """After `release_later`: the same lease for this test, if the daemon has allowed that."""
+        test, previous, (kept, connection) = (
+            self.following.get(name),
+            self._unsent_release,
+            self._kept,
+        )
+        if not (test and previous and connection and self.may_go_on()):
+            return None
+        planned = vars(test.demand) if test.demand else {}
+        if vars(demand) != planned and demand != (test.demand or Demand()):
+            return None
+        try:
+            connection.send(GoOnCall(previous=previous, name=name))
+        except ConnectionLost:
+            return None
+        del self.following[name]
+        self._unsent_release = None
+        if self.page:  # so that the daemon can take back the rest, should this test hang
+            spare = kept.memory_bytes - test.memory_bytes
+            leased = (allowed for allowed in kept.allowances if allowed.card in kept.cards)
+            self.page.begin(changed(a, limit_bytes=a.limit_bytes - spare) for a in leased)
+        return changed(
+            kept,
+            cards=() if test.no_card else kept.cards,
+            index=test.index,
+            memory_bytes=test.memory_bytes,
+            source=test.source,
+        )
+
+    def measure(self, activity: Activity) -> Usage:
+        try:
+            return self._link.ask(MeasureCall(activity=activity), Usage)
+        except Unreachable:  # the release will report it
+            return Usage()
+
+    def weigh(self, activity: Callable[[], Activity], in_doubt: bool) -> Usage:
+        """The run's use so far, if its outcome is in doubt."""
+        return self.measure(activity()) if in_doubt else Usage()
+
+    def meet(self, failed: bool = False) -> None:
+        """Wait until all ranks are at this point, since they share the meter's figures."""
+
+    def agree(self, wish: T | None) -> T | None:
+        """On another run. Ranks have it if any of them wants it."""
+        return wish
+
+    def finish(self) -> None:
+        """After its last test, unless it has stopped early."""
+
+    def release_later(self, call: ReleaseCall) -> None:
+        """With the next `acquire`. If none follows at once, call `send_release`."""
+        self._unsent_release = call
+
+    def send_release(self) -> Usage:
+        call, self._unsent_release = self._unsent_release, None
+        if call is None:
+            return Usage()
+        self.following = {}
+        if self.page and call.activity:
+            self.page.make_final()
+            held, epoch = self.page.settle(call.activity.held)
+            call = changed(call, activity=changed(call.activity, held=held, epoch=epoch))
+        usage, self.may_hold = self._link.ask(call, Usage), False
+        return usage
+
+
+def _stands(grant: Grant, connection: Connection) -> bool:
+    return not grant.unconfirmed or bool(connection.ask(ConfirmCall(lease=grant.lease), Done).count)
+
+
+def refusal_error(refusal: Refusal) -> LeasedError:
+    remedy = (
+        "\nRaise the time limit, or see `leasectl status`." if refusal.cause == "timeout" else ""
+    )
+    return (TooBig if refusal.cause == "too_big" else Refused)(refusal.message + remedy)

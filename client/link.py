@@ -1,0 +1,104 @@
+"""A process's line to the daemon. Every call on it survives a restart of the daemon."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+from typing import TypeVar
+
+from leased.client.connection import Connection, ConnectionLost
+from leased.client.discovery import LEAST_SILENCE_SECONDS, Daemon
+from leased.client.unmocked import monotonic
+from leased.errors import LeasedError
+from leased.protocol import Call, HelloCall, Welcome
+from leased.rpc.paths import log_socket
+
+T = TypeVar("T")
+
+
+class Link:
+    def __init__(self, daemon: Daemon) -> None:
+        self.daemon = daemon
+        self.hello, self.welcome = HelloCall(observer=True), Welcome()
+        self.connection: Connection | None = None
+        self.connections = 0  # how many it has made
+        try:
+            self._log: int | None = os.dup(2)  # as it is now, before pytest captures it
+        except OSError:
+            self._log = None
+
+    def say_hello(self, hello: HelloCall) -> None:
+        """Say this now, and to each new daemon."""
+        self.hello = hello
+        self.converse(self._greet)
+
+    def _greet(self, connection: Connection) -> None:
+        self.welcome = connection.greet(self.hello)
+        if self.welcome.tenant and self._log is not None:
+            with (
+                contextlib.suppress(OSError),  # the job can do without its notices
+                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line,
+            ):
+                line.settimeout(1)
+                line.connect(os.fsencode(log_socket(self.daemon.socket)))
+                socket.send_fds(line, [self.welcome.token.encode()], [self._log])
+
+    def name_heir(self) -> None:
+        """In a forked child: keep the lease for this process if its parent is killed."""
+        with contextlib.suppress(ConnectionLost, LeasedError):
+            connection = Connection(self.daemon.socket, LEAST_SILENCE_SECONDS)
+            with contextlib.closing(connection):
+                connection.greet(HelloCall(key=self.hello.key, heir=True))
+
+    def ask(self, call: Call, answer: type[T]) -> T:
+        return self.converse(lambda connection: connection.ask(call, answer))
+
+    def converse(self, exchange: Callable[[Connection], T]) -> T:
+        """`exchange` starts over if the daemon does."""
+        lost_at = 0.0
+        while True:
+            began_at = monotonic()
+            try:
+                if self.connection is None:
+                    self.connection = self.daemon.connect(lost_at or began_at)
+                    self.connections += 1
+                    self._greet(self.connection)
+                    began_at = monotonic()
+                return exchange(self.connection)
+            except ConnectionLost as lost:
+                self._hang_up()
+                if not lost_at or monotonic() - began_at > 1:  # it had been well for a while
+                    lost_at = monotonic()
+                self.daemon.pause_or_give_up(lost_at, lost)
+            except BaseException as error:
+                self._start_afresh(is_well=not isinstance(error, LeasedError))
+                raise
+
+    def _start_afresh(self, is_well: bool) -> None:
+        """A call was cut short, and its answer must not be taken for the next one's.
+
+        The new connection comes first, or the daemon would forget the tenant, and refuse its meter.
+        """
+        old, self.connection = self.connection, None
+        try:
+            if is_well and self.hello.metered:
+                self.connection = Connection(self.daemon.socket, self.daemon.silence_seconds)
+                self.connections += 1
+                self._greet(self.connection)
+        except (ConnectionLost, LeasedError):
+            self._hang_up()
+        finally:
+            if old:
+                old.close()
+
+    def _hang_up(self) -> None:
+        if self.connection:
+            self.connection.close()
+        self.connection = None
+
+    def close(self) -> None:
+        self._hang_up()
+        if self._log is not None:
+            with contextlib.suppress(OSError):
+                os.close(self._log)
+        self._log = None

@@ -1,0 +1,114 @@
+"""Put the meter between the driver and this process, and between the driver and its children.
+
+Each tenant has a copy of the library in a folder of its own, with two paths written into it: the real
+driver's, and that of the tenant's page. A child finds it through LD_LIBRARY_PATH.
+"""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from leased.client.cuda import LIBRARY
+from leased.errors import Denied
+from leased.rpc.paths import own_folder, user_cache_dir
+
+PAGES = Path("/dev/shm")  # on overlayfs, as in Docker's /tmp, a mapping would not keep its lock
+PREFIX = "leased-meter-"
+MOST_PATH_BYTES = 1000
+ABANDONED_SECONDS = 3600  # a command may outlive its tenant, and start CUDA only later
+_OWN_SYMBOL = "leased_meter_use_page"
+
+_loaded: list[ctypes.CDLL] = []  # a process has one at most, for life
+
+
+class Unmetered(Exception):
+    """The meter cannot be used. The message says why."""
+
+
+class Files(NamedTuple):
+    folder: str
+    page: str
+
+
+def template(kind: str = "meter") -> bytes:
+    machine = os.uname().machine
+    try:
+        return Path(__file__).with_name(f"{kind}-{machine}.bin").read_bytes()
+    except FileNotFoundError:
+        raise Unmetered(f"this installation was built without a meter for {machine}") from None
+
+
+def write(driver: str) -> Files:
+    image = bytearray(template())
+    try:
+        base = _base_folder()
+        _remove_abandoned(base)
+        folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=base))
+        files = Files(str(folder), str(PAGES / folder.name))
+        paths = {b"DRIVER-NEEDED@": driver, b"@DRIVER-PATH@": driver, b"@PAGE-PATH@": files.page}
+        for mark, text in paths.items():
+            at, path = image.index(mark), os.fsencode(text) + b"\0"
+            if len(path) > MOST_PATH_BYTES:
+                raise Unmetered(f"the driver's path is over {MOST_PATH_BYTES} bytes long")
+            image[at : at + len(path)] = path
+        (folder / LIBRARY).write_bytes(image)
+        (folder / "libcuda.so").write_bytes(template("alias"))  # Numba asks for this name first
+    except (OSError, Denied) as error:
+        raise Unmetered(f"its library cannot be written: {error}") from None
+    return files
+
+
+def _base_folder() -> Path:
+    """Nobody else may write there, since the folder's name outlives it in children's variables."""
+    place = tempfile.gettempdir()
+    if os.statvfs(place).f_flag & os.ST_NOEXEC or any(mark in place for mark in ":;$"):
+        return own_folder(user_cache_dir())
+    return own_folder(Path(place, f"{PREFIX}{os.getuid()}"))
+
+
+def remove(files: Files) -> None:
+    shutil.rmtree(files.folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        os.unlink(files.page)
+
+
+def _remove_abandoned(base: Path) -> None:
+    """Remove what killed tenants have left. A page is locked while any process has it mapped."""
+    import fcntl  # not on Windows, where the plugin loads and does nothing
+
+    for page in PAGES.glob(f"{PREFIX}*"):
+        with contextlib.suppress(OSError):
+            found = page.lstat()
+            if found.st_uid == os.getuid() and time.time() - found.st_mtime > ABANDONED_SECONDS:
+                with page.open("rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    remove(Files(str(base / page.name), str(page)))
+
+
+def is_loaded() -> bool:
+    """Whether this process has a meter. It may be a parent's, which the loader has found by name."""
+    with contextlib.suppress(OSError):
+        if not _loaded and hasattr(library := ctypes.CDLL(LIBRARY, os.RTLD_NOLOAD), _OWN_SYMBOL):
+            _loaded.append(library)
+    return bool(_loaded)
+
+
+def load(files: Files) -> ctypes.CDLL:
+    """The loader read its path when the process began, so both names are loaded by hand."""
+    if not is_loaded():
+        try:
+            library = ctypes.CDLL(os.path.join(files.folder, LIBRARY))
+            ctypes.CDLL(os.path.join(files.folder, "libcuda.so"))
+        except OSError as error:
+            raise Unmetered(f"its library does not load: {error}") from None
+        driver_came_first = not hasattr(ctypes.CDLL(LIBRARY), _OWN_SYMBOL)
+        library.leased_meter_repoint_driver.restype = ctypes.c_bool
+        if driver_came_first and not library.leased_meter_repoint_driver():
+            raise Unmetered("the driver was loaded before it, and cannot be redirected")
+        _loaded.append(library)
+    return _loaded[0]

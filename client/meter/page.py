@@ -1,0 +1,148 @@
+"""A tenant's page: what the meter has counted on each card, and what it allows there."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from ctypes import c_bool, c_uint32, c_uint64
+from enum import IntEnum
+from typing import NamedTuple
+
+from leased.client.meter import install
+from leased.client.meter.install import Files, Unmetered
+from leased.client.unmocked import getpid
+from leased.protocol import Allowance, Held
+from leased.structs import changed
+from leased.terms import DEFAULT_CONTEXT_BYTES
+from leased.units import MAX_BYTES
+
+_pages: list["Page"] = []  # the last one counts. A test may take a lease() of its own
+
+
+class Refuser(IntEnum):
+    """Who has refused an allocation, with nothing as large granted since."""
+
+    NOBODY = 0
+    CAP = 1
+    DAEMON = 2
+    DRIVER = 3
+    CARD = 4  # it is larger than the card, so it would be refused alone too
+
+
+class Reading(NamedTuple):
+    """One card's figures. native/meter.h says what they are."""
+
+    data_bytes: int = 0
+    child_data_bytes: int = 0
+    contexts: int = 0
+    child_contexts: int = 0
+    context_bytes: int = 0
+    climb_bytes: int = 0
+    most_child_contexts: int = 0
+    takes: int = 0
+    refused_by: int = 0
+    refused_climb_bytes: int = 0
+
+    def as_held(self, held: Held) -> Held:
+        """`held`, with the figures that the meter knows better."""
+        contexts_bytes = self.child_contexts * self.context_bytes
+        return changed(
+            held,
+            context=self.contexts > self.child_contexts,
+            counted_bytes=self.data_bytes + contexts_bytes,
+            child_bytes=self.child_data_bytes + contexts_bytes,
+        )
+
+
+class Page:
+    def __init__(self, files: Files, capacities: Mapping[str, int], is_new: bool = True) -> None:
+        """`capacities` is by UUID. Only the process that makes a page sets anything on it."""
+        self.files, self._is_own, self._pid = files, is_new, getpid()
+        self._places = {uuid: place for place, uuid in enumerate(capacities)}
+        self._terms, self._capped = (0.0, 0.0), set[str]()
+        self._native = native = install.load(files)
+        native.leased_meter_use_page.restype = c_bool
+        native.leased_meter_asks.restype = native.leased_meter_waited_ms.restype = c_uint64
+        native.leased_meter_read.restype = c_uint32
+        if not native.leased_meter_use_page(os.fsencode(files.page), is_new):
+            raise Unmetered(f"its page {files.page} cannot be used")
+        for uuid, size in capacities.items() if is_new else ():
+            sizes = c_uint64(size), c_uint64(DEFAULT_CONTEXT_BYTES)
+            native.leased_meter_add_card(uuid.encode(), *sizes)
+        _pages.append(self)
+
+    def guard(self, socket: str, key: str, silence_seconds: float) -> None:
+        """From now on, an allocation beyond the limit asks the daemon at `socket`."""
+        self._native.leased_meter_guard(os.fsencode(socket), key.encode(), _ms(silence_seconds))
+
+    def set_terms(self, timeout_seconds: float, impatient_seconds: float, repeats: bool) -> None:
+        """How a growth waits. These are as in AcquireCall."""
+        if self._is_own:
+            self._terms = timeout_seconds, impatient_seconds
+            self._native.leased_meter_set_terms(*map(_ms, self._terms), repeats)
+
+    def make_final(self) -> None:
+        """What runs from now on could not be run again, so it has no cap, and is refused last."""
+        if self._is_own:
+            self.set_terms(*self._terms, repeats=False)
+            for card in self._capped:
+                self.cap(card, MAX_BYTES)
+            self._capped.clear()
+
+    def begin(self, allowances: Iterable[Allowance]) -> None:
+        """A test begins, with these limits."""
+        self._native.leased_meter_begin()
+        for allowed in allowances:
+            sizes = map(
+                c_uint64, (allowed.limit_bytes, allowed.context_bytes, allowed.outside_bytes)
+            )
+            self._native.leased_meter_allow(self._places[allowed.card], allowed.epoch, *sizes)
+
+    def cap(self, card: str, data_bytes: int) -> None:
+        """Refuse anything above this without asking, until the test ends."""
+        if self._is_own:
+            self._capped.add(card)
+            self._native.leased_meter_cap(self._places[card], c_uint64(data_bytes))
+
+    def read(self) -> dict[str, Reading]:
+        return self._read(lowers=False)[0]
+
+    def settle(self, told: Sequence[Held]) -> tuple[list[Held], int]:
+        """Lower each limit to what is held. Returns `told` as of then, and the new epoch."""
+        readings, epoch = self._read(lowers=True)
+        held = {entry.card: entry for entry in told}
+        return [
+            reading.as_held(held.get(uuid) or Held(card=uuid))
+            for uuid, reading in readings.items()
+            if reading.contexts or reading.data_bytes or uuid in held
+        ], epoch
+
+    def _read(self, lowers: bool) -> tuple[dict[str, Reading], int]:
+        # Not a Structure of ours: ctypes would keep its type, and so the suite's modules, alive
+        # past the point of Python's exit at which the suite's own objects expect to be finalized.
+        rows = (c_uint64 * len(Reading._fields) * len(self._places))()
+        epoch = self._native.leased_meter_read(rows, lowers)
+        return {uuid: Reading(*rows[place][:]) for uuid, place in self._places.items()}, epoch
+
+    @property
+    def has_asked(self) -> bool:
+        """Whether the test has met a limit."""
+        return bool(self._native.leased_meter_asks())
+
+    @property
+    def waited_seconds(self) -> float:
+        """How long the test has waited to grow, so far."""
+        return float(self._native.leased_meter_waited_ms() / 1000)
+
+    def close(self) -> None:
+        """What lives on is outside leased from now on, so nothing is refused it."""
+        if getpid() != self._pid or self not in _pages:
+            return
+        if self._is_own:
+            self._native.leased_meter_unguard()
+            install.remove(self.files)
+        _pages.remove(self)
+        if _pages and _pages[-1]._pid == self._pid:  # noqa: SLF001
+            self._native.leased_meter_use_page(os.fsencode(_pages[-1].files.page), False)
+
+
+def _ms(seconds: float) -> c_uint64:
+    return c_uint64(round(seconds * 1000))

@@ -1,0 +1,125 @@
+"""The meter's check, in a process of its own, since a fault in it must not reach a job.
+
+Its arguments are a way, the driver's path, "card" or "", and the paths of CUDA runtimes. The way is
+`plain`, without the meter, which prints the runtimes that work; `first`, with the meter loaded before
+the driver; or `late`, with it loaded after. It exits with what is wrong.
+"""
+
+import ctypes
+import itertools
+import sys
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+from leased.client import cuda
+from leased.client.meter import install
+from leased.client.meter.check import INCONCLUSIVE
+from leased.client.meter.page import Page, Refuser
+from leased.protocol import Allowance
+from leased.units import MIB
+
+OLDEST_CUDA, OLDEST_ENTRY = 12000, 11030
+SIZE_BYTES = 16 * MIB
+_OUT_OF_MEMORY = 2
+_COUNTED = (
+    "cuGetProcAddress cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease cuDevicePrimaryCtxReset "
+    "cuCtxDestroy cuMemGetInfo cuMemAlloc cuMemAllocPitch cuMemFree cuMemFreeAsync cuMemAllocAsync "
+    "cuMemAllocFromPoolAsync cuMemPoolCreate cuMemPoolTrimTo cuMemPoolDestroy cuMemCreate "
+    "cuMemRelease cuMemRetainAllocationHandle cuMemMap cuMemUnmap"
+)
+
+
+def check_entries(driver: Any, meter_path: str) -> int:
+    """Check that every version of each counted call is the meter's. Returns how many there are."""
+    newest, count = ctypes.c_int(), 0
+    driver.cuDriverGetVersion(byref(newest))
+    if newest.value < OLDEST_CUDA:
+        sys.exit(f"the driver is for CUDA {newest.value // 1000}, and the meter needs 12")
+    versions = [v for v in range(OLDEST_ENTRY, newest.value + 1, 10) if v % 1000 < 200]
+    absent = _entry(driver, "cuNoSuchCall", newest.value, 0)
+    # The default stream is unsaid, legacy, or for each thread.
+    for name, version, stream in itertools.product(_COUNTED.split(), versions, range(3)):
+        if (entry := _entry(driver, name, version, stream)) not in (None, absent):
+            if cuda.library_of(entry) != meter_path:
+                sys.exit(f"the meter does not know the driver's {name} for version {version}")
+            count += 1
+    return count
+
+
+def _entry(driver: Any, name: str, version: int, stream: int) -> int | None:
+    entry = c_void_p()
+    driver.cuGetProcAddress_v2(name.encode(), byref(entry), version, c_uint64(stream), None)
+    return entry.value
+
+
+def _open_context(driver: Any) -> int:
+    context = c_void_p()
+    error = driver.cuInit(0) or driver.cuDevicePrimaryCtxRetain(byref(context), 0)
+    return int(error or driver.cuCtxSetCurrent(context))
+
+
+def _runtime_call(path: str, name: str) -> Any:
+    """As the loader would bind it for the suite's libraries, with anything preloaded first."""
+    return getattr(ctypes.CDLL(None), name, None) or getattr(ctypes.CDLL(path), name)
+
+
+def _starts(runtime: str) -> bool:
+    """A runtime checks the driver's integrity as it starts."""
+    try:
+        return not _runtime_call(runtime, "cudaGetDeviceCount")(byref(ctypes.c_int()))
+    except OSError:
+        return False
+
+
+def _check_memory(page: Page, card: str, allocate: Any, free: Any, route: str) -> None:
+    page.begin([Allowance(card=card, limit_bytes=1024 * SIZE_BYTES)])
+    before, pointer = page.read()[card].data_bytes, c_void_p()
+    if error := allocate(byref(pointer), c_size_t(SIZE_BYTES)):
+        is_full = page.read()[card].refused_by == Refuser.DRIVER
+        sys.exit(INCONCLUSIVE if is_full else f"an allocation through {route} gives error {error}")
+    if (held := page.read()[card].data_bytes) < before + SIZE_BYTES:
+        sys.exit(f"an allocation through {route} is not counted")
+    page.cap(card, held)
+    if allocate(byref(c_void_p()), c_size_t(SIZE_BYTES)) != _OUT_OF_MEMORY:
+        sys.exit(f"an allocation through {route} is not refused")
+    if free(pointer) or page.read()[card].data_bytes > held - SIZE_BYTES:
+        sys.exit(f"memory that is freed through {route} stays counted")
+
+
+def _check(files: install.Files, has_card: bool, runtimes: list[str]) -> None:
+    meter, driver = install.load(files), ctypes.CDLL(cuda.LIBRARY)
+    check_entries(driver, cuda.library_of(meter.leased_meter_use_page))
+    if failed := next((runtime for runtime in runtimes if not _starts(runtime)), None):
+        sys.exit(f"{failed} does not start")
+    if not has_card:
+        return
+    if error := _open_context(driver):
+        sys.exit(INCONCLUSIVE if error == _OUT_OF_MEMORY else f"a context gives error {error}")
+    card = (cuda.Cuda().devices() or [""])[0]
+    page = Page(files, {card: 0})
+    page.guard(socket="", key="", silence_seconds=0)
+    _check_memory(page, card, driver.cuMemAlloc_v2, driver.cuMemFree_v2, "the driver")
+    for runtime in runtimes:
+        calls = (_runtime_call(runtime, name) for name in ("cudaMalloc", "cudaFree"))
+        _check_memory(page, card, next(calls), next(calls), runtime)
+
+
+def main(way: str, driver_path: str, card: str, *runtimes: str) -> None:
+    if way == "plain":
+        driver = ctypes.CDLL(driver_path)
+        sys.stdout.writelines(f"{runtime}\n" for runtime in runtimes if _starts(runtime))
+        sys.exit(INCONCLUSIVE if card and _open_context(driver) else 0)
+    if way == "late":
+        ctypes.CDLL(driver_path)
+    try:
+        files = install.write(driver_path)
+        try:
+            _check(files, bool(card), list(runtimes))
+        finally:
+            install.remove(files)
+    except install.Unmetered:  # no fault of the driver's, and the tenant will meet it too
+        sys.exit(INCONCLUSIVE)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

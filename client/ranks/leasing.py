@@ -1,0 +1,213 @@
+"""One rank's part in its group's leases. Local rank 0 speaks to the daemon for them all.
+
+Ranks that fall out of step (one has failed and the others hang, or they run different tests) go
+their own ways, under one lease of whole cards for the rest of the run.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+from leased.client.leasing import Leasing, Waiter
+from leased.client.link import Link
+from leased.client.ranks import merge
+from leased.client.ranks.group import Group, OutOfStep
+from leased.client.ranks.launch import Launch
+from leased.client.visible import Visible
+from leased.errors import Unreachable
+from leased.protocol import (
+    AcquireCall,
+    Activity,
+    Demand,
+    Grant,
+    GrantNext,
+    Held,
+    HelloCall,
+    Refusal,
+    ReleaseCall,
+    Usage,
+)
+from leased.structs import changed
+
+# A rank that has failed may have left the others in a collective, which only its going on can end.
+AFTER_FAILURE_SECONDS = 30.0
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class _Request(NamedTuple):
+    call: AcquireCall
+    visible: list[str]
+    is_fixed: bool
+
+
+class _ForAll(Waiter):
+    def __init__(self, own: Waiter) -> None:
+        self._own, self.growth_seconds = own, own.growth_seconds
+
+    def complete(self, call: AcquireCall) -> AcquireCall:
+        self._own.complete(call)  # which sends the plan to a new daemon
+        return call
+
+    def tell(self, text: str) -> None:
+        self._own.tell(text)
+
+
+class Ranks:
+    """It stands in front of the process's own `Leasing`, which only rank 0 uses."""
+
+    has_ranks = True
+
+    def __init__(self, group: Group, own: Leasing, link: Link, visible: Visible) -> None:
+        self._group, self._own, self._link, self._visible = group, own, link, visible
+        self.leads, self.can_repeat, self.notices = not group.rank, True, own.notices
+        self.following: dict[str, GrantNext] = {}  # always empty: their leases are never kept
+        self._order: Sequence[str] = ()
+        self._others_held: list[Held] = []
+        self._answer: Grant | Refusal = Grant()
+        self._usage = Usage()
+        self._call, self._timeout_seconds = AcquireCall(), 0.0
+        self._is_apart = self._others_run_on = False
+
+    @classmethod
+    def gather(
+        cls, launch: Launch, own: Leasing, link: Link, visible: Visible, hello: HelloCall
+    ) -> "Ranks | None":
+        """Meet the other ranks, and join the daemon as one tenant. None if none of them came."""
+        group = Group(launch)
+        if not group.peers:
+            return None
+        ranks = cls(group, own, link, visible)
+        ranks.can_repeat = not launch.spans_hosts  # the other hosts could not be told
+
+        def for_all(allowed: list[Sequence[str]]) -> tuple[str, bool]:
+            cards = list(dict.fromkeys(uuid for own in allowed for uuid in own))
+            link.say_hello(changed(hello, cards=cards, ranks=len(allowed)))
+            return hello.key, any(own != allowed[0] for own in allowed)
+
+        key, differ = ranks._at_start("join", hello.cards, for_all)
+        visible.has_launcher = True
+        if visible.cards:
+            visible.cards.is_given = differ
+        if group.rank:
+            link.say_hello(HelloCall(rank=True, key=key))
+        return ranks
+
+    def share(self, is_too_late: bool, start_meter: Callable[[bool], R]) -> R:
+        """Rank 0 starts one meter for them all, unless it is too late for any of them."""
+        return self._at_start("meter", is_too_late, lambda words: start_meter(any(words)))
+
+    def _at_start(self, step: str, word: T, decide: Callable[[list[T]], R]) -> R:
+        try:
+            return self._group.exchange(step, word, decide)
+        except OutOfStep:
+            raise Unreachable("another rank could not start") from None
+
+    def _in_step(
+        self, step: str, word: T, decide: Callable[[list[T]], R], patience: float | None = None
+    ) -> R | None:
+        try:
+            return None if self._is_apart else self._group.exchange(step, word, decide, patience)
+        except OutOfStep as reason:
+            self._go_apart(reason.last_word)
+            return None
+
+    def _go_apart(self, last_word: object) -> None:
+        group, self._is_apart, self.can_repeat = self._group, True, False
+        if self.leads:
+            self._own.release_later(ReleaseCall(outcome="unused"))
+            self._own.send_release()
+            count = min(len(group.peers) + 1, len(self._link.welcome.order))
+            call = changed(
+                self._call,
+                name="(ranks out of step)",
+                demand=Demand(exclusive=True, count=count),
+                startup=False,
+                pinned_order=self._order or getattr(self._answer, "order", ()),
+            )
+            self._answer = self._own.acquire(call, self._timeout_seconds, Waiter())
+            group.tell("apart", self._answer)
+        elif isinstance(last_word, Grant | Refusal):
+            self._answer = last_word
+        elif last_word is EOFError:
+            self._answer = Refusal(
+                cause="cancelled", message="local rank 0 has left, with the lease."
+            )
+        else:
+            group.tell("apart", None)
+
+    def acquire(self, call: AcquireCall, timeout_seconds: float, waiter: Waiter) -> Grant | Refusal:
+        def for_all(requests: list[_Request]) -> Grant | Refusal:
+            calls = [request.call for request in requests]
+            if any(request.is_fixed for request in requests):
+                self._order = _order_of(requests)
+            self._call = changed(merge.requests(calls), pinned_order=self._order)
+            self._others_held = [entry for other in calls[1:] for entry in other.held]
+            if len({call.name for call in calls}) > 1:
+                self._others_run_on = True
+                raise OutOfStep
+            return self._own.acquire(self._call, timeout_seconds, _ForAll(waiter))
+
+        cards, self._timeout_seconds = self._visible.cards, timeout_seconds
+        view = (cards.visible(), cards.fixed() is not None) if cards else ([], False)
+        if answer := self._in_step("acquire", _Request(waiter.complete(call), *view), for_all):
+            self._answer = answer
+        if not self.leads:
+            self._link.say_hello(self._link.hello)  # a new daemon must hear whose this process is
+        return self._answer
+
+    def may_go_on(self) -> bool:
+        return False
+
+    def go_on(self, name: str, demand: Demand) -> None:
+        return None
+
+    def measure(self, activity: Activity) -> Usage:
+        if self._is_apart or not self.leads:
+            return Usage()
+        held = merge.held([*activity.held, *self._others_held])
+        return self._own.measure(changed(activity, held=held))
+
+    def weigh(self, activity: Callable[[], Activity], in_doubt: bool) -> Usage:
+        def for_all(words: list[tuple[Activity, bool]]) -> Usage:
+            runs, doubts = zip(*words, strict=True)
+            return self._own.measure(merge.activities(runs)) if any(doubts) else Usage()
+
+        return self._in_step("weigh", (activity(), in_doubt), for_all) or Usage()
+
+    def meet(self, failed: bool = False) -> None:
+        self._in_step("meet", None, lambda words: None, AFTER_FAILURE_SECONDS if failed else None)
+
+    def agree(self, wish: T | None) -> T | None:
+        return self._in_step("agree", wish, lambda wishes: next(filter(None, wishes), None))
+
+    def release_later(self, call: ReleaseCall) -> None:
+        def for_all(calls: list[ReleaseCall]) -> Usage:
+            self._own.release_later(merge.releases(calls))
+            return self._own.send_release()
+
+        self._usage = self._in_step("release", call, for_all) or Usage()
+
+    def send_release(self) -> Usage:
+        usage, self._usage = self._usage, Usage()
+        return usage
+
+    def finish(self) -> None:
+        """Rank 0 holds the lease, so it stays while others have tests left."""
+        if not self.leads:
+            return self._group.tell("end", (self._group.rank, None))
+        if not self._is_apart:
+            self._others_run_on = True
+            self._in_step("end", None, lambda words: None)
+        if self._is_apart and self._others_run_on:
+            self._group.await_all("end")
+        return None
+
+    def close(self) -> None:
+        self._group.close()
+
+
+def _order_of(requests: list[_Request]) -> list[str]:
+    """Each rank's own card, and then the rest."""
+    own = [r.visible[rank % len(r.visible)] for rank, r in enumerate(requests) if r.visible]
+    return list(dict.fromkeys([*own, *(uuid for r in requests for uuid in r.visible)]))

@@ -1,0 +1,56 @@
+"""What a tenant's variables tell it and its children: the cards, the meter, and a lease's port."""
+
+import os
+from collections.abc import Sequence
+
+from leased.client.cards import Cards
+from leased.client.environment import Environment
+from leased.client.ports import free_port
+from leased.protocol import Grant
+
+LIBRARY_PATH = "LD_LIBRARY_PATH"
+# JAX and TensorFlow take most of a card at once unless they are told not to.
+NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+
+
+class Visible:
+    def __init__(self) -> None:
+        self.environment, self._for_lease = Environment(), Environment()
+        self.cards: Cards | None = None
+        self.meter_folder = ""
+        self.has_launcher = "RANK" in os.environ and "MASTER_PORT" in os.environ
+
+    def show(self, tenant: int, order: Sequence[str]) -> None:
+        """Again at each lease, since a test may have cleared the variables."""
+        if self.cards:
+            self.cards.show(order)
+        self.environment.set("LEASED_TENANT", str(tenant))
+        for name, value in NO_PREALLOCATION.items():
+            self.environment.set_default(name, value)
+        path = os.environ.get(LIBRARY_PATH, "")
+        if self.meter_folder and not path.startswith(self.meter_folder):
+            # An empty entry would stand for the current folder.
+            self.environment.set(LIBRARY_PATH, ":".join(filter(None, [self.meter_folder, path])))
+
+    def enter(self, tenant: int, grant: Grant, only_leased: bool) -> int:
+        """Set up the variables for a lease. Returns a port of its own."""
+        self.show(tenant, grant.cards if only_leased else grant.order)
+        if len(grant.cards) <= 1:
+            return grant.port
+        port, defaults = free_port(grant.port), {"MASTER_ADDR": "127.0.0.1", **grant.environment}
+        if self.cards:
+            self.cards.has_used_several = True
+        if self.has_launcher:
+            del defaults["MASTER_ADDR"]
+        else:
+            self._for_lease.set("MASTER_PORT", str(port))
+        for name, value in defaults.items():
+            self._for_lease.set_default(name, value)
+        return port
+
+    def leave(self) -> None:
+        self._for_lease.restore()
+
+    def close(self) -> None:
+        self.leave()
+        self.environment.restore()

@@ -1,0 +1,60 @@
+"""Where a growth differs from a request for a lease. In all else, the queue treats them alike."""
+
+from collections.abc import Sequence
+
+from leased.core import ledger
+from leased.core.queue import placement
+from leased.core.state import Blocked, Card, Request, Tenant
+
+CLIMB_SECONDS = 2.0  # a lease that has grown this recently is probably not done
+_RESERVING = (Blocked.MEMORY, Blocked.RESIDENTS, Blocked.TURN, Blocked.CARD_LIMIT)
+
+
+def in_order(queue: list[Request]) -> list[Request]:
+    """Put each growth before the requests for leases, except one that has reserved its card.
+
+    Without that exception, small leases could pass a large waiter, grow, and starve it.
+    """
+    growths = [request for request in queue if request.growth]
+    if not growths:
+        return queue
+    others = [request for request in queue if not request.growth]
+    places: dict[Request, float] = {request: place for place, request in enumerate(others)}
+    for growth in growths:
+        reservers = (places[other] for other in others if _has_reserved(other, growth))
+        places[growth] = next(reservers, -1) + 0.5
+    return sorted(queue, key=places.__getitem__)
+
+
+def _has_reserved(waiter: Request, growth: Request) -> bool:
+    if waiter.blocked not in _RESERVING or waiter.arrived_at > growth.arrived_at:
+        return False
+    cards = placement.candidates(waiter.tenant, waiter.options[0][1])
+    return any(card.uuid in growth.options[0][1].grows_on for card in cards)
+
+
+def has_card_to_itself(tenant: Tenant, room: ledger.Room, now: float) -> bool:
+    """Whether no wait would give it more. It may then take what there is, margins and all."""
+    is_clear = not (room.leases or room.exclusive or now < room.card.use.lingering_until)
+    return is_clear and ledger.is_alone(tenant, room, now)
+
+
+def yields_to_larger(tenant: Tenant, room: ledger.Room, extra_bytes: int, now: float) -> bool:
+    """Whether a test that grows step by step should let a larger one finish doing so.
+
+    Nobody knows where either will stop. Side by side they could fill the card, and deadlock.
+    """
+    own, is_tight = tenant.lease, room.free_bytes - extra_bytes < room.card.size_bytes / 2
+    if not (own and own.grown_bytes and is_tight):
+        return False
+    return any(
+        (h.lease.grown_bytes, h.lease.id) > (own.grown_bytes, own.id)
+        for h in room.card.holdings.values()
+        if h.lease and h.lease.is_running and now - h.lease.grown_at < CLIMB_SECONDS
+    )
+
+
+def is_beside_overdue(cards: Sequence[Card], now: float) -> bool:
+    """Whether another test there may be hung. No room is then kept for what its job may need."""
+    holdings = (h for card in cards for h in card.holdings.values())
+    return any(h.lease.is_overdue(now) for h in holdings if h.lease and not h.tenant.growths)

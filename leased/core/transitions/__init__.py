@@ -1,0 +1,1 @@
+"""All that writes the scheduler's state. `machine.py` calls one function here for each event."""

@@ -1,0 +1,115 @@
+"""A card is found, sampled, lost or drained."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from leased.core import events, ledger
+from leased.core.lease import Phase
+from leased.core.metering import runs, samples
+from leased.core.metering.figures import (
+    NOISE_BYTES,
+    UNSEEN_SECONDS,
+    CardUse,
+    GpuProcess,
+    Sample,
+    Share,
+)
+from leased.core.queue import keeping, options
+from leased.core.state import Card, State
+from leased.core.transitions import leases
+from leased.core.transitions.step import Step, measure_context
+from leased.units import MAX_BYTES, MIB
+
+DRIFT_BYTES = 8 * MIB  # of the driver's own tables
+
+
+def found(step: Step, event: events.CardFound) -> None:
+    size = MAX_BYTES if event.unmetered else max(event.capacity_bytes, 1)
+    card = step.state.cards.setdefault(event.uuid, Card(*event, size))
+    for name, value in event._asdict().items():
+        setattr(card, name, value)
+    card.size_bytes = size
+
+
+def sampled(step: Step, sample: Sample) -> None:
+    state, card = step.state, step.state.cards[sample.card]
+    last_at = card.use.sampled_at
+    if sample.began_at < last_at:
+        return
+    _set_lost(state, card, False)
+    card.use = card.use._replace(sampled_at=sample.began_at, latest_bytes=sample.used_bytes)
+    if sample.processes is not None:
+        _listed(step, card, sample.processes)
+    strangers = ledger.strangers_bytes(card)
+    for lease in list(state.leases.values()):
+        tenant = state.tenants[lease.tenant]
+        if card not in tenant.cards_at_stake():
+            continue
+        if not lease.was_crowded and ledger.is_crowded(tenant, card, strangers, step.now):
+            lease = step.put(replace(lease, was_crowded=True))
+        if sample.began_at - max(last_at, lease.granted_at) > UNSEEN_SECONDS:
+            lease = step.put(replace(lease, was_unseen=True))
+        if tenant.reuse.may_go_on and keeping.shows_too_much(tenant, lease):
+            leases.recall(step, tenant)
+
+
+def _listed(step: Step, card: Card, processes: Sequence[GpuProcess]) -> None:
+    named = {process.tenant for process in processes if process.used_bytes}
+    for tenant_id in named & step.state.tenants.keys():
+        step.holding(step.state.tenants[tenant_id], card)
+    card.use = samples.with_list(card.use, processes, step.now)
+    for holding, share in samples.shares(card):
+        holding.share, tenant = share, holding.tenant
+        lease, request = holding.lease or tenant.lease, tenant.request
+        # A list that began before the grant may show the test before. But it may also have ended
+        # after this one's first allocation, and without a meter nothing else would tell of that.
+        if lease and (card.use.listed_at >= lease.granted_at or not tenant.is_metered):
+            holding.sampled_bytes = max(holding.sampled_bytes, share.named_bytes)
+        if tenant in tenant.job.supervisors:
+            most = max(tenant.footprint.most_served_bytes, share.child_bytes)
+            tenant.footprint.most_served_bytes = most
+        is_still = request and not (holding.lease or holding.has_grown)
+        if request and is_still and card.use.listed_at >= request.list_after > 0:
+            measure_context(holding)
+
+
+def wants_list(state: State, sample: Sample) -> bool:
+    """Whether the card's total is not enough for a running test, or for somebody who waits."""
+    if sample.processes is not None:
+        return False
+    card = state.cards[sample.card]
+    change = card.use.latest_bytes - card.use.used_bytes
+    for lease in state.leases.values():
+        tenant = state.tenants[lease.tenant]
+        if lease.phase is Phase.RUNNING:
+            has_gained = change > NOISE_BYTES and card.uuid in lease.cards
+            if has_gained and not options.is_counted(tenant, lease.name):
+                return True
+        elif card.uuid in runs.cards_to_list(tenant, lease):
+            return True
+    return any(
+        request.awaits_list(card)
+        or (abs(change) > DRIFT_BYTES and (request.growth or card in request.tenant.order))
+        for request in state.requests.values()
+    )
+
+
+def lost(step: Step, event: events.CardLost) -> None:
+    card = step.state.cards[event.card]
+    _set_lost(step.state, card, True)
+    card.use = CardUse(card.use.sampled_at)
+    for holding in card.holdings.values():
+        holding.share = Share(holding.share.held, context_bytes=holding.share.context_bytes)
+        if holding.lease:
+            step.put(replace(holding.lease, was_unseen=True))
+
+
+def _set_lost(state: State, card: Card, is_lost: bool) -> None:
+    if card.lost != is_lost:
+        card.lost = is_lost
+        for request in state.requests.values():
+            request.options_key = None
+
+
+def drained(step: Step, event: events.Drained) -> None:
+    step.state.cards[event.card].drained_by = event.by

@@ -1,0 +1,85 @@
+"""Sizes are read, brought or learned, and a job sends its plan."""
+
+from leased.core import events, outputs
+from leased.core.events import Learned
+from leased.core.lease import Lease
+from leased.core.metering.figures import Measurement
+from leased.core.plan import Plan
+from leased.core.queue import keeping, options
+from leased.core.records import WEEK_SECONDS, Facts, Most, Record, record_after
+from leased.core.sizing import Project
+from leased.core.state import Tenant
+from leased.core.transitions.step import Step
+from leased.protocol import Done
+from leased.terms import CONTROLLER
+
+
+def sizes_read(step: Step, event: events.SizesRead) -> None:
+    if project := step.state.projects.get((event.uid, event.project)):
+        project.keep(event.records)
+        project.facts = event.facts or project.facts
+
+
+def seeded(step: Step, event: events.Seeded) -> None:
+    tenant = step.state.tenants[event.tenant]
+    tenant.project.seed(tenant.job.key, event.records)
+    step.tell(tenant, Done(count=len(event.records)))
+
+
+def planned(step: Step, event: events.Planned) -> None:
+    tenant = step.state.tenants[event.tenant]
+    job, project = tenant.job, tenant.project
+    if event.call.first and not job.uploader and not (job.plan and job.plan.left):
+        job.uploader = tenant
+    step.tell(tenant, Done(count=int(job.uploader is tenant)))
+    if job.uploader is tenant:
+        job.draft += [(test, options.need_of(tenant, test, False)) for test in event.tests]
+        if event.call.last:
+            job.plan = Plan(job.draft, event.call, [card.size_bytes for card in tenant.order])
+            job.uploader, job.draft, job.saved_needs = None, [], ()
+            if project.facts.largest_bytes is not None or not job.plan.has_unknown:
+                sizes = [need.bytes for need in job.needs_ahead()]
+                learn(step, project, project.facts.with_largest(max(sizes, default=0)))
+
+
+def learn(
+    step: Step, project: Project, facts: Facts, name: str = "", record: Record | None = None
+) -> None:
+    if record or facts != project.facts:
+        project.facts = facts
+        project.keep({name: record} if record else {})
+        step.actions.append(Learned(project.uid, project.name, facts, name, record))
+
+
+def learn_from_run(step: Step, tenant: Tenant, lease: Lease, used: Measurement) -> None:
+    """Learn a run's size and its tenant's context, and report the run."""
+    project, job = tenant.project, tenant.job
+    facts, record = project.facts, None
+    if lease.teaches:
+        at = step.state.rules.epoch + step.now
+        record = record_after(project.learned(lease.name), lease, used, at)
+    if tenant.is_metered:
+        shares = [h.share for h in tenant.holdings.values() if h.share.process_bytes]
+        job.context_bytes = max([job.context_bytes, *(share.context_bytes for share in shares)])
+        facts = facts._replace(context_bytes=max(facts.context_bytes, job.context_bytes))
+    if lease.activity.picks_cards is not None:
+        facts = facts._replace(worker_card="nth" if lease.activity.picks_cards else "first")
+    if record and lease.kind.is_work:
+        facts = facts.with_largest(record.peak_bytes[-1])
+    learn(step, project, facts, lease.name, record)
+    tenant.reuse.streak = tenant.reuse.streak + 1 if keeping.could_have_gone_on(lease, used) else 0
+    step.actions += outputs.closed(step.state, tenant, lease, used)
+
+
+def learn_from_leaver(step: Step, tenant: Tenant) -> None:
+    """What only the end of a job shows: its servers' size, and that its contexts have shrunk."""
+    project, job, size = tenant.project, tenant.job, tenant.footprint.most_served_bytes
+    known = project.learned(CONTROLLER)
+    if tenant in job.supervisors and (size or known):
+        week = int((step.state.rules.epoch + step.now) // WEEK_SECONDS)
+        run = Record((size,), (1,), 0.0, week=week, this_week=Most(size, 1, leaves_bytes=size))
+        learn(step, project, project.facts, CONTROLLER, known.followed_by(run) if known else run)
+    if job.context_bytes and [*job.workers, *job.supervisors] == [tenant]:
+        jobs = (other.job for other in step.state.tenants.values() if other.project is project)
+        most = max(other.context_bytes for other in jobs)
+        learn(step, project, project.facts._replace(context_bytes=most))

@@ -1,0 +1,124 @@
+"""A lease is confirmed, passed on to the next test, measured, released and closed."""
+
+from leased.core import events, outputs
+from leased.core.events import SampleSoon
+from leased.core.lease import UNTOLD, Lease, Phase
+from leased.core.metering import runs, samples
+from leased.core.metering.figures import Measurement
+from leased.core.queue import keeping
+from leased.core.state import Tenant
+from leased.core.transitions import grants, learning
+from leased.core.transitions.step import Step, measure_context
+from leased.protocol import Activity, Done, Recall, ReleaseCall, Usage
+from leased.structs import changed
+
+ANSWER_SECONDS = 2.0  # a tenant does not wait longer than this for a silent driver
+
+
+def confirmed(step: Step, event: events.Confirmed) -> None:
+    tenant = step.state.tenants[event.tenant]
+    stands = bool(tenant.lease and tenant.lease.is_running and tenant.lease.id == event.lease)
+    if tenant.lease and stands:
+        step.put(tenant.lease.confirm())
+    step.tell(tenant, Done(count=int(stands)))
+
+
+def recall(step: Step, tenant: Tenant) -> None:
+    tenant.reuse.may_go_on, tenant.reuse.streak, tenant.reuse.recalled_at = False, 0, step.now
+    if tenant.lease:
+        step.tell(tenant, Recall(lease=tenant.lease.id))
+
+
+def went_on(step: Step, event: events.WentOn) -> None:
+    """The tenant may be several tests ahead by now, so samples say nothing of any one of them."""
+    tenant, call = step.state.tenants[event.tenant], event.call.previous
+    lease, option = tenant.lease, (tenant.reuse.following or {}).get(event.call.name)
+    if not (lease and lease.is_running and option and call and call.lease == lease.id):
+        return
+    is_doubtful = keeping.shows_too_much(tenant, lease)
+    ended = _released(step, tenant, lease, changed(call, forget=True) if is_doubtful else call)
+    step.note_held(tenant, ended.activity.held, epoch=0)
+    for holding in tenant.holdings.values():
+        holding.sampled_bytes = 0
+    used = runs.measure(tenant, ended)  # it goes on only if it has left nothing
+    learning.learn_from_run(step, tenant, ended, used._replace(leaves_bytes=0))
+    test, need = option
+    if tenant.job.plan:
+        tenant.job.plan.take(test, tenant.id)
+    step.put(lease.go_on(test, need, need.on(tenant.order[0].capacity_bytes), step.now))
+
+
+def measured(step: Step, event: events.Measured) -> None:
+    tenant = step.state.tenants[event.tenant]
+    if tenant.lease and tenant.lease.is_running:
+        _await_sample(step, tenant, tenant.lease.measure(event.call.activity or UNTOLD, step.now))
+    else:
+        step.tell(tenant, Usage())
+
+
+def release(step: Step, tenant: Tenant, call: ReleaseCall) -> None:
+    if tenant.lease and tenant.lease.is_running:
+        tenant.idle_since, tenant.reuse.may_go_on = step.now, False
+        _await_sample(step, tenant, _released(step, tenant, tenant.lease, call))
+
+
+def _released(step: Step, tenant: Tenant, lease: Lease, call: ReleaseCall) -> Lease:
+    outcome = call.outcome or "passed"
+    is_of_unknown_test = lease.is_kept and tenant.reuse.following is None
+    misleads = call.forget or outcome == "unused" or is_of_unknown_test
+    teaches = not (misleads or step.state.rules.simulated)
+    return lease.release(outcome, call.activity or UNTOLD, teaches, step.now)
+
+
+def abandon(step: Step, tenant: Tenant, outcome: str) -> None:
+    """End its lease, if it has one, with nobody waiting to hear what it used."""
+    if tenant.lease:
+        held = [changed(h.share.held, card=uuid) for uuid, h in tenant.holdings.items()]
+        activity = Activity(held=held, children=True)
+        release(step, tenant, ReleaseCall(outcome=outcome, activity=activity, forget=True))
+        _answer_if_sampled(step, tenant, step.put(tenant.lease.answer()))
+
+
+def _await_sample(step: Step, tenant: Tenant, lease: Lease) -> None:
+    activity = step.put(lease).activity
+    step.note_held(tenant, activity.held, activity.epoch)
+    step.pin(tenant, activity.pinned_order)
+    if cards := runs.cards_to_sample(tenant, lease):
+        step.actions.append(SampleSoon(cards))
+
+
+def answer_those_sampled(step: Step) -> None:
+    state = step.state
+    for lease in [lease for lease in state.leases.values() if lease.phase is not Phase.RUNNING]:
+        _answer_if_sampled(step, state.tenants[lease.tenant], lease)
+
+
+def _answer_if_sampled(step: Step, tenant: Tenant, lease: Lease) -> None:
+    is_sampled, used = not runs.cards_to_sample(tenant, lease), Measurement()
+    if is_sampled:
+        for holding in tenant.holdings.values():
+            if holding.card.use.listed_at >= lease.told_at:
+                measure_context(holding)
+            elif runs.is_explained(tenant, lease, holding.card):
+                holding.share, holding.card.use = samples.as_counted(holding)
+        used = runs.measure(tenant, lease)
+    if lease.owes_answer and (is_sampled or step.now - lease.told_at > ANSWER_SECONDS):
+        step.tell(tenant, outputs.usage(tenant, lease, used))
+        step.put(lease.answer() if is_sampled else lease.give_up())
+    if is_sampled and not lease.is_running:
+        _close(step, tenant, lease, used)
+
+
+def _close(step: Step, tenant: Tenant, lease: Lease, used: Measurement) -> None:
+    learning.learn_from_run(step, tenant, lease, used)
+    for holding in tenant.holdings.values():
+        holding.last_promised_bytes = holding.promised_bytes if lease.kind.is_work else 0
+    for holding in (tenant.holdings[uuid] for uuid in lease.cards):
+        holding.lease, holding.promised_bytes, holding.reused_bytes = None, 0, 0
+        holding.is_exclusive &= holding.has_grown
+    del step.state.leases[lease.id]
+    tenant.released_at = step.now
+    step.save(tenant)
+    if lease.cards:
+        step.needs_scheduling = True
+        grants.weigh(step, tenant.job)
