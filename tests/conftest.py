@@ -1,5 +1,6 @@
 import contextlib
 import os
+import zlib
 
 import pytest
 from hypothesis import settings
@@ -22,10 +23,28 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session")
+def checked_meter(tmp_path_factory):
+    """A cache folder in which the meter has passed its check, as on a runner that has had a job."""
+    folder = tmp_path_factory.mktemp("cache")
+    with Host(cache=folder) as host:
+        host.ctl("run", "true")
+    return folder
+
+
 @pytest.fixture
-def make_host():
+def make_host(request, checked_meter):
+    """Half of the tests' jobs write JUnit XML. `TEST_JUNIT=other` makes that the other half."""
+    is_odd = zlib.crc32(request.node.name.encode()) % 2 == 1
+    usual = {"cache": checked_meter, "junit": is_odd != (os.environ.get("TEST_JUNIT") == "other")}
     with contextlib.ExitStack() as hosts:
-        yield lambda *arguments, **options: hosts.enter_context(Host(*arguments, **options))
+        yield lambda *arguments, **options: hosts.enter_context(Host(*arguments, **usual | options))
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "junit"])
+def either_host(request, make_host):
+    """As `host`, once with JUnit XML and once without, for what that could change."""
+    return make_host(junit=request.param)
 
 
 @pytest.fixture

@@ -7,25 +7,31 @@ from importlinter import Contract, ContractCheck, fields, output
 
 CHANGING_METHODS = {
     "add", "append", "clear", "discard", "extend", "insert", "pop", "popleft", "remove",
-    "setdefault", "sort", "update", "keep", "take",
+    "setdefault", "sort", "update", "keep", "take", "seed", "unseed", "rotate",
 }  # fmt: skip
 
 
 class OnlyWriter(Contract):
-    """Of the modules that import `state`, however indirectly, only `writer` changes its fields."""
+    """Of the modules that import `state`, however indirectly, only `writer`'s change its fields.
+
+    That a plan's own readers leave it as it is, tests/unit/test_plan.py checks by running them.
+    """
 
     state = fields.StringField()
+    parts = fields.ListField(subfield=fields.StringField())  # classes that the state holds
     writer = fields.StringField()
 
     def check(self, graph, verbose):
-        names = {n.target.id for n in ast.walk(_parse(self.state)) if isinstance(n, ast.AnnAssign)}
+        trees = [_parse(module) for module in (self.state, *self.parts)]
+        names = {n.target.id for n in ast.walk(trees[0]) if isinstance(n, ast.AnnAssign)}
+        names |= {node.attr for tree in trees[1:] for node in written(tree)}
+        writers = {self.writer, *graph.find_descendants(self.writer)}
         # What lies beyond the writer gets nothing of the state, as other contracts make sure.
-        readers = graph.find_downstream_modules(self.state) - graph.find_downstream_modules(
-            self.writer
-        )
+        beyond = graph.find_downstream_modules(self.writer, as_package=True)
+        readers = graph.find_downstream_modules(self.state) - beyond - writers
         writes = [
             f"{module}:{node.lineno} writes {ast.unparse(node)}"
-            for module in sorted({self.state, *readers} - {self.writer})
+            for module in sorted({self.state, *readers})
             for node in written(_parse(module))
             if node.attr in names and ast.unparse(node.value) != "self" * (module != self.state)
         ]

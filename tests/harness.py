@@ -133,7 +133,16 @@ class Process:
 class Host:
     """`cards` is for the rig. None means this machine as it is."""
 
-    def __init__(self, cards="24GiB", *rig_options, daemon=True, config=None, context_ms=20):
+    def __init__(
+        self,
+        cards="24GiB",
+        *rig_options,
+        daemon=True,
+        config=None,
+        context_ms=20,
+        cache=None,
+        junit=False,
+    ):
         self.root = Path(tempfile.mkdtemp(prefix="leased-"))  # short: a socket's path has a limit
         self.root.chmod(0o755)
         self.socket, self.state = self.root / "run" / "s", self.root / "state"
@@ -141,6 +150,7 @@ class Host:
         self.suite.mkdir()
         self.signals.mkdir()
         self.signals.chmod(0o777)
+        self.junit = junit  # whether its pytest jobs write JUnit XML, as CI's do
         self._processes, self._rig, self.daemon = [], None, None
         self.env = {
             name: value for name, value in os.environ.items() if not _NOT_INHERITED.match(name)
@@ -156,6 +166,7 @@ class Host:
             LEASED_SOCKET=str(self.socket),
             KIT_SIGNALS=str(self.signals),
             XDG_STATE_HOME=str(self.root / "xdg-state"),
+            XDG_CACHE_HOME=str(cache or self.root / "cache"),
             XDG_RUNTIME_DIR=str(self.root),
             TMPDIR=str(self.root),
             PYTHONPATH=f"{TESTS / 'kit'}:{TESTS / 'gpurig' / 'python'}",
@@ -183,6 +194,8 @@ class Host:
         if self._rig:
             self._rig.communicate()
         log = self.daemon.output if self.daemon else ""
+        for folder in self.root.glob("leased-meter-*/*"):  # of jobs that were killed
+            Path("/dev/shm", folder.name).unlink(missing_ok=True)
         shutil.rmtree(self.root)
         assert "Traceback" not in log, log
 
@@ -216,6 +229,8 @@ class Host:
         plugins = ["-p", "no:cacheprovider", *(["-p", "leased.client"] if plugin else [])]
         if any(str(word).startswith("-n") for word in arguments):
             plugins += ["-p", "xdist.plugin"]
+        if self.junit:
+            plugins.append(f"--junitxml={self.signals / f'junit-{len(self._processes)}.xml'}")
         return self.start(*wrapper, sys.executable, "-m", "pytest", *plugins, *arguments, **options)
 
     def python(self, code, *wrapper, **options):

@@ -1,5 +1,6 @@
 """For the suites that the tests write and run. Everything waits on conditions."""
 
+import atexit
 import contextlib
 import gc
 import json
@@ -10,6 +11,9 @@ from pathlib import Path
 
 SIGNALS = Path(os.environ["KIT_SIGNALS"])
 SOCKET = os.environ.get("LEASED_SOCKET")
+
+_KEPT = contextlib.ExitStack()
+atexit.register(_KEPT.close)
 
 if threshold := os.environ.get("KIT_GC_THRESHOLD"):
     gc.set_threshold(int(threshold))
@@ -64,7 +68,7 @@ def tensor(gib, device=0):
 
 @contextlib.contextmanager
 def raw(gib, device=0):
-    """Memory without PyTorch, held until the daemon has seen it."""
+    """Memory without PyTorch."""
     import rawcuda
 
     with contextlib.ExitStack() as stack:
@@ -73,12 +77,14 @@ def raw(gib, device=0):
         except MemoryError:
             say("refused")
             raise
-        if SOCKET:
-            with contextlib.suppress(OSError, ValueError):
-                until(lambda: all(card["state"] != "silent" for card in status()["cards"]))
         yield
 
 
 def use(gib, device=0):
     with raw(gib, device):
         pass
+
+
+def keep(gib, device=0):
+    """Memory without PyTorch, until the process ends."""
+    _KEPT.enter_context(raw(gib, device))

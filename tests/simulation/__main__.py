@@ -3,6 +3,7 @@ import itertools
 import multiprocessing
 import sys
 import time
+from collections import Counter
 
 from leased.core import events
 from simulation.replay import replay
@@ -18,6 +19,10 @@ def brief(thing):
             return text
         case events.Requested(tenant, _, call):
             return f"request {tenant} {call.name or ('collection' if call.startup else 'any')}"
+        case events.GrowthAsked(tenant, _, call):
+            return f"grow {tenant} to {call.wanted_bytes >> 20} MiB on {call.held.card}"
+        case events.Tell(tenant, reply):
+            return f"tell {tenant} {type(reply).__name__.lower()}"
         case events.Sample(card, began_at, used):
             return f"sample {card} of {began_at:.3f}: {used >> 20} MiB"
     return f"{type(thing).__name__.lower()} {getattr(thing, 'tenant', '')}"
@@ -26,16 +31,17 @@ def brief(thing):
 def trace(now, event, actions):
     print(
         f"{now:9.3f} {brief(event)}",
-        *(brief(a) for a in actions if not isinstance(a, events.Save | events.Tell)),
+        *(brief(a) for a in actions if not isinstance(a, events.Save)),
         sep=" -> ",
     )
 
 
 def attempt(seed):
+    excused = Counter()
     try:
-        return seed, simulate(seed), ""
+        return seed, simulate(seed, excused=excused), excused, ""
     except Exception as error:
-        return seed, 0, repr(error)
+        return seed, 0, excused, repr(error)
 
 
 def main():
@@ -51,17 +57,25 @@ def main():
     if options.seed is not None:
         print(simulate(options.seed, trace), "leases")
         return 0
-    began_at, total, failures = time.monotonic(), 0, 0
+    began_at, total, failures, excuses = time.monotonic(), 0, 0, Counter()
     with multiprocessing.Pool() as pool:
         for first in itertools.count(options.first, 20):
-            for seed, leases, error in pool.map(attempt, range(first, first + 20), chunksize=1):
+            for seed, leases, excused, error in pool.map(
+                attempt, range(first, first + 20), chunksize=1
+            ):
                 total, failures = total + leases, failures + bool(error)
+                excuses += excused
                 if error:
                     print(f"seed {seed}: {error[:200]}", flush=True)
             if total >= options.leases or failures >= 10:
                 break
     seeds, seconds = first + 20 - options.first, time.monotonic() - began_at
     print(f"{total} leases over {seeds} seeds in {seconds:.0f}s; {failures} seeds failed")
+    print(
+        "Tests that failed, by excuse:",
+        *(f"{why}: {n}" for why, n in excuses.most_common()),
+        sep="\n  ",
+    )
     return bool(failures)
 
 

@@ -62,7 +62,7 @@ class Bench:
         """A sample in which each of these tenants holds so much."""
         processes = [GpuProcess(tenant, "", size, tenant, True) for tenant, size in sizes.items()]
         used = sum(sizes.values()) if used is None else used
-        return self.feed(Sample(card, began_at, used, processes, used))
+        return self.feed(Sample(card, began_at, used, processes))
 
     def sample(self):
         for uuid in self.state.cards:

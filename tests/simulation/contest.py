@@ -6,7 +6,8 @@ from random import Random
 from leased.core.records import Record
 from leased.units import GIB, MIB
 from simulation.daemon import Daemon
-from simulation.jobs import NEVER, Case, Job, Worker
+from simulation.jobs import Worker
+from simulation.suites import Case, Job
 from simulation.world import Card, Clock
 
 SECONDS = 90.0
@@ -16,23 +17,20 @@ LONGEST_WAIT_SECONDS = 10.0
 def contest(seed, trace=None):
     random, clock = Random(seed), Clock()
     daemon = Daemon(clock, random, {"GPU-0": Card("GPU-0", 24 * GIB)}, True, trace)
-    seconds, refusals = random.choice([0.1, 0.2, 0.5]), []  # the first two are quick enough to keep
+    seconds = random.choice([0.1, 0.2, 0.5])  # the first two are quick enough to keep
     cases = [Case(f"m::t[{n}]", 14 * GIB, 1, seconds, declared=True) for n in range(2000)]
-    wide, serial = (
-        Job(name, name, cases, name == "wide", 0, False, NEVER) for name in ("wide", "serial")
-    )
+    wide, serial = (Job(name, name, cases, name == "wide") for name in ("wide", "serial"))
     for job in (wide, serial) * (random.random() < 0.7):
-        known = Record((14 * GIB,), (1,), seconds, allocator_only=True)
+        known = Record((14 * GIB,), (1,), seconds, is_counted=True)
         daemon.records[job.project] = {case.name: known for case in cases}
-    random.choice([wide, serial]).is_old = random.random() < 0.3
     starts = random.sample([0, random.uniform(1, 20)], 2)
     for job, at in [(wide, starts[0])] * random.randint(4, 8) + [(serial, starts[1])]:
-        worker = Worker(job, daemon, 450 * MIB, refusals)
+        worker = Worker(job, daemon, 450 * MIB)
         clock.later(at, lambda worker=worker: clock.spawn(worker.steps))
     while clock.now < SECONDS:
         clock.step()
 
-    assert not refusals, "a test was refused"
+    assert not daemon.judge.excused, "a test was refused"
     turns = [[at for at in job.turns if at > max(starts)] for job in (wide, serial)]
     for times in turns:
         waits = (b - a for a, b in itertools.pairwise([max(starts), *times, SECONDS]))

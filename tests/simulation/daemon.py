@@ -11,7 +11,11 @@ from leased.core.machine import Machine
 from leased.core.metering.figures import GpuProcess, Sample
 from leased.core.records import Facts
 from leased.core.saved import Saved
+from leased.protocol import Refusal
 from simulation import invariants
+from simulation.checks import Judge
+
+MOST_SAVED_CHARACTERS = 5000  # of one tenant
 
 
 class Daemon:
@@ -27,10 +31,12 @@ class Daemon:
             defaultdict(Facts),
             defaultdict(dict),
         )  # the database
-        self.on_learned = self.on_evicted = lambda which: None
+        self.judge, self.on_evicted = Judge(self), lambda victim: None
+        self._growing = {}  # by request: the worker, and where its meter hears the answer
+        self._stirred_at = 0.0
         self.silent_until = 0.0
         self.machine, self.ids, self.leases = None, itertools.count(1), 0
-        self._sampling, self._unseen_since = set(), {}
+        self._sampling = set()
         # As on a busy host, where the listings' budget is spent.
         self.list_seconds = random.choice([0, 0, 0.3, 0.9])
         self._listed_at, self._insisted = defaultdict(lambda: -1.0), set()
@@ -44,7 +50,7 @@ class Daemon:
 
     def start(self):
         self._listed_at.clear()
-        self.machine, self._unconfirmed = Machine(events.Rules(limits=self.limits)), []
+        self.machine, self._stages = Machine(events.Rules(limits=self.limits)), {}
         for number, card in enumerate(self.cards.values()):
             self.feed(events.CardFound(card.uuid, number, "card", card.capacity))
         for tenant, client in self.clients.items():
@@ -53,6 +59,9 @@ class Daemon:
             self.feed(events.Adopted(tenant, saved))
         for client in list(self.clients.values()):
             client.mailbox.restart()
+        growing, self._growing = self._growing, {}
+        for _, mailbox in growing.values():
+            mailbox.restart()
 
     def crash(self):
         self.machine = None
@@ -76,44 +85,56 @@ class Daemon:
             del self.saved[client.id]
             self.feed(events.Left(client.id))
 
+    def grow(self, client, call, mailbox):
+        """Returns the mailbox, for the client to wait on."""
+        self._growing[request := next(self.ids)] = client, mailbox
+        self.feed(events.GrowthAsked(client.id, request, call))
+        return mailbox
+
     def feed(self, event):
         if not self.machine:
             return
         actions = self.machine.handle(event, self.clock.now)
         if self.trace and (actions or not isinstance(event, events.Tick | Sample)):
             self.trace(self.clock.now, event, actions)
+        if not isinstance(event, events.Tick | Sample):
+            self._stirred_at = self.clock.now
         invariants.check(self.state)
-        for lease in [lease for lease in self._unconfirmed if not self._is_running(lease)]:
-            self._unconfirmed.remove(lease)
-            for card in self.cards.values():
-                card.entitled.pop(lease.tenant, None)
+        self._stages = invariants.check_moves(self._stages, self.state)
         for action in actions:
             self._perform(action)
-
-    def _is_running(self, lease):
-        return lease.id in self.state.leases and self.state.leases[lease.id].is_running
 
     def _perform(self, action):
         match action:
             case events.Granted(lease):
                 self.leases += lease.kind.is_work
-                self.clients[lease.tenant].entitle(lease)
-                self._unconfirmed += [lease] * lease.is_unconfirmed  # it may lapse
             case events.Learned(_, project, facts, name, record):
                 self.facts[project] = facts
-                self.records[project].update({name: record} if record else {})
-                self.on_learned(action)
+                if record:
+                    self.records[project][name] = record
+                    jobs = [c.job for c in self.clients.values() if c.job.project == project]
+                    self.judge.learned(jobs, name, record)
             case events.Evict(tenant):
+                self.judge.evicted(self.clients[tenant])
                 self.on_evicted(self.clients[tenant])
             case events.Save(tenant, saved):
                 self.saved[tenant] = structs.to_json(saved)
+                assert len(self.saved[tenant]) < MOST_SAVED_CHARACTERS, "what is saved swells"
             case events.SampleSoon(cards, listed):
                 for uuid in cards:
                     self._insist(uuid) if listed else self.sample(uuid)
-            case events.Tell(tenant, reply) if tenant in self.clients:
-                mailbox, sender = self.clients[tenant].mailbox, self.machine
-                # A reply dies with the daemon that was sending it.
-                self.clock.later(0.001, lambda: self.machine is sender and mailbox.put(reply))
+            case events.Tell(tenant, reply, growth) if tenant in self.clients:
+                client, sender, now = self.clients[tenant], self.machine, self.clock.now
+                mailbox = self._growing[growth][1] if growth else client.mailbox
+                if isinstance(reply, Refusal):
+                    self.judge.refused(client, reply)
+
+                def deliver():  # a reply dies with the daemon that was sending it
+                    if self.machine is sender:
+                        self._growing.pop(growth, None)
+                        mailbox.put(reply, now)
+
+                self.clock.later(0.001, deliver)
 
     def _insist(self, uuid):
         if uuid not in self._insisted:
@@ -135,9 +156,7 @@ class Daemon:
         now, sender = self.clock.now, self.machine
         self._sampling.remove(card.uuid)
         if now < self.silent_until or not sender:
-            self._unseen_since.setdefault(card.uuid, now)
             return
-        gap = self._unseen_since.pop(card.uuid, now), now
         processes = [
             GpuProcess(id_, "", size, id_, True) for id_, size in card.held.items() if size
         ]
@@ -145,7 +164,7 @@ class Daemon:
             GpuProcess(-id_, "", size, id_) for id_, size in card.children.items() if size
         ]
         processes += [GpuProcess(0, "", size) for size in card.outside.values()]
-        event = Sample(card.uuid, now, card.used, processes * self.names_processes, *gap)
+        event = Sample(card.uuid, now, card.used, processes * self.names_processes)
         if now < self._listed_at[card.uuid] + self.list_seconds:
             event = event._replace(processes=None)
         else:
@@ -158,7 +177,7 @@ class Daemon:
 
     def _poll(self):
         while True:
-            yield 0.25
+            yield 0.25 if self.clock.now < self._stirred_at + 5 else 0.9  # long tests cost less so
             self.feed(events.Tick())
             for uuid in self.cards:
                 self.sample(uuid)

@@ -1,13 +1,14 @@
 """What holds of the machine's state after every event."""
 
 from leased.core.lease import Phase
+from leased.core.state import MOVES
 
 
 def check(state):
     for card in state.cards.values():
         holdings = card.holdings.values()
         leases = [h.lease for h in holdings if h.lease and h.lease.kind.is_work]
-        assert len(leases) < 2 or not any(x.exclusive for x in leases), "exclusive is shared"
+        assert len(leases) < 2 or not any(h.is_exclusive for h in holdings), "exclusive is shared"
         assert len(leases) <= state.rules.limits.max_leases, "a card has too many leases"
         promised = sum(holding.promised_bytes for holding in holdings)
         assert promised <= card.size_bytes, "more is promised than the card has"
@@ -23,9 +24,19 @@ def check(state):
     ports = [lease.port for lease in state.leases.values()]
     assert len(ports) == len(set(ports)), "two leases share a port"
     for request in state.requests.values():
-        assert request.tenant.request is request
-        assert not request.tenant.gone, "a tenant that has gone still waits"
-        assert not request.tenant.lease, "a tenant waits while it holds a lease"
+        tenant = request.tenant
+        assert request in tenant.growths if request.growth else tenant.request is request
+        assert not tenant.gone, "a tenant that has gone still waits"
+        assert request.growth or not tenant.lease, "a tenant waits while it holds a lease"
     for tenant in state.tenants.values():
         assert tenant.gone != (tenant in tenant.job.workers or tenant in tenant.job.supervisors)
         assert len(set(tenant.order)) == len(tenant.order) > 0
+        assert len(tenant.job.saved_needs) <= 32, "what is saved swells"
+
+
+def check_moves(before, state):
+    """Each tenant has gone to a stage that may follow its last. Returns the stages."""
+    stages = {id_: tenant.stage for id_, tenant in state.tenants.items()}
+    for id_, stage in stages.items():
+        assert stage is before.get(id_, stage) or stage in MOVES[before[id_]], (before[id_], stage)
+    return stages

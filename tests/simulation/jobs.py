@@ -1,136 +1,64 @@
-"""Jobs that behave as the plugin does over PyTorch: capped, with contexts and module fixtures."""
+"""Processes that behave as the plugin does, with the meter or with only PyTorch's cap."""
 
-from dataclasses import dataclass, field
+import math
 
 from leased import protocol
+from leased.client.plugin.verdict import Cause, Shortage, another_run
 from leased.core import events
-from leased.core.needs import Test
-from leased.core.records import Most, Record
-from leased.protocol import AcquireCall, Activity, Demand, Fixture, Grant, Held, Refusal, Usage
+from leased.protocol import AcquireCall, Activity, Fixture, Grant, Grown, Refusal, Usage
 from leased.structs import changed
 from leased.terms import QUICK_SECONDS, Shed
-from leased.units import MIB
+from simulation.meter import Memory
+from simulation.suites import COLLECTION, NEVER
 from simulation.world import Mailbox
-
-NEVER = 1e8
-HEADROOM = 256 * MIB
-
-
-@dataclass
-class Case:
-    name: str
-    memory: int  # with its fixture
-    count: int
-    seconds: float
-    declared: bool
-    fixture: str = ""
-    fixture_memory: int = 0
-    in_child: bool = False  # so nothing caps or counts it
-    leak: int = 0
-    too_big: bool = False
-
-    def as_test(self, index):
-        size = self.memory if self.declared else None
-        demand = Demand(memory_bytes=size, count=self.count, uncappable=self.in_child)
-        return Test(self.name, demand, frozenset([self.fixture] if self.fixture else []), index)
-
-    def as_call(self):
-        _, demand, fixtures, *_ = self.as_test(None)
-        return AcquireCall(name=self.name, demand=demand, fixtures=list(fixtures))
-
-
-COLLECTION = Case("", 0, 0, 0, declared=False)
-
-
-def with_leftovers(cases):
-    """Each case that can run, and what its process then holds if they run in order."""
-    leaked = 0
-    for case in (case for case in cases if not case.too_big):
-        yield case, leaked + case.memory
-        leaked += case.leak
-
-
-def as_learned(cases):
-    for case, total in with_leftovers(cases):
-        most = Most(total_bytes=total, leaves_bytes=case.leak)
-        habits = case.seconds, case.fixture_memory, not case.in_child
-        yield case.name, Record((case.memory,), (case.count,), *habits, 0, most)
-
-
-@dataclass
-class Job:
-    name: str
-    project: str
-    cases: list
-    dispatched: bool
-    priority: int
-    conftest_starts_cuda: bool
-    timeout: float
-    is_old: bool = False  # as the first release's plugin, it neither keeps nor confirms a lease
-    turns: list = field(default_factory=list)  # when each of its tests began
-    starved: list = field(default_factory=list)  # tests that ran out of memory twice
-    taken: set = field(default_factory=set)
-    collecting: set = field(default_factory=set)  # xdist runs nothing until these are done
 
 
 class Worker:
     supervises = False
 
-    def __init__(self, job, daemon, context, refusals):
-        self.job, self.daemon, self.context, self.refusals = job, daemon, context, refusals
-        self.mailbox, self.id = Mailbox(), 0
-        self.order, self.contexts, self.fixture, self.leaked = [], [], None, 0
-        self.sequence, self.planned_with = 0, None
+    def __init__(self, job, daemon, context):
+        self.job, self.daemon, self.clock = job, daemon, daemon.clock
+        self.memory, self.mailbox, self.id = Memory(daemon.cards, context), Mailbox(), 0
+        self.order, self.fixture, self.leaked = [], None, 0
         self.hangs = False  # in its test, until it is killed
-        self.is_waiting = False
-        self.kept = None  # a grant that lists more tests, and the machine that made it
-        self.recalled = 0
+        # What it does, for the checks:
+        self.case = None  # the test that it runs, or waits for by name
+        self.waits_since = self.runs_since = None
+        self.grows = None  # the card and the size that it waits to grow to
+        self.is_exclusive = self.is_again = False
+        self._sequence, self._planned_with, self._recalled = 0, None, 0
+        self._kept = None  # a grant that may list more tests, and the machine that made it
+        self._has_asked = self._has_given_up = False
         self.steps = self._live()
         job.collecting.add(self)
 
     def hello(self):
         job = self.job
         return protocol.HelloCall(
-            project=job.project, job_id=job.name, priority=job.priority, supervisor=self.supervises
+            project=job.project,
+            job_id=job.name,
+            priority=job.priority,
+            supervisor=self.supervises,
+            metered=job.is_metered,
         )
 
-    def entitle(self, lease):
-        self.begun = lease
-        case = next(case for case in [COLLECTION, *self.job.cases] if case.name == lease.name)
-        for at, uuid in enumerate(lease.cards):
-            card = self.daemon.cards[uuid]
-            size = self._resident(at, without=case.fixture) + lease.memory_bytes
-            if not lease.exclusive and size <= card.capacity - HEADROOM:
-                card.entitle(self.id, size, lease.granted_at)
-            else:  # all that is left, which is nobody else's
-                others = [self.daemon.clients[id_] for id_ in card.entitled.keys() - {self.id}]
-                assert all(o in o.job.collecting for o in others), "an exclusive lease is shared"
-                card.entitled[self.id] = card.capacity
+    def resident(self, uuid, without=None):
+        """The data that it keeps there from test to test."""
+        is_kept = self.fixture and self.fixture.fixture != without
+        kept = self.leaked + (self.fixture.fixture_memory if is_kept else 0)
+        return kept if uuid == self.order[0] else 0
 
-    def _resident(self, ordinal, without=None):
-        if ordinal:
-            return self.context
-        kept = self.fixture and self.fixture.fixture != without
-        return self.context + self.leaked + (self.fixture.fixture_memory if kept else 0)
-
-    def _hold(self, extra=0, count=0, in_child=False):
-        for at, uuid in enumerate(self.contexts):
-            own, child = (0, extra) if in_child else (extra, 0)
-            self.daemon.cards[uuid].set_held(
-                self.id, self._resident(at) + own * (at < count), child * (at < count)
-            )
+    def _free(self):
+        for uuid in self.memory.contexts:
+            self.memory.hold(uuid, self.resident(uuid))
             self.daemon.sample(uuid)
 
-    def _held(self, peak=0, count=0):
-        return [
-            Held(
-                card=uuid,
-                context=True,
-                allocator_bytes=self._resident(at) - self.context,
-                peak_bytes=peak * (at < count),
-            )
-            for at, uuid in enumerate(self.contexts)
-        ]
+    def _held(self):
+        return [self.memory.held(uuid, self.job.is_metered) for uuid in self.memory.contexts]
+
+    def _settle(self):
+        epoch = self.memory.lower(self.daemon.cards)
+        return epoch if self.job.is_metered else 0
 
     def die(self, linger_seconds=0.0):
         self.steps.close()
@@ -142,70 +70,76 @@ class Worker:
             card.entitled.pop(self.id, None)
             size = card.held.pop(self.id, 0) + card.children.pop(self.id, 0)
             card.lingering += size
-            self.daemon.clock.later(
+            self.clock.later(
                 linger_seconds, lambda c=card, s=size: setattr(c, "lingering", c.lingering - s)
             )
         self.daemon.leave(self)
+
+    # Calls
 
     def _call(self, make_event, answers):
         unasked = protocol.Recall if answers is protocol.Done else protocol.Recall | protocol.Done
         while True:
             self.daemon.feed(make_event())
             while isinstance(reply := (yield self.mailbox), unasked):
-                self.recalled = getattr(reply, "lease", self.recalled)
+                self._recalled = getattr(reply, "lease", self._recalled)
             if reply != "restarted":
                 assert isinstance(reply, answers), "an answer was left behind"
                 return reply
             yield self.daemon.random.uniform(0, 0.05)
 
     def _send_plan(self):
-        self.planned_with = self.daemon.machine
+        self._planned_with = self.daemon.machine
         left = [case.as_test(n) for n, case in enumerate(self.job.cases) if n not in self.job.taken]
         call = protocol.PlanCall(first=True, last=True, dispatch=self.job.dispatched)
         self.daemon.feed(events.Planned(self.id, left, call))
 
+    def _request(self, call):
+        if self._planned_with is not self.daemon.machine and self not in self.job.collecting:
+            self._send_plan()
+        case = self.fixture
+        sizes = {self.order[0]: case.fixture_memory} if case else {}
+        whole = changed(
+            call,
+            sequence=self._sequence,
+            waited_seconds=self.clock.now - self.waits_since,
+            timeout_seconds=NEVER if call.startup else self.job.timeout,
+            pinned_order=self.order if self.memory.contexts else (),
+            held=self._held(),
+            epoch=self._settle(),
+            live=[Fixture(name=case.fixture, bytes=sizes, costly=True)] if case else [],
+            repeats=self.job.repeats and not call.startup,
+            sheds=True,
+            keeps=True,
+            confirms=True,
+        )
+        return events.Requested(self.id, next(self.daemon.ids), whole)
+
     def _acquire(self, call):
-        self.sequence += 1
-        clock, shed = self.daemon.clock, Shed.NOTHING
-        began_at = clock.now
-
-        def request():
-            if self.planned_with is not self.daemon.machine and self not in self.job.collecting:
-                self._send_plan()
-            case = self.fixture
-            live = (
-                [
-                    Fixture(
-                        name=case.fixture, bytes={self.order[0]: case.fixture_memory}, costly=True
-                    )
-                ]
-                if case
-                else []
-            )
-            return events.Requested(self.id, next(self.daemon.ids), changed(
-                call, sequence=self.sequence, waited_seconds=clock.now - began_at,
-                timeout_seconds=NEVER if call.startup else self.job.timeout,
-                pinned_order=self.order if self.contexts else (),
-                held=self._held(), live=live, capped=True, sheds=True, shed=shed,
-                keeps=not self.job.is_old, confirms=not self.job.is_old,
-            ))  # fmt: skip
-
-        self.is_waiting = True
+        self._sequence, self.waits_since = self._sequence + 1, self.clock.now
         while True:
-            reply = yield from self._call(request, Grant | Refusal | protocol.Shed)
+            answers = Grant | Refusal | protocol.Shed
+            reply = yield from self._call(lambda call=call: self._request(call), answers)
+            granted_at = self.mailbox.sent_at
             if isinstance(reply, protocol.Shed):
-                if (shed := reply.level) == Shed.PROCESS:
+                call = changed(call, shed=reply.level)
+                if reply.level == Shed.PROCESS:
                     return None
-                if shed == Shed.FIXTURES:  # a teardown can outlast a time limit
+                if reply.level == Shed.FIXTURES:  # a teardown can outlast a time limit
                     yield self.daemon.random.choice([0.01, 0.01, 8])
                     self.fixture = None
-                    self._hold()
+                    self._free()
             elif isinstance(reply, Refusal) or (yield from self._confirm(reply)):
                 break
-        self.is_waiting = False
-        self.kept = (reply, self.daemon.machine) if isinstance(reply, Grant) else None
         if isinstance(reply, Refusal) and reply.cause == "timeout":
-            assert clock.now - began_at >= self.job.timeout, "an answer was left behind"
+            assert self.clock.now - self.waits_since >= self.job.timeout, (
+                "an answer was left behind"
+            )
+        self.waits_since = None
+        if isinstance(reply, Grant):
+            self.order = self.order if self.memory.contexts else list(reply.order)
+            self._kept, self._granted_at = (reply, self.daemon.machine), granted_at
+            self._enter(reply, reply.allowances)
         return reply
 
     def _confirm(self, grant):
@@ -214,60 +148,78 @@ class Worker:
         confirmed = events.Confirmed(self.id, grant.lease)
         return (yield from self._call(lambda: confirmed, protocol.Done)).count
 
-    def _ending(self, outcome, peak=0, count=0, children=False):
-        fixture = self.fixture.fixture_memory if self.fixture and peak else 0
-        activity = Activity(
-            held=self._held(peak, count), children=children, allocator=True, fixture_bytes=fixture
+    def _enter(self, grant, allowances):
+        self._has_asked = self._has_given_up = False
+        self.is_exclusive = grant.exclusive
+        for a in allowances:
+            self.memory.allow(a.card, a.epoch, a.limit_bytes, self._granted_at, a.context_bytes)
+
+    def _grow(self, uuid, wanted):
+        """Returns the refusal, if it is refused."""
+        self._has_asked, self.grows, began_at = True, (uuid, wanted), self.clock.now
+        call = protocol.GrowCall(
+            epoch=self.memory.lower([uuid]),
+            held=self.memory.held(uuid, True),
+            wanted_bytes=wanted,
+            timeout_ms=0 if self._has_given_up else int(self.job.timeout * 1000),
+            repeats=self.job.repeats,
         )
+        reply, mailbox = None, Mailbox()
+        while not isinstance(reply, Grown | Refusal):
+            yield 0.05 if reply else 0
+            waited_ms = int((self.clock.now - began_at) * 1000)
+            reply = yield self.daemon.grow(self, changed(call, waited_ms=waited_ms), mailbox)
+        self.grows = None
+        if self.runs_since is not None:
+            self.runs_since += self.clock.now - began_at
+        if isinstance(reply, Grown):
+            return self.memory.allow(uuid, reply.epoch, reply.limit_bytes, mailbox.sent_at)
+        self._has_given_up = True
+        return reply
+
+    def _take(self, uuid, own, child=0):
+        """Returns what has kept it from holding this much, if anything has."""
+        while self.job.is_metered:
+            if (wanted := self.memory.counted(uuid, own, child)) <= self.memory.limit(uuid):
+                break
+            if refusal := (yield from self._grow(uuid, wanted)):
+                return refusal
+        if not self.memory.hold(uuid, own, child):
+            self.daemon.judge.card_refused(self, self.daemon.cards[uuid])
+            return Cause.RAN_OUT
+        return self.daemon.sample(uuid)
+
+    def _ending(self, outcome, case=COLLECTION, used=0):
+        peak = used if self.job.is_metered or not case.in_child else min(used, case.fixture_memory)
+        held = []
+        for entry in self._held():
+            is_used = entry.card in self.order[: case.count]
+            child = self.memory.estimate(entry.card) if case.in_child and self.job.is_metered else 0
+            figures = {"peak_bytes": peak + child, "estimated_bytes": child} if is_used else {}
+            held.append(changed(entry, **figures))
+        fixture = self.fixture.fixture_memory if self.fixture and used else 0
+        activity = Activity(held=held, children=case.in_child, fixture_bytes=fixture)
         return protocol.ReleaseCall(outcome=outcome, activity=activity)
 
-    def _go_on(self, ending):
-        """The next test and its grant, if the lease may be kept for one."""
-        (grant, granter), job = self.kept, self.job
-        is_recalled = self.mailbox.has_news or self.recalled == grant.lease
-        if granter is not self.daemon.machine or is_recalled:
-            return None
-        free = (test for test in grant.following if test.index not in job.taken)
-        test = next((t for t in free if job.dispatched or t.index == len(job.taken)), None)
-        if not test or job.cases[test.index].fixture != (self.fixture or COLLECTION).fixture:
-            return None
-        job.taken.add(test.index)
-        call = protocol.GoOnCall(previous=changed(ending, lease=grant.lease), name=test.name)
-        self.daemon.feed(events.WentOn(self.id, call))
-        self.daemon.leases += 1
-        size = self._resident(0, without=job.cases[test.index].fixture) + test.memory_bytes
-        begun = self.begun = object()
+    def _release(self, call):
+        self.runs_since, self.is_exclusive = None, False
+        call = changed(call, activity=changed(call.activity, epoch=self._settle()))
+        return (yield from self._call(lambda: events.Released(self.id, call), Usage))
 
-        def run_long():  # so no larger test will follow it
-            for card in self.daemon.cards.values():
-                if self.begun is begun and self.id in card.entitled:
-                    card.entitled[self.id] = min(card.entitled[self.id], size)
-
-        self.daemon.clock.later(2 * QUICK_SECONDS, run_long)
-        return job.cases[test.index], changed(grant, memory_bytes=test.memory_bytes)
-
-    def _release(self, outcome, children=False):
-        yield from self._send_release(self._ending(outcome, children=children))
-
-    def _send_release(self, call):
-        for card in self.daemon.cards.values():
-            card.entitled.pop(self.id, None)
-        yield from self._call(lambda: events.Released(self.id, call), Usage)
+    # Its life
 
     def _collect(self, outcome):
-        """A conftest's context is made only under a lease."""
+        """Without the meter, a conftest's context is made only under a lease."""
         while not self.daemon.machine:
             yield 0.05
         self.order = self.daemon.join(self)
+        self.memory.tenant, self.case = self.id, COLLECTION
         reply = yield from self._acquire(AcquireCall(startup=True))
-        if isinstance(reply, Refusal):
-            self.refusals.append((reply, COLLECTION, self.job))
-        else:
-            self.order = list(reply.order)
+        if isinstance(reply, Grant):
             yield self.daemon.random.uniform(0, 0.5)
-            self.contexts = list(reply.cards[: self.job.conftest_starts_cuda])
-            self._hold()
-            yield from self._release(outcome)
+            if self.job.conftest_starts_cuda and (reply.cards or self.job.is_metered):
+                yield from self._take(self.order[0], 0)
+            yield from self._release(self._ending(outcome))
         self.job.collecting.remove(self)
 
     def _live(self):
@@ -277,7 +229,8 @@ class Worker:
             yield 0.25
         while len(job.taken) < len(job.cases):
             index = len(job.taken)
-            call = AcquireCall(from_plan=True) if job.dispatched else job.cases[index].as_call()
+            self.case = None if job.dispatched else job.cases[index]
+            call = self.case.as_call() if self.case else AcquireCall(from_plan=True)
             reply = yield from self._acquire(call)
             if reply is None:
                 break
@@ -288,61 +241,101 @@ class Worker:
                 job.taken.add(index)
                 turn = job.cases[index], reply
                 while turn:
-                    turn = yield from self._run(*turn)
+                    turn = yield from self._test(*turn)
             elif isinstance(reply, Grant):
-                yield from self._release("unused")
+                yield from self._release(self._ending("unused"))
         self._exit(0)
 
-    def _run(self, case, grant, again=False):
-        """Returns the next test and its grant, if the lease is kept for one."""
-        if isinstance(grant, Refusal):
-            return self.refusals.append((grant, case, self.job))
-        assert not case.too_big, "a test that is too big was granted"
-        self.job.turns.append(began_at := self.daemon.clock.now)
-        found = self.fixture and self.fixture.fixture, self.leaked, list(self.contexts)
-        self.order = list(grant.order) if not self.contexts else self.order
-        leased = self.order[: max(len(grant.cards), case.count)]
+    def _test(self, case, grant):
+        """Run it, again if need be. Returns the next test and its grant, if the lease is kept."""
+        self.case, self.is_again, number = case, False, 1
+        while isinstance(grant, Grant):
+            assert not case.too_big, "a test that is too big was granted"
+            found = self.fixture and self.fixture.fixture, self.leaked, list(self.memory.contexts)
+            self.job.turns.append(began_at := self.clock.now)
+            self.runs_since = began_at
+            lack, used = yield from self._run(case, grant)
+            self._free()
+            if not lack:
+                self.job.passed[case.name], ending = (
+                    self.clock.now,
+                    self._ending("passed", case, used),
+                )
+                now = self.fixture and self.fixture.fixture, self.leaked, self.memory.contexts
+                is_plain = found == now and not (case.in_child or self._has_asked)
+                is_quick = self.clock.now - began_at < QUICK_SECONDS
+                if is_plain and is_quick and (turn := self._go_on(ending)):
+                    return turn
+                yield from self._release(ending)
+                return None
+            ending = self._ending("retried", case, used)
+            if lack is Cause.RAN_OUT:
+                ending = changed(ending, activity=changed(ending.activity, crowded_out=True))
+            usage = yield from self._release(ending)
+            shortage = Shortage(
+                lack if isinstance(lack, Cause) else Cause.REFUSED, used, case.count
+            )
+            is_over = not self.job.repeats or getattr(lack, "cause", "") in ("timeout", "card_lost")
+            if not (again := not is_over and another_run(shortage, grant, usage, number)):
+                return self.daemon.judge.failed(self, lack)
+            self.is_again, number = True, number + 1
+            grant = yield from self._acquire(changed(case.as_call(), demand=again.demand))
+        return None
+
+    def _run(self, case, grant):
+        """Returns what it lacked, if anything, and the most that it had or tried to have."""
+        leased = self.order[: len(grant.cards)]
         assert list(grant.cards) == leased, "the cards are not cuda:0, cuda:1, ..."
         if self.fixture and self.fixture.fixture != case.fixture:
             self.fixture = None
-            if not grant.exclusive:
-                self.daemon.cards[leased[0]].entitled[self.id] = (
-                    self._resident(0) + grant.memory_bytes
-                )
-            self._hold()
-            yield 0.01
+            self._free()
+        if not self.job.is_metered:
+            self._entitle(case, grant)
         yield self.daemon.random.uniform(0, case.seconds / 2)  # a grant may lie unused
-        cards = [self.daemon.cards[uuid] for uuid in leased]
-        room = (
-            min(c.capacity - c.used + c.held[self.id] - self.context for c in cards) - self.leaked
-        )
-        is_whole = grant.exclusive or any(c.entitled.get(self.id) == c.capacity for c in cards)
-        if case.memory > (room if is_whole else grant.memory_bytes):
-            is_all_there_is = is_whole or grant.source == "default"
-            assert not case.in_child or is_all_there_is, "a size was learned too low"
-            yield from self._release("retried", children=case.in_child)
-            if not again:
-                demand = Demand(
-                    memory_bytes=case.memory, count=case.count, exclusive=True, or_rest=True
-                )
-                grant = yield from self._acquire(changed(case.as_call(), demand=demand))
-                return (yield from self._run(case, grant, again=True))
-            return self.job.starved.append(case)
-        self.contexts = self.order[: max(case.count, len(self.contexts))]
-        self.fixture = case if case.fixture else None
-        self._hold(case.memory - case.fixture_memory, case.count, case.in_child)
+        for step in range(1, case.steps + 1):
+            more = (case.memory - case.fixture_memory) * step // case.steps
+            used, is_capped = case.fixture_memory + more, not (self.job.is_metered or case.in_child)
+            if is_capped and not grant.exclusive and used > grant.memory_bytes:
+                return Cause.REFUSED, grant.memory_bytes
+            for uuid in self.order[: case.count]:
+                own = self.resident(uuid, without=case.fixture) + case.fixture_memory
+                sizes = (own, more) if case.in_child else (own + more, 0)
+                if lack := (yield from self._take(uuid, *sizes)):
+                    return lack, used
+            self.fixture = case if case.fixture else None
+            yield 0.002
         yield case.seconds / 2
         while self.hangs:
             yield 1
         self.leaked += case.leak
-        self._hold()
-        counted = case.fixture_memory if case.in_child else case.memory
-        ending = self._ending("passed", counted, case.count, case.in_child)
-        is_as_found = found == (self.fixture and self.fixture.fixture, self.leaked, self.contexts)
-        is_quick = self.daemon.clock.now - began_at < QUICK_SECONDS
-        if is_as_found and is_quick and not case.in_child and (turn := self._go_on(ending)):
-            return turn
-        return (yield from self._send_release(ending))
+        return None, case.memory
+
+    def _entitle(self, case, grant):
+        """Without the meter, it may take what its grant says."""
+        for uuid in grant.cards:
+            size = self.memory.context + self.resident(uuid, case.fixture) + grant.memory_bytes
+            card = self.daemon.cards[uuid]
+            is_whole = grant.exclusive or size > card.capacity
+            card.entitle(self.id, math.inf if is_whole else size, self._granted_at)
+
+    def _go_on(self, ending):
+        """The next test and its grant, if the lease may be kept for one."""
+        (grant, granter), job = self._kept, self.job
+        is_recalled = self.mailbox.has_news or self._recalled == grant.lease
+        if granter is not self.daemon.machine or is_recalled:
+            return None
+        free = (test for test in grant.following if test.index not in job.taken)
+        test = next((t for t in free if job.dispatched or t.index == len(job.taken)), None)
+        if not test or job.cases[test.index].fixture != (self.fixture or COLLECTION).fixture:
+            return None
+        job.taken.add(test.index)
+        call = protocol.GoOnCall(previous=changed(ending, lease=grant.lease), name=test.name)
+        self.daemon.feed(events.WentOn(self.id, call))
+        self.daemon.leases += 1
+        spare = grant.memory_bytes - test.memory_bytes
+        leased = (allowed for allowed in grant.allowances if allowed.card in grant.cards)
+        self._enter(grant, [changed(a, limit_bytes=a.limit_bytes - spare) for a in leased])
+        return job.cases[test.index], changed(grant, memory_bytes=test.memory_bytes)
 
 
 class Controller(Worker):
@@ -360,5 +353,5 @@ class Controller(Worker):
         while len(self.job.taken) < len(self.job.cases) or any(
             client.job is self.job and client is not self for client in self.daemon.clients.values()
         ):
-            yield 0.25
+            yield 1
         self._exit(0)

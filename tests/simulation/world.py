@@ -2,12 +2,14 @@
 
 import heapq
 import itertools
+import math
 from collections import Counter, deque
 
 from leased.units import MIB
 
 # An outside process this much older than a grant was there for the scheduler to see.
 NOTICE_SECONDS = 1.5
+CONTEXT, ROUNDING = 640 * MIB, 2 * MIB
 
 
 class Clock:
@@ -41,6 +43,7 @@ class Mailbox:
     def __init__(self):
         self._reader, self._unread = None, deque()
         self.is_stopped = False  # as by Ctrl-Z
+        self.sent_at = 0.0  # when the message that was read last was sent
 
     @property
     def has_news(self):
@@ -54,8 +57,8 @@ class Mailbox:
         self._reader = reader
         self._deliver()
 
-    def put(self, message):
-        self._unread.append(message)
+    def put(self, message, sent_at=0.0):
+        self._unread.append((message, sent_at))
         self._deliver()
 
     def restart(self):
@@ -67,14 +70,15 @@ class Mailbox:
     def _deliver(self):
         if self._reader and self._unread and not self.is_stopped:
             reader, self._reader = self._reader, None
-            reader(self._unread.popleft())
+            message, self.sent_at = self._unread.popleft()
+            reader(message)
 
 
 class Card:
     def __init__(self, uuid, capacity):
         self.uuid, self.capacity = uuid, capacity
         self.held, self.children = Counter(), Counter()  # by tenant id
-        self.entitled = {}  # by tenant id: the most that its lease lets it hold
+        self.entitled = {}  # by tenant id: the most that it may hold. Infinite: all that is left
         self.lingering = 0
         self.outside = {}  # size by the time that it came
         self.lost = False
@@ -85,22 +89,30 @@ class Card:
             self.held.total() + self.children.total() + self.lingering + sum(self.outside.values())
         )
 
+    def holds(self, tenant):
+        return self.held[tenant] + self.children[tenant]
+
     def committed(self, outside_before):
         tenants = self.held.keys() | self.entitled.keys()
-        claimed = sum(
-            max(self.held[t] + self.children[t], self.entitled.get(t, 0)) for t in tenants
-        )
+        claimed = sum(max(self.holds(t), self.entitled.get(t, 0)) for t in tenants)
         outside = sum(size for came, size in self.outside.items() if came < outside_before)
         return claimed + self.lingering + outside
 
     def entitle(self, tenant, size, granted_at):
         """Safety: if everyone now took all that they may, it would fit."""
-        self.entitled[tenant] = size
-        over = self.committed(granted_at - NOTICE_SECONDS) - self.capacity
-        assert self.lost or over <= 0, f"{self.uuid} is oversubscribed by {over // MIB} MiB"
-
-    def set_held(self, tenant, size, in_children):
-        assert size + in_children <= max(self.held[tenant], self.entitled.get(tenant, 0)), (
-            "the model overran"
-        )
-        self.held[tenant], self.children[tenant] = size, in_children
+        had = max(self.entitled.get(tenant, 0), self.holds(tenant))
+        self.entitled[tenant] = math.inf if size >= self.capacity else size
+        if self.lost or size <= had + ROUNDING:
+            return
+        # Beside one that may take all, others may only have what they hold, or open a context.
+        others = [t for t, most in self.entitled.items() if t != tenant]
+        if self.entitled[tenant] == math.inf:
+            is_shared = any(
+                self.entitled[t] > max(self.holds(t), CONTEXT) + ROUNDING for t in others
+            )
+            assert not is_shared, "an exclusive lease is shared"
+        elif any(self.entitled[t] == math.inf for t in others):
+            raise AssertionError("an exclusive lease is shared")
+        else:
+            over = self.committed(granted_at - NOTICE_SECONDS) - self.capacity
+            assert over <= 0, f"{self.uuid} is oversubscribed by {over // MIB} MiB"
