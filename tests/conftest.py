@@ -53,6 +53,13 @@ def host(make_host):
     return make_host()
 
 
+@pytest.fixture
+def unmetered(host):
+    """As `host`, for the fallback: PyTorch has a cap, and all else is only sampled."""
+    host.env["LEASED_METER"] = "off"
+    return host
+
+
 @pytest.fixture(params=["rig", pytest.param("real", marks=ON_THE_REAL_CARD)])
 def card(request, make_host):
     """A host with one card, whose size in GiB is `card.gib`."""

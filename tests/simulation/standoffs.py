@@ -74,7 +74,8 @@ def behind_a_hung_test(stage):
 def beside_a_long_test(stage):
     stage.open()
     stage.start(0, "long", _tests(1, 1, 300))
-    stage.start(stage.random.uniform(1, 20), "new", _tests(3, 2, declared=False))
+    new = stage.start(stage.random.uniform(1, 20), "new", _tests(3, 2, declared=False))
+    return _ends_before(new, 25, "a card lies idle beside a long test")
 
 
 def new_projects(stage):
@@ -103,7 +104,7 @@ def cached_models(stage):
 def tests_that_have_grown(stage):
     """None can run again, and each takes its memory in steps."""
     stage.open()
-    cases = _tests(1, 14, 0.01, declared=False, steps=14, said_share=1 / 7)
+    cases = _tests(1, 14, 0.01, declared=False, steps=200, said_share=1 / 7)
     jobs = [stage.start(0, "grown", cases, learned=True, repeats=False) for _ in range(3)]
     together = {worker for job in jobs for worker in job.workers}
     for job in jobs:

@@ -105,7 +105,7 @@ def test_sizes_expire_by_their_last_run_and_those_of_format_1_from_the_upgrade(
         assert names_after(180) == []
 
 
-def test_a_job_reads_only_the_sizes_of_its_tests_and_a_few_siblings(tmp_path):
+def test_a_job_reads_only_the_sizes_of_its_tests(tmp_path):
     async def read():
         host = Host(Rules(), Store(opened), mock.Mock())
         host.add_card(CardFound("c", 0, "card", 2**34))
@@ -118,5 +118,4 @@ def test_a_job_reads_only_the_sizes_of_its_tests_and_a_few_siblings(tmp_path):
         stale = [("p", f"{file}::t[{n}]", RECORD) for file in "ac" for n in range(5000)]
         Store(opened).import_sizes(0, stale)
         found = asyncio.run(read())
-    assert (found["a::t[7]"], found["b::t"]) == (RECORD, None)
-    assert 10 < len(found) < store.SIBLINGS_READ + 10
+    assert {name: record for name, record in found.items() if record} == {"a::t[7]": RECORD}

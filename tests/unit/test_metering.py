@@ -46,7 +46,7 @@ def test_a_fixture_is_measured_although_a_neighbour_has_just_freed_as_much():
     bench.feed(events.Measured(1, MeasureCall(activity=RAW)))
     bench.feed(Sample("c0", bench.now, 2 * CONTEXT + 2 * GIB, processes=None))
     bench.show("c0", bench.now, {1: CONTEXT + 2 * GIB, neighbour: CONTEXT})
-    assert bench.told(1, Usage)[-1].other_bytes == {"c0": 2 * GIB}
+    assert bench.told(1, Usage)[-1].data_bytes == {"c0": 2 * GIB}
 
 
 def test_a_shared_card_that_gains_memory_is_listed_though_nobody_waits():

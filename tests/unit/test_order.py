@@ -1,11 +1,11 @@
 """The queue's rules, on the core alone and in simulated time."""
 
+import dataclasses
 import functools
 
 from simulation.bench import Bench
 
 from leased.core import events
-from leased.core.metering.figures import Doubts
 from leased.core.needs import Test as Named
 from leased.core.queue import forecast
 from leased.core.records import Record
@@ -128,13 +128,15 @@ def test_a_worker_starts_if_only_the_end_of_its_job_frees_its_controllers_contex
 def test_an_unnamed_context_stays_its_tenants_through_a_restart():
     def keeps_a_context(bench, tenant):
         bench.join(tenant)
-        bench.request(tenant, from_plan=True, held=[Held(card="c0", context=True)])
+        bench.now += 1
+        bench.request(tenant, "waits", 23, held=[Held(card="c0", context=True)])
 
     before = Bench()
     keeps_a_context(before, 101)
+    before.show("c0", before.now, {}, used=2 * GIB)
     after = before.restarted()
     keeps_a_context(after, 102)
-    after.show("c0", 0, {}, used=600 * 2**20)  # both are smaller than is assumed
+    after.show("c0", after.now, {}, used=600 * 2**20)  # both are smaller than is assumed
     holdings = after.state.cards["c0"].holdings
     assert {tenant: h.charged_bytes >> 20 for tenant, h in holdings.items()} == {101: 600, 102: 600}
 
@@ -145,7 +147,7 @@ def test_a_restart_keeps_all_of_a_running_lease_and_its_fixtures_size():
     before.ask("builder", 6, seconds=99)
     [was], [adopted] = before.state.leases.values(), before.restarted().state.leases.values()
     assert adopted.need.fixture_bytes == 5 * GIB
-    assert adopted == was.doubt(Doubts(float("inf")))
+    assert adopted == dataclasses.replace(was, was_unseen=True)
 
 
 def test_an_estimate_too_large_for_the_first_card_keeps_the_cards_in_cudas_order():
@@ -157,15 +159,15 @@ def test_an_estimate_too_large_for_the_first_card_keeps_the_cards_in_cudas_order
     assert bench.state.tenants[101].lease.cards == ("c0", "c1")
 
 
-def test_a_large_pytorch_context_is_the_projects_and_no_overrun():
+def test_a_large_context_is_the_projects_and_no_overrun():
     bench, context = Bench(), 1300 * 2**20
-    bench.ask("exact", 2, seconds=99)
+    bench.ask("exact", 2, seconds=99, metered=True)
     bench.now = 0.5
     bench.show("c0", 0.2, {1: context + 2 * GIB})
-    activity = Activity(held=[Held(card="c0", context=True, peak_bytes=2 * GIB)], allocator=True)
+    activity = Activity(held=[Held(card="c0", context=True, peak_bytes=2 * GIB)])
     bench.feed(events.Released(1, ReleaseCall(activity=activity)))
     replies = [a.reply for a in bench.show("c0", 0.5, {1: context}) if isinstance(a, events.Tell)]
     assert replies == [
-        Usage(peak_bytes=2 * GIB, count=1, allocator_only=True, other_bytes={"c0": 0}, alone=True)
+        Usage(peak_bytes=2 * GIB, count=1, data_bytes={"c0": 0}, alone=True)
     ]
     assert bench.state.tenants[1].project.context_bytes == context

@@ -30,10 +30,10 @@ def behind_a_hung_test():
     return bench
 
 
-def test_a_new_test_takes_what_a_hung_one_leaves_and_others_get_in():
+def test_a_new_test_that_cannot_run_again_starts_beside_a_hung_one_and_others_get_in():
     bench = behind_a_hung_test()
     bench.seconds["new"] = 1
-    bench.join(101)
+    bench.join(101, metered=True)
     bench.request(101, "new")
     bench.ask("small", 2, 1)
     bench.run(25)
@@ -41,7 +41,16 @@ def test_a_new_test_takes_what_a_hung_one_leaves_and_others_get_in():
     bench.run(20)
     assert set(bench.started) == {"hung", "new", "small"}
     [grant] = bench.told(101, Grant)
-    assert not grant.exclusive and 65 * GIB < grant.memory_bytes < 78 * GIB
+    assert not grant.exclusive
+
+
+def test_a_new_test_without_a_meter_waits_for_a_whole_card_and_blocks_nobody():
+    bench = behind_a_hung_test()
+    bench.join(101)
+    bench.request(101, "new", repeats=True)
+    bench.ask("small", 2, 1)
+    bench.run(45)
+    assert list(bench.started) == ["hung", "small"]
 
 
 def test_a_test_that_needs_the_whole_card_names_the_overdue_holder_and_blocks_nobody():
@@ -105,8 +114,8 @@ def test_a_job_that_is_stopped_as_it_gives_up_its_fixtures_loses_its_place():
     for tenant in (101, 102):
         bench.join(tenant)
         bench.feed(events.Planned(tenant, [Named("later", Demand(memory_bytes=GIB), index=0)]))
-        held = Held(card="c0", context=True, allocator_bytes=17 * GIB // 2)
-        fixture = Fixture(name="model", bytes={"c0": held.allocator_bytes})
+        held = Held(card="c0", context=True, counted_bytes=17 * GIB // 2)
+        fixture = Fixture(name="model", bytes={"c0": held.counted_bytes})
         bench.request(tenant, f"test{tenant}", 10, held=[held], live=[fixture], sheds=True, shed=1)
     bench.run(1)
     assert [shed.level for shed in bench.told(102, Shed)] == [2]
@@ -115,15 +124,15 @@ def test_a_job_that_is_stopped_as_it_gives_up_its_fixtures_loses_its_place():
     assert not bench.told(102, Grant | Refusal)
 
 
-def test_a_new_test_of_two_cards_also_takes_what_is_left():
+def test_a_new_test_of_two_cards_also_starts_beside_a_hung_one():
     bench = Bench(cards=2, gib=[80, 80], timed=False)
     bench.ask("hung", 1, FOR_EVER)
     bench.seconds["pair"] = 1
-    bench.join(101)
+    bench.join(101, metered=True)
     bench.request(101, "pair", count=2)
     bench.run(45)
     [grant] = bench.told(101, Grant)
-    assert len(grant.cards) == 2 and 65 * GIB < grant.memory_bytes < 78 * GIB
+    assert len(grant.cards) == 2 and not grant.exclusive
 
 
 def keeper(sizes, dispatch=False):
@@ -131,9 +140,9 @@ def keeper(sizes, dispatch=False):
     bench, names = Bench(gib=[80], timed=False), [f"test{n}" for n in range(len(sizes))]
     bench.seconds.update(dict.fromkeys(names, FOR_EVER))
     for name, gib in zip(names, sizes, strict=True):
-        bench.records[name] = Record((gib * GIB,), (1,), 0.01, allocator_only=True)
-    bench.join(101)
-    bench.state.tenants[101].streak = 5
+        bench.records[name] = Record((gib * GIB,), (1,), 0.01, is_counted=True)
+    bench.join(101, metered=True)
+    bench.state.tenants[101].reuse.streak = 5
     tests = [Named(name, index=index) for index, name in enumerate(names)]
     bench.feed(events.Planned(101, tests, PlanCall(first=True, last=True, dispatch=dispatch)))
     bench.request(101, names[0], keeps=True)
@@ -149,7 +158,7 @@ def test_a_worker_that_asks_for_a_test_by_name_may_go_on_too():
 
 def test_a_small_test_that_hangs_under_a_large_ones_lease_keeps_only_its_own_size():
     bench, grant = keeper([70, 1, 70])
-    ended = ReleaseCall(lease=grant.lease, activity=Activity(allocator=True))
+    ended = ReleaseCall(lease=grant.lease, activity=Activity())
     bench.feed(events.WentOn(101, GoOnCall(previous=ended, name="test1")))
     bench.ask("neighbour", 60, 1)
     bench.run(1.5)

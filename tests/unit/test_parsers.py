@@ -119,11 +119,16 @@ def test_any_line_becomes_events_or_a_clear_error(line):
         assert str(error).isprintable()
 
 
-def test_any_spelling_of_proto3_json_will_do_and_unknown_fields_are_ignored():
+def test_any_spelling_of_proto3_json_will_do():
     usual = b'{"acquire": {"demand": {"memory_bytes": 5}}}'
-    other = b'{"acquire": {"demand": {"memoryBytes": "5", "from_the_future": [1]}}}\r'
+    other = b'{"acquire": {"demand": {"memoryBytes": "5"}}}\r'
     assert wire.parse_line(usual) == wire.parse_line(other)
     assert wire.parse_line(other).demand.memory_bytes == 5
+
+
+def test_a_misspelt_field_is_refused_by_name():
+    with pytest.raises(BadInput, match="memory_byte"):
+        wire.parse_line(b'{"acquire": {"demand": {"memory_byte": 5}}}')
 
 
 def test_simulated_cards_are_written_like_the_rigs():

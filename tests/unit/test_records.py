@@ -3,7 +3,7 @@ import pytest
 from leased.client.plugin import shortage
 from leased.client.ranks import launch
 from leased.core.lease import Lease
-from leased.core.metering.figures import Known, Measurement
+from leased.core.metering.figures import Measurement
 from leased.core.needs import Need
 from leased.core.records import NEEDS_WEEKS, WEEK_SECONDS, Most, Record, record_after
 from leased.daemon import wire
@@ -91,10 +91,10 @@ def test_a_launchers_variables(variables, expected):
     assert (found and found[:3]) == expected
 
 
-def test_a_run_whose_spike_may_have_gone_unlisted_never_lets_a_size_come_down():
+def test_samples_alone_never_let_a_size_come_down():
     lease = Lease(1, 1, "t", None, Need(), ["card"], 0, False, False, 0, 0, 0, {}, outcome="passed")
     record = run(7, 100)
     for week in range(100, 110):
-        used = Measurement(GIB, Known.SAMPLED, 1, may_lower=False)
+        used = Measurement(GIB, cards=1, is_counted=False, is_whole=True)
         record = record_after(record, lease, used, week * WEEK_SECONDS)
     assert record.most().peak_bytes == 7 * GIB

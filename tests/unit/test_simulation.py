@@ -1,12 +1,20 @@
+"""The simulation keeps every promise, and each of its checks fails on a bug that is planted."""
+
 import dataclasses
+import math
 
 import pytest
+from simulation.contest import contest
 from simulation.scenario import simulate
+from simulation.standoffs import STANDOFFS, standoff
+from simulation.wide import wide
 
-from leased.core import lease, ledger, load, machine, outputs, plan, records, sizing, state
-from leased.core.metering import samples
-from leased.core.metering.figures import Doubts
-from leased.core.queue import deadlock, keeping, patience, widths
+from leased.core import lease, ledger, load, machine, outputs, plan, records, state
+from leased.core.events import Confirmed
+from leased.core.metering import runs
+from leased.core.queue import reservations, deadlock, growth, keeping, limits, patience, placement, widths
+from leased.core.transitions import grants, requests, scheduling, tenants
+from leased.protocol import Done
 from leased.structs import changed
 
 SEEDS = range(60)
@@ -17,24 +25,9 @@ def test_every_promise_holds(first):
     assert sum(simulate(seed) for seed in range(first, first + 10)) > 500
 
 
-def test_room_is_kept_for_the_second_run_of_a_new_suites_last_test():
-    assert simulate(169)
-
-
-def test_a_siblings_second_card_does_not_deadlock_a_test_that_declared_one():
-    assert simulate(380)
-
-
-def test_no_test_is_failed_for_memory_that_was_only_guessed_to_be_its_neighbours():
-    assert simulate(756)
-
-
-def test_no_size_is_learned_from_a_process_that_went_before_its_context_was_measured():
-    assert simulate(1440)
-
-
-def test_a_new_parameter_of_a_large_test_runs_beside_one_that_hangs():
-    assert simulate(2340)
+@pytest.mark.parametrize("name", STANDOFFS)
+def test_each_standoff_ends_well(name):
+    assert all(standoff(name, seed) for seed in range(2))
 
 
 def test_a_seed_replays_exactly():
@@ -50,12 +43,22 @@ def unused_grants_are_free(patch):
     patch.setattr(state.Holding, "charged_bytes", property(lambda h: h.share.resident_bytes))
 
 
+def the_meter_allows_too_much(patch):
+    allowance = ledger.allowance
+
+    def generous(tenant, card):
+        allowed = allowance(tenant, card)
+        return changed(allowed, limit_bytes=allowed.limit_bytes * 3 // 2)
+
+    patch.setattr(ledger, "allowance", generous)
+
+
+def a_growth_ignores_its_neighbours(patch):
+    patch.setattr(growth, "has_card_to_itself", lambda *arguments: True)
+
+
 def contexts_are_free(patch):
-    patch.setattr(ledger, "context_bytes", lambda tenant, card: 0)
-
-
-def every_context_is_admitted(patch):
-    patch.setattr(deadlock.Bank, "may_admit", lambda *arguments: True)
+    patch.setattr(ledger, "grown_context_bytes", lambda tenant, card: 0)
 
 
 def a_restart_forgets_leases(patch):
@@ -65,6 +68,36 @@ def a_restart_forgets_leases(patch):
     )
 
 
+def a_restart_multiplies_needs(patch):
+    saved = outputs.saved
+    patch.setattr(
+        outputs,
+        "saved",
+        lambda t: dataclasses.replace(saved(t), needs_ahead=[*saved(t).needs_ahead] * 40),
+    )
+
+
+def peaks_are_halved(patch):
+    measure = runs.measure
+
+    def halved(tenant, run):
+        used = measure(tenant, run)
+        return used._replace(peak_bytes=used.peak_bytes // 2)
+
+    patch.setattr(runs, "measure", halved)
+
+
+def every_context_is_admitted(patch):
+    patch.setattr(deadlock.Bank, "may_admit", lambda *arguments: True)
+
+
+def no_newcomer_is_admitted(patch):
+    def may_admit(bank, request, *arguments):
+        return bank._holders <= {request.tenant} or request.tenant.has_residents()
+
+    patch.setattr(deadlock.Bank, "may_admit", may_admit)
+
+
 def a_test_that_is_too_big_hides_the_rest(patch):
     largest_first = plan._largest_first
     patch.setattr(
@@ -72,8 +105,12 @@ def a_test_that_is_too_big_hides_the_rest(patch):
     )
 
 
-def gaps_go_unnoticed(patch):
-    patch.setattr(samples, "gap", lambda *arguments: Doubts())
+def what_is_too_big_is_granted(patch):
+    patch.setattr(placement, "holds", lambda card, need: True)
+
+
+def cards_are_renumbered(patch):
+    patch.setattr(placement, "order_after", lambda tenant, cards: tenant.order)
 
 
 def new_suites_are_taken_to_be_small(patch):
@@ -89,44 +126,88 @@ def nobody_sheds(patch):
     patch.setattr(deadlock, "next_to_shed", lambda requests: None)
 
 
+def any_wait_is_a_deadlock(patch):
+    patch.setattr(deadlock, "_fits_beside", lambda *arguments: False)
+
+
+def no_deadlock_is_found(patch):
+    patch.setattr(deadlock, "stuck", lambda *arguments: [])
+
+
+def the_youngest_is_refused(patch):
+    patch.setattr(deadlock, "to_refuse", lambda state, stuck: stuck[0])
+
+
+def growers_climb_side_by_side(patch):
+    patch.setattr(growth, "yields_to_larger", lambda *arguments: False)
+    every_context_is_admitted(patch)
+
+
+def growth_passes_reservations(patch):
+    patch.setattr(growth, "_has_reserved", lambda *arguments: False)
+    patch.setattr(reservations.Reservations, "lets_pass", lambda *arguments: True)
+
+
+def tenants_are_never_forgotten(patch):
+    patch.setattr(tenants, "sweep", lambda state: None)
+
+
+def a_refusal_is_told_twice(patch):
+    refuse = requests.refuse
+
+    def twice(step, request, *arguments):
+        refuse(step, request, *arguments)
+        step.actions.append(step.actions[-1])
+
+    patch.setattr(requests, "refuse", twice)
+
+
 def nothing_is_recalled(patch):
     patch.setattr(keeping, "recalled", lambda *arguments: ())
 
 
-def any_test_may_follow(patch):
-    patch.setattr(
-        keeping, "_may_follow", lambda tenant, test, need, cards, size: need.count == cards
-    )
-
-
 def each_worker_has_a_turn(patch):
-    patch.setattr(machine.Machine, "_count_turn", lambda *arguments: None)
+    patch.setattr(grants, "count_turn", lambda *arguments: None)
     patch.setattr(load.Load, "handicap_seconds", lambda *arguments: 0)
 
 
+def priority_is_ignored(patch):
+    patch.setattr(state, "PRIORITY_SECONDS", 0)
+
+
 def grants_never_lapse(patch):
-    patch.setattr(machine, "CONFIRM_SECONDS", 1e9)
+    patch.setattr(scheduling, "CONFIRM_SECONDS", math.inf)
 
 
 def a_lapsed_grant_is_confirmed(patch):
-    def confirmed(self, event):
-        self._actions.append(machine.Tell(event.tenant, machine.protocol.Done(count=1)))
+    def confirmed(step, event):
+        step.tell(step.state.tenants[event.tenant], Done(count=1))
 
-    patch.setattr(machine.Machine, "_confirmed", confirmed)
+    patch.setitem(machine._TRANSITIONS, Confirmed, confirmed)
 
 
 def nothing_is_overdue(patch):
-    patch.setattr(lease, "LONG_SECONDS", 1e9)
+    patch.setattr(lease, "LONG_SECONDS", math.inf)
 
 
-def children_get_estimates(patch):
-    need = sizing.Project.need
+def max_hold_is_ignored(patch):
+    patch.setattr(limits, "over_max_hold", lambda *arguments: ())
 
-    def as_if_capped(project, test, *rest):
-        demand = changed(test.demand, uncappable=False) if test.demand.uncappable else test.demand
-        return need(project, test._replace(demand=demand), *rest)
 
-    patch.setattr(sizing.Project, "need", as_if_capped)
+def max_hold_ends_a_bystander(patch):
+    def oldest(state, request, card, since):
+        return [min(state.leases.values(), key=lambda held: held.granted_at)]
+
+    patch.setattr(limits, "_in_the_way", oldest)
+
+
+def max_hold_ends_too_soon(patch):
+    over = limits.over_max_hold
+    patch.setattr(limits, "over_max_hold", lambda state, now: over(state, now + 15))
+
+
+def max_memory_is_ignored(patch):
+    patch.setattr(limits, "is_over_max_memory", lambda *arguments: False)
 
 
 def any_worker_takes_a_wide_test(patch):
@@ -142,32 +223,4 @@ def every_wait_seems_short(patch):
     patch.setattr(patience.Patience, "_comes_soon", lambda *arguments: True)
 
 
-# Each has the first seed that catches it. If the scenarios change, search from 0 for another.
-@pytest.mark.parametrize(
-    ("plant", "seed", "symptom"),
-    [
-        (unused_grants_are_free, 0, "oversubscribed|more is promised"),
-        (contexts_are_free, 0, "oversubscribed|was refused"),
-        (every_context_is_admitted, 0, "was refused"),
-        (a_restart_forgets_leases, 3, "oversubscribed|exclusive lease is shared"),
-        (nobody_sheds, 0, "was refused"),
-        (a_test_that_is_too_big_hides_the_rest, 0, "was refused"),
-        (new_suites_are_taken_to_be_small, 19, "ran out of memory twice"),
-        (leftovers_are_forgotten, 29, "ran out of memory twice"),
-        (gaps_go_unnoticed, 193, "learned too low"),
-        (nothing_is_recalled, 7, "waits too long|most of the turns"),
-        (any_test_may_follow, 0, "overran"),
-        (each_worker_has_a_turn, 7, "most of the turns"),
-        (grants_never_lapse, 2, "a grant lies unused"),
-        (a_lapsed_grant_is_confirmed, 12, "overran"),
-        (nothing_is_overdue, 9, "a card lies idle"),
-        (children_get_estimates, 5, "learned too low"),
-        (any_worker_takes_a_wide_test, 11, "too many workers"),
-        (nobody_holds_out, 11, "left until last"),
-        (every_wait_seems_short, 31, "narrow tests wait"),
-    ],
-)
-def test_a_planted_bug_is_caught(monkeypatch, plant, seed, symptom):
-    plant(monkeypatch)
-    with pytest.raises(AssertionError, match=symptom):
-        simulate(seed)
+#TABLE

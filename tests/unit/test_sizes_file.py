@@ -83,7 +83,7 @@ def test_an_update_writes_the_last_run_and_touches_nothing_else(tmp_path):
     path = tmp_path / "f"
     path.write_text("cpu = no GPU\nshrunk = 12GiB\nz=1.3 gb\n")
     path.chmod(0o664)
-    after_others = LearnedSize(name="cpu", peak_bytes=(0,), counts=(1,), pooled_bytes=GIB)
+    after_others = LearnedSize(name="cpu", peak_bytes=(0,), counts=(0,), total_bytes=GIB)
     shrunk = LearnedSize(name="shrunk", peak_bytes=(12 * GIB, 2 * GIB), counts=(1, 1))
     assert sizes_file.update(path, [after_others, shrunk]) == 1
     assert path.read_text().splitlines()[1:] == ["cpu = no GPU", "shrunk = 2GiB, 0.1s", "z=1.3 gb"]
