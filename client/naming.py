@@ -6,6 +6,7 @@ from pathlib import Path
 
 from leased.text import wire_name
 
+CONTROLLER = "(xdist controller)"  # the name under which the servers that it starts are learned
 # For each CI system, the variables that name a job in the same way from run to run.
 _CI_JOB = (
     ("GITHUB_WORKFLOW", "GITHUB_JOB"),

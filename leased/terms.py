@@ -7,7 +7,6 @@ MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_NAME_LENGTH = 1024
 MAX_CARDS = 64
 PRIORITIES = {"low": -1, "normal": 0, "high": 1}
-CONTROLLER = "(xdist controller)"  # the name under which the servers that it starts are learned
 FIRST_NOTICE_SECONDS, NOTICE_SECONDS = 5.0, 60.0  # when a job's log says what it waits for
 PORTS_PER_LEASE = 4
 MPS_COMMAND = "nvidia-cuda-mps"  # as /proc shortens its server's and its controller's names

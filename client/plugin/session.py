@@ -125,7 +125,8 @@ class Session:
         self._send_seeds(tenant, seeds)
         if tenant.leasing.leads and not inherited:
             self._add_closing_parts(tenant, project)
-        answer = runner.queueing.wait(AcquireCall(startup=True))
+        name = naming.CONTROLLER if self._supervises else ""
+        answer = runner.queueing.wait(AcquireCall(name=name, startup=True))
         if isinstance(answer.reply, Refusal):
             raise refusal_error(answer.reply)
         runner.summary.note_wait("(collection)", answer.waited_seconds)
@@ -208,9 +209,11 @@ class Session:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_setupnodes(self) -> None:
-        """The conftests have started their servers, which the daemon learns as the job ends."""
-        with _stopping_on_errors():
-            self._end_startup("unused")
+        """The controller's conftests have started their servers, if they have any."""
+        if self.runner and self._startup:
+            teaches = self._startup.source == "learned" or not self.runner.footprint.is_idle
+            with _stopping_on_errors():
+                self._end_startup("passed" if teaches and self._supervises else "unused")
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         is_first = getattr(self._config, "workerinput", {}).get("workerid", "gw0") == "gw0"

@@ -6,11 +6,11 @@ from typing import Any
 import pytest
 
 from leased.client.connection import Connection
+from leased.client.naming import CONTROLLER
 from leased.client.plugin import shield, sizes_file
 from leased.client.tenant import Tenant
 from leased.errors import LeasedError
 from leased.protocol import Done, LearnedSize, SeedCall, Sizes, SizesCall
-from leased.terms import CONTROLLER
 from leased.text import plural, printable
 
 SENT_AT_ONCE = 500
@@ -41,7 +41,7 @@ class Updater:
         pages = [connection.ask(SizesCall(project=self._project), Sizes)]
         while pages[-1].more:
             pages.append(connection.await_answer(Sizes))
-        sizes = (size for page in pages for size in page.sizes)
+        sizes = (s for page in pages for s in page.sizes if s.name != CONTROLLER or any(s.counts))
         return [size for size in sizes if size.name in self._passed and size.seconds is not None]
 
     @pytest.hookimpl(trylast=True)

@@ -199,7 +199,6 @@ class Footprint:
     holdings: dict[str, Holding] = field(default_factory=dict)
     fixtures: Sequence[Fixture] = ()
     epochs: dict[str, int] = field(default_factory=dict)  # of its meter's limit on each card
-    most_served_bytes: int = 0  # by a supervisor's children
 
 
 @dataclass(slots=True)

@@ -30,7 +30,7 @@ from leased.protocol import (
     SeedCall,
 )
 from leased.structs import changed
-from leased.terms import CONTROLLER, PROTOCOL
+from leased.terms import PROTOCOL
 
 log = logging.getLogger(__name__)
 
@@ -204,7 +204,7 @@ class Handler:
             return planned
         self._check_waiting(caller)
         if test := asked_for(call):
-            host.read_sizes(tenant, [test.name, *[CONTROLLER] * call.startup])
+            host.read_sizes(tenant, [test.name])
         wire.check_first_card(call, host.cards)
         return events.Requested(tenant, host.new_id(), call)
 

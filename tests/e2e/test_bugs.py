@@ -22,7 +22,7 @@ SUITE = """
     @pytest.mark.skip
     def test_skipped(): pass
 """
-PLUGIN = "import leased.client.plugin.xdist_worker\nfrom leased.client import meter, plugin\n"
+PLUGIN = "import leased.client.plugin.xdist_worker\nfrom leased.client import footprint, plugin\n"
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ PLUGIN = "import leased.client.plugin.xdist_worker\nfrom leased.client import me
         ("plugin.run.Run.finish", "-n1"),
         ("plugin.shortage.text_of", "-n0"),
         ("plugin.attempts.Attempts.conclude", "-n0"),
-        ("meter.Meter.begin", "-n1"),
+        ("footprint.Footprint.begin", "-n1"),
     ],
 )
 def test_after_a_bug_in_the_plugin_tests_keep_their_leases_and_outcomes(host, place, workers):

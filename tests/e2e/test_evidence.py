@@ -43,7 +43,10 @@ def run_unseen(host, blinding, seen):
 
 @pytest.mark.parametrize("blinding", ["hang", "pause"])
 @pytest.mark.parametrize(("large", "seen"), [(IN_PROCESS, 1), (IN_CHILD, 0)], ids=["own", "child"])
-def test_a_run_with_a_gap_sets_no_first_size_and_lowers_none(host, blinding, large, seen):
+def test_without_the_meter_a_gap_sets_no_first_size_and_lowers_none(
+    unmetered, blinding, large, seen
+):
+    host = unmetered
     host.write(test_it=UNANNOUNCED.format(large=large))
     run_unseen(host, blinding, seen)
     assert host.sizes() == {}
@@ -54,7 +57,17 @@ def test_a_run_with_a_gap_sets_no_first_size_and_lowers_none(host, blinding, lar
     assert host.sizes()[size["name"]]["peak_bytes"] == [16 * GIB]
 
 
-def test_the_daemons_own_polling_sees_what_nobody_announces(host):
+@pytest.mark.parametrize("blinding", ["hang", "pause"])
+@pytest.mark.parametrize("large", [IN_PROCESS, IN_CHILD], ids=["own", "child"])
+def test_the_meters_count_teaches_across_a_gap(host, blinding, large):
+    declared = 'pytestmark = pytest.mark.gpu(memory="17GiB")'
+    host.write(test_it=f"{UNANNOUNCED.format(large=large)}\n    {declared}")
+    run_unseen(host, blinding, 0)
+    assert 15 <= host.peaks()["test_it"] < 15.6
+
+
+def test_the_daemons_own_polling_sees_what_nobody_announces(unmetered):
+    host = unmetered
     host.write(
         test_it="""
         import rawcuda

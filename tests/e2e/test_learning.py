@@ -6,7 +6,7 @@ import subprocess
 import xml.etree.ElementTree as ElementTree
 
 import pytest
-from harness import GIB, MIB, TESTS, needs_pytorch
+from harness import GIB, MIB, TESTS
 
 
 def test_pytorch_tests_are_measured_exactly_whatever_their_habits(host):
@@ -52,7 +52,7 @@ def test_pytorch_tests_are_measured_exactly_whatever_their_habits(host):
         "test_finds_the_fixture": 7, "test_asks_by_name": 5, "test_beside_the_fixture": 0.5,
         "test_no_gpu": 0, "test_own_cap": 6,
     }  # fmt: skip
-    for _ in range(2):  # with a card each, and then under their learned caps
+    for _ in range(2):  # new, and then learned
         assert "warning" not in host.pytest().has(passed=8).output
         assert host.peaks() == pytest.approx(expected, abs=0.01)
     assert len(host.said("built")) == 2
@@ -100,7 +100,7 @@ def test_child_processes_count(make_host, pids):
     """
     )
     host.pytest().has(passed=5)
-    context = 450 / 1024
+    context = 600 / 1024  # as the meter estimates it
     assert host.peaks() == pytest.approx(
         {
             "test_ranks": 3 + context,
@@ -114,7 +114,7 @@ def test_child_processes_count(make_host, pids):
     assert host.sizes()["test_children.py::test_ranks"]["counts"] == [2]
 
 
-def test_a_child_that_cannot_be_traced_leaves_the_size_unknown(host):
+def test_a_child_that_cannot_be_traced_is_still_counted(host):
     """As under the service, which may not read another user's environment."""
     host.write(
         server="""
@@ -133,7 +133,7 @@ def test_a_child_that_cannot_be_traced_leaves_the_size_unknown(host):
     """,
     )
     host.pytest().has(passed=2)
-    assert host.peaks() == {"test_starts_a_tool": 0}
+    assert host.peaks() == {"test_starts_a_server": 2 + 600 / 1024, "test_starts_a_tool": 0}
 
 
 def test_torchrun_is_learned_through_its_workers(host):
@@ -146,11 +146,11 @@ def test_torchrun_is_learned_through_its_workers(host):
         """,
     )
     host.pytest().has(passed=1)
-    assert host.peaks()["test_torchrun"] == pytest.approx(3 + 570 / 1024, abs=0.01)
+    assert host.peaks()["test_torchrun"] == pytest.approx(3 + 600 / 1024, abs=0.01)
 
 
 @pytest.mark.parametrize("pids", ["hidden", "unsized"])
-def test_where_the_driver_gives_no_sizes_unknown_stays_unknown(make_host, pids):
+def test_where_the_driver_gives_no_sizes_only_the_meter_knows(make_host, pids):
     host = make_host("24GiB", "--pids", pids)
     host.write(
         test_blind="""
@@ -160,9 +160,11 @@ def test_where_the_driver_gives_no_sizes_unknown_stays_unknown(make_host, pids):
         def test_own(): use(3)
     """
     )
-    host.pytest("--junitxml=junit.xml").has(passed=3)
+    host.pytest("--junitxml=junit.xml", env={"LEASED_METER": "off"}).has(passed=3)
     assert host.peaks() == {"test_cpu": 0}
     assert (host.suite / "junit.xml").read_text().count('value="unknown"') == 2
+    host.pytest().has(passed=3)
+    assert host.peaks() == {"test_cpu": 0, "test_child": 3 + 600 / 1024, "test_own": 3}
 
 
 def test_a_test_that_used_no_gpu_stops_waiting(host):
@@ -186,7 +188,7 @@ def test_a_failed_or_skipped_run_never_lowers_a_size(host):
     assert host.sizes()["test_moody.py::test_moody"]["peak_bytes"] == [4 * GIB]
 
 
-def test_parameters_share_the_card_on_their_first_run(host):
+def test_new_tests_share_the_card_on_their_first_run(host):
     host.write(
         test_ops="""
         import torch
@@ -195,17 +197,17 @@ def test_parameters_share_the_card_on_their_first_run(host):
         def test_op(n, gpu_lease):
             weights = tensor(1)
             say("leased", gpu_lease.memory_bytes >> 30)
-            if len(said("leased")) > 1:
-                meet("pair", 2)
+            meet("pair", 2)
     """
     )
     host.pytest("-n2").has(passed=6)
-    assert host.said("leased") == ["22"] + ["1"] * 5
+    assert host.said("leased") == ["1"] * 6
 
 
-@needs_pytorch(2, 10)
-def test_tests_that_outgrow_their_sizes_pass_and_are_reported_once(make_host):
+@pytest.mark.parametrize(("meter", "again"), [("on", False), ("off", True)])
+def test_tests_that_outgrow_their_sizes_pass_and_are_reported_once(make_host, meter, again):
     host = make_host("2x24GiB")
+    host.env["LEASED_METER"] = meter
     host.write(
         test_grows="""
         import unittest
@@ -243,17 +245,18 @@ def test_tests_that_outgrow_their_sizes_pass_and_are_reported_once(make_host):
     host.pytest(env={"GROWN": 0}).has(passed=6)
     job = host.pytest("-v", "-n1", "--junitxml=junit.xml", env={"GROWN": 1})
     output = job.has(passed=5, failed=1).output
-    assert "5 run again with more memory" in output
+    assert ("run again" in output) == again
     assert output.count("PASSED") == 5
     cases = ElementTree.parse(host.suite / "junit.xml").findall(".//testcase")
     assert len(cases) == 6
     assert [len(case.findall(".//property[@name='mine']")) for case in cases].count(1) == 1
-    assert (len(host.said("body")), len(host.said("never"))) == (3, 2)
+    assert len(host.said("body")) == (3 if again else 2)
+    assert again or len(host.said("never")) == 2
     assert host.sizes()["test_grows.py::test_second_card"]["counts"][-1] == 2
     assert host.peaks()["test_body"] == pytest.approx(5, abs=0.01)
 
 
-def test_a_second_run_waits_for_other_jobs_residents_if_it_must(host):
+def test_a_new_test_waits_to_grow_for_other_jobs_residents_if_it_must(host):
     host.write(
         test_holder="""
             @pytest.fixture(scope="module")
@@ -276,7 +279,7 @@ def test_a_second_run_waits_for_other_jobs_residents_if_it_must(host):
     host.say("finish")
     holder.has(passed=2)
     job.has(passed=1)
-    assert len(host.said("tried")) == 2
+    assert len(host.said("tried")) == 1
 
 
 def test_limit_report_strict_and_junit_use_pytorchs_own_figure(host):
@@ -307,7 +310,7 @@ def test_limit_report_strict_and_junit_use_pytorchs_own_figure(host):
     output = host.pytest(*options).has(passed=2, failed=2).output
     assert "peaked at 0.70 GiB, over --leased-limit 614 MiB" in output
     assert 'Add @pytest.mark.gpu(memory="1GiB")' in output
-    assert "PyTorch was capped at this test's lease: 1 GiB (declared)" in output
+    assert "the test met the cap of its lease, 1 GiB (declared)" in output
     assert len(host.said("overruns")) == 1
     listed = output.split("2 tests over 614 MiB")[1].splitlines()[1:3]
     assert [line.split()[0] for line in listed] == ["2.00", "0.70"]
@@ -318,7 +321,8 @@ def test_limit_report_strict_and_junit_use_pytorchs_own_figure(host):
     assert properties.keys() == {"leased_size_bytes", "leased_peak_bytes", "leased_wait_seconds"}
 
 
-def test_without_pytorch_an_overrun_is_seen_charged_and_reported(host):
+def test_without_the_meter_an_overrun_is_seen_charged_and_reported(unmetered):
+    host = unmetered
     host.write(
         test_raw="""
         @pytest.mark.gpu(memory="2GiB")
@@ -337,7 +341,12 @@ def test_without_pytorch_an_overrun_is_seen_charged_and_reported(host):
     neighbour.ends()
     assert "the test used 15 GiB under a lease of 2 GiB" in job.has(passed=1).output
     assert "overrun: " in host.daemon.output
-    assert "--leased-strict" in host.pytest("--leased-strict").has(failed=1).output
+    (host.signals / "finish").unlink()
+    job = host.pytest("--leased-strict")
+    host.hears("overran", 2)
+    assert "OVER ITS LEASE" in host.ctl("status")
+    host.say("finish")
+    assert "--leased-strict" in job.has(failed=1).output
     assert host.refused() == 0
 
 
@@ -357,7 +366,7 @@ def test_sizes_survive_a_restart_and_a_new_checkout(host):
     host.kill_daemon()
     host.start_daemon()
     host.pytest(cwd=other).has(passed=1)
-    assert host.said("leased") == ["22", "2"]
+    assert host.said("leased") == ["1", "2"]
 
 
 def test_run_learns_a_cuda_binary_under_a_wrapper_by_name(host):
@@ -368,7 +377,7 @@ def test_run_learns_a_cuda_binary_under_a_wrapper_by_name(host):
     leases = [json.loads(host.ctl("run", "--name", "bench", "--", *profiler)) for _ in range(2)]
     first, second = (status["cards"][0]["holders"][0] for status in leases)
     assert first["exclusive"]
-    assert second["memory_bytes"] == pytest.approx((3 * GIB + 450 * MIB) * 1.01)
+    assert second["memory_bytes"] == pytest.approx((3 * GIB + 600 * MIB) * 1.01)
     assert [process["command"] for process in second["processes"]] == ["kernel"]
 
 
@@ -482,7 +491,7 @@ def test_tests_in_forked_children_are_learned_and_limited(host):
     """,
     )
     output = host.pytest("--leased-limit=0.6GB").has(passed=1, failed=2).output
-    assert "peaked at 2.00 GiB" in output and "peaked at 3.44 GiB" in output
+    assert "peaked at 2.00 GiB" in output and "peaked at 3.00 GiB" in output
     small = host.sizes()["test_it.py::test_small"]
     assert small["seconds"] and 1 <= small["peak_bytes"][0] / GIB < 1.2
 
@@ -508,7 +517,9 @@ def test_a_new_test_in_a_forked_child_is_not_held_to_an_estimate(host):
 def test_a_limit_that_cannot_be_checked_says_so(make_host):
     host = make_host("24GiB", "--pids", "hidden")
     host.write(test_it="def test_it(): use(3)")
-    assert "size was not checked" in host.pytest("--leased-limit=1GiB").has(passed=1).output
+    job = host.pytest("--leased-limit=1GiB", env={"LEASED_METER": "off"})
+    assert "size was not checked" in job.has(passed=1).output
+    assert "peaked at 3.00 GiB" in host.pytest("--leased-limit=1GiB").has(failed=1).output
 
 
 def test_ids_that_hold_an_address_are_learned_apart(host):
@@ -523,7 +534,7 @@ def test_ids_that_hold_an_address_are_learned_apart(host):
     )
     for _ in range(2):
         host.pytest().has(passed=2)
-    assert host.said("leased") == ["22", "22", "1", "3"]
+    assert host.said("leased") == ["1", "1", "1", "3"]
 
 
 def test_counts_are_read_from_multi_gpu_and_from_unittests_reasons(make_host):

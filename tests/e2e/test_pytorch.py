@@ -1,10 +1,9 @@
 """PyTorch's habits: faults, graphs, other allocators, workspaces and other cards."""
 
 import pytest
-from harness import GIB, MIB, needs_pytorch, until
+from harness import GIB, MIB, until
 
 ASYNC = {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
-caps_other_cards = needs_pytorch(2, 10)
 
 
 @pytest.mark.parametrize("workers", [(), ("-n1", "--dist=loadfile")], ids=["serial", "xdist"])
@@ -90,8 +89,10 @@ def test_a_graphs_pool_is_the_processs_and_not_the_next_tests(card):
     )
 
 
-def test_the_async_allocator_is_capped_with_contexts_on_leased_cards_only(make_host):
+@pytest.mark.parametrize(("meter", "runs"), [("on", 1), ("off", 2)])
+def test_the_async_allocator_is_held_with_contexts_on_leased_cards_only(make_host, meter, runs):
     host = make_host("4x24GiB")
+    host.env["LEASED_METER"] = meter
     host.write(
         test_it="""
         import torch
@@ -102,8 +103,8 @@ def test_the_async_allocator_is_capped_with_contexts_on_leased_cards_only(make_h
         def test_outgrows(): say("tried"); tensor(3); say("had it")
     """
     )
-    assert "1 run again" in host.pytest(env=ASYNC).has(passed=2).output
-    assert (len(host.said("tried")), len(host.said("had it"))) == (2, 1)
+    assert 'Declare @pytest.mark.gpu(memory="3GiB")' in host.pytest(env=ASYNC).has(passed=2).output
+    assert (len(host.said("tried")), len(host.said("had it"))) == (runs, 1)
     assert [card["contexts"] for card in host.counters()] == [1, 0, 0, 0]
     assert host.peaks() == pytest.approx({"test_new": 1, "test_outgrows": 3}, abs=0.04)
 
@@ -127,7 +128,6 @@ def test_cublass_workspaces_are_a_cost_of_the_process(card):
     assert card.peaks()["test_trains"] == pytest.approx(1, abs=32 * MIB / GIB)
 
 
-@caps_other_cards
 def test_a_new_test_that_takes_a_second_card_waits_for_it_and_for_no_third(make_host):
     host = make_host("3x24GiB")
     host.write(
@@ -153,7 +153,7 @@ def test_a_new_test_that_takes_a_second_card_waits_for_it_and_for_no_third(make_
     ]
     host.hears("leased", 2)
     host.say("neighbours")
-    assert host.waits("test_two_cards")["count"] == 2
+    assert host.waits("test_two_cards")["grows"]
     host.say("go")
     host.hears("in", 2)
     host.say("release 1")
@@ -165,8 +165,7 @@ def test_a_new_test_that_takes_a_second_card_waits_for_it_and_for_no_third(make_
     assert "run again" not in host.pytest().has(passed=1).output
 
 
-@caps_other_cards
-def test_a_two_card_test_that_cannot_run_twice_has_both_in_the_next_job(make_host):
+def test_a_two_card_test_that_cannot_run_twice_passes_at_once(make_host):
     host = make_host("2x24GiB")
     host.write(
         test_it="""
@@ -178,13 +177,15 @@ def test_a_two_card_test_that_cannot_run_twice_has_both_in_the_next_job(make_hos
             weights = tensor(1), tensor(1, device=1)
     """
     )
-    host.pytest().has(failed=1)
     host.pytest().has(passed=1)
+    assert host.sizes()["test_it.py::test_it"]["counts"] == [2]
 
 
 @pytest.mark.parametrize("env", [{}, ASYNC], ids=["native", "async"])
-def test_the_cap_leaves_the_current_device_alone(make_host, env):
+@pytest.mark.parametrize("meter", ["on", "off"])
+def test_the_current_device_is_left_alone(make_host, env, meter):
     host = make_host("3x24GiB")
+    host.env["LEASED_METER"] = meter
     host.write(
         test_it="""
         import torch

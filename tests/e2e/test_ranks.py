@@ -90,14 +90,13 @@ def test_ranks_agree_on_a_second_run_and_on_a_test_that_one_skips(make_host):
         @pytest.mark.skipif(RANK == 0, reason="not here")
         def test_rank_1(gpu_lease): assert len(gpu_lease.cards) == 2
 
-        @pytest.mark.gpu(memory="2GiB")
-        def test_it(): say("ran", RANK); use(1 + 19 * RANK, RANK)
+        @pytest.mark.gpu(memory="18GiB")
+        def test_it(): say("ran", RANK); hear("outside"); use(1 + 17 * RANK, RANK)
     """
     )
-    host.python("import rawcuda\nwith raw(8, 0), raw(8, 1): say('outside'); hear('leave')")
-    host.hears("outside")
     _, ranks = launch(host)
     host.hears("ran", 2)
+    host.python("import rawcuda\nwith raw(8, 0), raw(8, 1): say('outside'); hear('leave')")
     host.waits("test_it")
     host.say("leave")
     ranks[0].has(passed=1, skipped=1)

@@ -73,7 +73,6 @@ def test_quick_tests_under_one_lease_are_not_learned_to_leave_their_memory_behin
         @pytest.mark.parametrize("n", range(40))
         def test_it(n):
             weights = tensor(2)
-            status()
     """
     )
     for _ in range(2):

@@ -1,6 +1,13 @@
-"""A run that is discarded must leave no trace on the suite."""
+"""A run that is discarded must leave no trace on the suite.
+
+Without the meter, PyTorch's cap makes a second run easy to bring about. test_growth.py has the meter's.
+"""
 
 from xml.etree import ElementTree
+
+import pytest
+
+pytestmark = pytest.mark.usefixtures("unmetered")
 
 OUTGROWS = '@pytest.mark.gpu(memory="1GiB")'
 
@@ -139,26 +146,12 @@ ONLY_ONCE = """
 
 def test_a_test_that_cannot_run_twice_passes_in_the_next_job(host):
     host.write(test_it=ONLY_ONCE)
-    host.pytest(env={"SCALE": 1}).has(passed=1, failed=1)  # at its sibling's size
+    host.pytest(env={"SCALE": 1}).has(passed=2)
+    host.pytest(env={"SCALE": 2}).has(failed=2)
     host.kill_daemon()
     host.start_daemon()
-    host.pytest(env={"SCALE": 1}).has(passed=2)
-    host.pytest(env={"SCALE": 2}).has(failed=2)  # at their own
     host.pytest(env={"SCALE": 2}).has(passed=2)
     assert [max(size["peak_bytes"]) >> 30 for size in host.sizes().values()] == [2, 6]
-
-
-def test_parameters_share_a_card_again_once_one_that_outgrew_them_has_passed(host):
-    host.write(
-        test_it="""
-        @pytest.mark.parametrize("gib", [1, 3, 2])
-        def test_it(gib, gpu_lease):
-            tensor(gib)
-            say("leased", gpu_lease.memory_bytes >> 30)
-    """
-    )
-    host.pytest().has(passed=3)
-    assert host.said("leased")[-1] == "3"
 
 
 def test_a_hypothesis_method_can_run_again(host):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 NO_PYTORCH = {"site/torch.py": "raise ImportError"}  # it takes most of the time
-CHECKS = ("total", "processes", "listing", "context", "linger", "spike", "cap", "jobs")
+CHECKS = ("meter", "total", "processes", "listing", "context", "linger", "spike", "cap", "jobs")
 
 
 def selftest(host, *options, status=0, pytorch=False, env=None):
@@ -64,8 +64,8 @@ def test_it_passes_beside_a_neighbour_and_leaves_nothing_behind(card):
         (["--pids", "unsized"], {"processes": "differs: without sizes", "spike": "skipped"}),
         (["--linger-ms", "5500"], {"linger": "differs"}),
         (["--list-ms", "60"], {"listing": "listing_share = "}),
-        (["--mig"], dict.fromkeys(CHECKS[:6], "skipped")),
-        (["--no-memory-info"], dict.fromkeys(CHECKS[:6], "skipped")),
+        (["--mig"], dict.fromkeys(CHECKS[:7], "skipped")),
+        (["--no-memory-info"], dict.fromkeys(CHECKS[:7], "skipped")),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )

@@ -72,7 +72,7 @@ def test_memory_comes_back_between_tests_even_after_a_failure(card):
     assert not card.refused()
 
 
-def test_an_unmarked_suite_is_safe_at_first_and_shares_once_learned(card):
+def test_an_unmarked_suite_starts_small_and_has_its_size_once_learned(card):
     size = round(card.gib * 0.3, 1)
     card.write(
         test_plain=f"""
@@ -87,12 +87,13 @@ def test_an_unmarked_suite_is_safe_at_first_and_shares_once_learned(card):
     for job in [card.pytest(env={"TOGETHER": 1}) for _ in range(2)]:
         job.has(passed=1)
     first, *later = (int(size) / GIB for size in card.said("leased"))
-    assert first > card.gib * 0.8
+    assert first < card.gib * 0.1
     assert all(size <= lease <= size * 1.02 for lease in later)
     assert not card.refused()
 
 
-def test_a_test_that_overruns_hurts_only_itself(card):
+def test_without_the_meter_a_pytorch_test_that_overruns_hurts_only_itself(card):
+    card.env["LEASED_METER"] = "off"
     half = round(card.gib * 0.55)
     card.write(
         test_neighbour=f"""

@@ -57,46 +57,17 @@ def test_a_kept_lease_survives_a_restart(host):
     assert not host.holders()
 
 
-NEW = """
-    import importlib, platform, torch, helpers
-    from helpers import Server
-
-    def note(name):
-        [own] = [h for h in status()["cards"][0]["holders"] if h["pid"] == os.getpid()]
-        say("alone" if own["exclusive"] else "shared", name)
-
-    def test_first(): tensor(1); note("first")
-    def test_second(): tensor(1); platform.system(); helpers.Server.port(); note("second")
-    def test_child(): subprocess.run(["true"]); note("child")
-    def test_shell(): os.system("true"); note("shell")
-    def test_method(): Server().launch(); note("method")
-    def test_member(): helpers.Server().launch(); note("member")
-    def test_text(): importlib.import_module("ctypes.util"); note("text")
-    def test_group(): torch.distributed.init_process_group; note("group")
-
-    def test_local():
-        from helpers import shell
-        note("local")
-
-    @pytest.mark.parametrize("n", range(2))
-    def test_sibling(n): tensor(1); n and subprocess.run(["true"]); note(f"sibling{n}")
-"""
-HELPERS = """
-    def shell(): os.popen("true").close()
-
-    class Server:
-        def launch(self): self._start()
-        def _start(self): shell()
-        @staticmethod
-        def port(): pass
-"""
-
-
-@pytest.mark.parametrize(("default", "shared"), [("auto", ["second"]), ("card", [])])
-def test_a_new_test_shares_its_card_only_if_the_cap_will_hold_it(host, default, shared):
-    host.write(test_it=NEW, helpers=HELPERS)
-    host.pytest("-n2", "--dist=loadfile", f"--leased-default={default}").has(passed=11)
-    assert host.said("shared") == shared
+@pytest.mark.parametrize(
+    ("default", "meter", "exclusive"),
+    [("auto", "on", False), ("card", "on", True), ("auto", "off", True)],
+)
+def test_a_new_test_shares_its_card_only_if_the_meter_will_hold_it(host, default, meter, exclusive):
+    host.write(test_it="def test_it(): say('in'); hear('seen')")
+    job = host.pytest(f"--leased-default={default}", env={"LEASED_METER": meter})
+    host.hears("in")
+    assert [holder["exclusive"] for holder in host.holders()] == [exclusive]
+    host.say("seen")
+    job.has(passed=1)
 
 
 def test_a_new_test_gets_no_estimate_where_it_could_not_run_again(host):
@@ -114,9 +85,9 @@ def test_a_new_test_far_above_its_estimate_hurts_nobody_and_passes(host):
     host.pytest("test_it.py::test_small").has(passed=1)
     host.holding("neighbour", "8GiB", holds=7)
     job = host.pytest()
-    until(lambda: any(waiter["exclusive"] for waiter in host.status()["waiting"]))
+    until(lambda: any(waiter["grows"] for waiter in host.status()["waiting"]))
     host.release("neighbour")
-    assert "1 run again" in job.has(passed=2).output
+    assert "run again" not in job.has(passed=2).output
     assert host.peaks()["test_large"] == 18
     assert not host.refused()
 

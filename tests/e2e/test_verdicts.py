@@ -40,7 +40,8 @@ def test_a_failure_stands_where_the_test_was_alone_whatever_it_says(host):
     assert len(host.said("child")) == len(host.said("words")) == 1
 
 
-def test_pytorchs_refusals_count_whatever_the_suite_makes_of_them(host):
+def test_refusals_at_pytorchs_cap_count_whatever_the_suite_makes_of_them(unmetered):
+    host = unmetered
     host.write(
         test_it="""
         import torch
@@ -74,7 +75,7 @@ def test_pytorchs_refusals_count_whatever_the_suite_makes_of_them(host):
     assert host.peaks()["test_backs_off"] == pytest.approx(16, abs=0.01)
 
 
-def test_beside_others_an_assertion_stands_and_a_crowded_run_sets_no_ceiling(host):
+def test_beside_others_an_assertion_stands_and_a_test_need_not_back_off(host):
     host.write(
         test_it="""
         import torch
@@ -90,31 +91,37 @@ def test_beside_others_an_assertion_stands_and_a_crowded_run_sets_no_ceiling(hos
     outsider = host.python("with raw(8): say('outside'); hear('leave')")
     host.hears("outside")
     job = host.pytest()
-    host.hears("had")
     host.waits("test_backs_off")
     host.say("leave")
     outsider.ends()
     job.has(failed=1, passed=1)
-    assert (len(host.said("flaky")), host.said("had")) == (1, ["10", "20"])
+    assert (len(host.said("flaky")), host.said("had")) == (1, ["20"])
     assert host.peaks()["test_backs_off"] == pytest.approx(20, abs=0.01)
 
 
 @pytest.mark.parametrize(
     "failure",
     [
-        "raise ValueError('the share is not available')",
+        "raise TypeError('on a first call')",
         "raise BaseExceptionGroup('tasks', [KeyError(1)])",
         f"{IN_CHILD}; assert False, 'the server has exited: see its log'",
     ],
-    ids=["engine", "group", "server"],
+    ids=["error", "group", "server"],
 )
-def test_a_failure_in_any_words_gets_a_run_alone_and_is_remembered(host, failure):
+def test_a_failure_beside_others_stands_where_nothing_was_denied(host, failure):
+    host.write(test_it=f"{ENGINE}\n    @small\n    def test_it(): say('ran'); use(1); {failure}")
+    host.holding("neighbour", "8GiB", holds=8)
+    assert "run again" not in host.pytest().has(failed=1).output
+    assert len(host.said("ran")) == 1
+
+
+def test_a_test_that_finds_too_little_free_gets_a_card_and_is_remembered(host):
     host.write(
         test_it=f"""{ENGINE}
     @small
     def test_it():
         say("ran"); use(1)
-        if crowded(): {failure}
+        if crowded(): raise ValueError("Free memory on device (9/24 GiB) is less than desired")
     """
     )
     output = beside_a_neighbour(host, "test_it").has(passed=1).output
@@ -124,22 +131,6 @@ def test_a_failure_in_any_words_gets_a_run_alone_and_is_remembered(host, failure
     assert "run again" not in beside_a_neighbour(host, "test_it").has(passed=1).output
     assert len(host.said("ran")) == 3
     assert "Overruns: none" in host.ctl("report")
-
-
-def test_a_skip_is_doubted_only_where_the_test_has_passed(host):
-    host.write(
-        test_it=f"""{ENGINE}
-    @small
-    def test_never(): say("never"); pytest.skip("no model")
-
-    @small
-    def test_it():
-        if crowded(): pytest.skip("busy")
-    """
-    )
-    host.pytest().has(passed=1, skipped=1)
-    beside_a_neighbour(host, "test_it").has(passed=1, skipped=1)
-    assert len(host.said("never")) == 2
 
 
 def test_a_projects_own_wording_counts_even_in_an_assertion(host):
@@ -156,7 +147,7 @@ def test_a_neighbours_victim_is_not_blamed_and_shares_again(host):
     )
     job = host.pytest()
     host.hears("in")
-    greedy = host.holding("greedy", "2GiB", holds=18)
+    greedy = host.holding("greedy", "2GiB", holds=18, env={"LEASED_METER": "off"})
     host.say("go")
     host.waits("test_it")
     host.release("greedy")
@@ -169,7 +160,7 @@ def test_a_neighbours_victim_is_not_blamed_and_shares_again(host):
     assert not any(size["needs"] for size in host.sizes().values())
 
 
-def test_a_broken_commit_stops_being_confirmed_and_keeps_its_failures(host):
+def test_a_broken_commit_keeps_its_failures_and_its_fixtures(host):
     host.write(
         test_it="""
         @pytest.fixture(scope="module", autouse=True)
@@ -181,27 +172,25 @@ def test_a_broken_commit_stops_being_confirmed_and_keeps_its_failures(host):
     """
     )
     host.holding("neighbour", "8GiB", holds=8)
-    output = host.pytest("--leased-timeout=300ms", "--junitxml=j.xml").has(failed=5).output
-    assert "no room to run it again" in output and "5 failed, 3 warnings" in output
-    assert "KeyError: 'broken'" in output
+    output = host.pytest("--junitxml=j.xml").has(failed=5).output
+    assert "KeyError: 'broken'" in output and "warning" not in output
     assert (len(host.said("ran")), len(host.said("ended"))) == (5, 1)
     assert (host.suite / "j.xml").read_text().count("<failure") == 5
 
 
-def test_second_runs_can_be_limited_and_no_estimate_then_fails_a_test(host):
+def test_second_runs_can_be_limited_and_no_new_test_then_fails(unmetered):
+    host = unmetered
     host.write(
         test_it="""
-        import torch
-
-        @pytest.mark.parametrize("gib", [1, 2, 4])
-        def test_estimated(gib): say("ran", gib); tensor(gib)
-
         @pytest.mark.gpu(memory="1GiB")
-        def test_declared(): say("ran", "declared"); tensor(2)
+        @pytest.mark.parametrize("name", ["first", "second"])
+        def test_declared(name): say("ran", name); tensor(2)
+
+        def test_new(): say("ran", "new"); tensor(4)
     """
     )
-    host.pytest("--leased-reruns", " 1 ").has(passed=3, failed=1)
-    assert host.said("ran") == ["1", "2", "2", "4", "declared"]
+    host.pytest("--leased-reruns", " 1 ").has(passed=2, failed=1)
+    assert host.said("ran") == ["first", "first", "second", "new"]
     assert "is not one of off, any" in host.pytest("--leased-reruns=-1").ends(4).output
 
 
@@ -209,7 +198,7 @@ def test_exitfirst_stops_a_worker_that_waits_to_run_a_test_again(host):
     host.write(
         test_it="""
         @pytest.mark.gpu(memory="2GiB")
-        def test_waits(): raise KeyError
+        def test_waits(): raise MemoryError("CUDA error: out of memory")
 
         @pytest.mark.no_gpu
         def test_fails(): hear("waiting"); assert False

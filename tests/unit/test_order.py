@@ -167,7 +167,5 @@ def test_a_large_context_is_the_projects_and_no_overrun():
     activity = Activity(held=[Held(card="c0", context=True, peak_bytes=2 * GIB)])
     bench.feed(events.Released(1, ReleaseCall(activity=activity)))
     replies = [a.reply for a in bench.show("c0", 0.5, {1: context}) if isinstance(a, events.Tell)]
-    assert replies == [
-        Usage(peak_bytes=2 * GIB, count=1, data_bytes={"c0": 0}, alone=True)
-    ]
+    assert replies == [Usage(peak_bytes=2 * GIB, count=1, data_bytes={"c0": 0}, alone=True)]
     assert bench.state.tenants[1].project.context_bytes == context

@@ -4,15 +4,22 @@ import dataclasses
 import math
 
 import pytest
-from simulation.contest import contest
 from simulation.scenario import simulate
 from simulation.standoffs import STANDOFFS, standoff
-from simulation.wide import wide
 
 from leased.core import lease, ledger, load, machine, outputs, plan, records, state
 from leased.core.events import Confirmed
 from leased.core.metering import runs
-from leased.core.queue import reservations, deadlock, growth, keeping, limits, patience, placement, widths
+from leased.core.queue import (
+    deadlock,
+    growth,
+    keeping,
+    limits,
+    patience,
+    placement,
+    reservations,
+    widths,
+)
 from leased.core.transitions import grants, requests, scheduling, tenants
 from leased.protocol import Done
 from leased.structs import changed
@@ -223,4 +230,4 @@ def every_wait_seems_short(patch):
     patch.setattr(patience.Patience, "_comes_soon", lambda *arguments: True)
 
 
-#TABLE
+# TABLE

@@ -130,7 +130,8 @@ class Checks:
         size = sum(holder.memory_bytes for holder in holders if holder.id == block.id)
         found = f"a lease of {format_size(HELD_BYTES // 4)} grew to {format_size(size)}"
         advice = "Set LEASED_METER=off, and report this with --json."
-        return "ok" if min(size, block.peak_bytes or 0) >= HELD_BYTES else "FAIL", found, advice
+        has_grown = size > HELD_BYTES // 4 and (block.peak_bytes or 0) >= HELD_BYTES
+        return "ok" if has_grown else "FAIL", found, advice
 
     def _total(self) -> _Result:
         rises = []

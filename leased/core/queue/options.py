@@ -4,15 +4,12 @@ from leased.core import ledger
 from leased.core.needs import Need, Option, Test
 from leased.core.queue import placement, widths
 from leased.core.state import Blocked, Request, State, Tenant
-from leased.terms import CONTROLLER, TOLERANCE_BYTES
+from leased.terms import TOLERANCE_BYTES
 
 
 def need_of(tenant: Tenant, test: Test, repeats: bool) -> Need:
     default, project, cards = tenant.default, tenant.project, len(tenant.order)
     need = project.need(test, default, cards, repeats and tenant.is_metered)
-    if not test.kind.is_work and project.records.get(CONTROLLER):
-        servers = project.need(test._replace(name=CONTROLLER), default, cards, False)
-        need = servers if tenant in tenant.job.supervisors and servers.bytes > need.bytes else need
     if need.total_bytes and need.source == "learned" and not is_counted(tenant, test.name):
         need = _with_missing_leftovers(need, tenant)
     ranks = min(tenant.joined.hello.ranks, cards)

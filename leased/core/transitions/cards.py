@@ -65,9 +65,6 @@ def _listed(step: Step, card: Card, processes: Sequence[GpuProcess]) -> None:
         # after this one's first allocation, and without a meter nothing else would tell of that.
         if lease and (card.use.listed_at >= lease.granted_at or not tenant.is_metered):
             holding.sampled_bytes = max(holding.sampled_bytes, share.named_bytes)
-        if tenant in tenant.job.supervisors:
-            most = max(tenant.footprint.most_served_bytes, share.child_bytes)
-            tenant.footprint.most_served_bytes = most
         is_still = request and not (holding.lease or holding.has_grown)
         if request and is_still and card.use.listed_at >= request.list_after > 0:
             measure_context(holding)

@@ -6,12 +6,11 @@ from leased.core.lease import Lease
 from leased.core.metering.figures import Measurement
 from leased.core.plan import Plan
 from leased.core.queue import keeping, options
-from leased.core.records import WEEK_SECONDS, Facts, Most, Record, record_after
+from leased.core.records import Facts, Record, record_after
 from leased.core.sizing import Project
 from leased.core.state import Tenant
 from leased.core.transitions.step import Step
 from leased.protocol import Done
-from leased.terms import CONTROLLER
 
 
 def sizes_read(step: Step, event: events.SizesRead) -> None:
@@ -72,13 +71,8 @@ def learn_from_run(step: Step, tenant: Tenant, lease: Lease, used: Measurement) 
 
 
 def learn_from_leaver(step: Step, tenant: Tenant) -> None:
-    """What only the end of a job shows: its servers' size, and that its contexts have shrunk."""
-    project, job, size = tenant.project, tenant.job, tenant.footprint.most_served_bytes
-    known = project.learned(CONTROLLER)
-    if tenant in job.supervisors and (size or known):
-        week = int((step.state.rules.epoch + step.now) // WEEK_SECONDS)
-        run = Record((size,), (1,), 0.0, week=week, this_week=Most(size, 1, leaves_bytes=size))
-        learn(step, project, project.facts, CONTROLLER, known.followed_by(run) if known else run)
+    """Only the end of a job shows that its contexts have shrunk."""
+    project, job = tenant.project, tenant.job
     if job.context_bytes and [*job.workers, *job.supervisors] == [tenant]:
         jobs = (other.job for other in step.state.tenants.values() if other.project is project)
         most = max(other.context_bytes for other in jobs)
