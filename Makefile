@@ -14,6 +14,10 @@ demo: .venv-demo/ready
 test: .venv-test/ready
 	.venv-test/bin/pytest -n 3 $(ARGS)
 
+# NVIDIA's own libcuda, which loads without a card. Without it, the tests against it are skipped.
+.driver:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge cuda-compat-impl=595
+
 # The ends of the supported range: the oldest Python with the oldest PyTorch, and the newest of both.
 .venv-oldest/ready: PYTHON = $(OLDEST_PYTHON)
 .venv-newest/ready: PYTHON = $(NEWEST_PYTHON)

@@ -23,7 +23,7 @@ sub call {
     die "the daemon has gone\n";
 }
 
-call({hello => {project => "example"}}, "welcome");
+call({hello => {project => "example", protocol => 1}}, "welcome");
 my $demand = {memory_bytes => int($gib * 2**30)};
 my $grant = call({acquire => {name => $command[0], demand => $demand}}, "grant");
 $ENV{CUDA_VISIBLE_DEVICES} = join ",", @{$grant->{cards}};

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 import zlib
 
 import pytest
@@ -26,10 +27,9 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def checked_meter(tmp_path_factory):
     """A cache folder in which the meter has passed its check, as on a runner that has had a job."""
-    folder = tmp_path_factory.mktemp("cache")
-    with Host(cache=folder) as host:
+    with Host() as host:
         host.ctl("run", "true")
-    return folder
+        return shutil.copytree(host.root / "cache", tmp_path_factory.mktemp("meter") / "cache")
 
 
 @pytest.fixture

@@ -150,6 +150,9 @@ class Host:
         self.suite.mkdir()
         self.signals.mkdir()
         self.signals.chmod(0o777)
+        if cache:  # a copy, since a selftest replaces the verdict that is there
+            shutil.copytree(cache, self.root / "cache")
+        self.is_rig = bool(cards)
         self.junit = junit  # whether its pytest jobs write JUnit XML, as CI's do
         self._processes, self._rig, self.daemon = [], None, None
         self.env = {
@@ -166,7 +169,7 @@ class Host:
             LEASED_SOCKET=str(self.socket),
             KIT_SIGNALS=str(self.signals),
             XDG_STATE_HOME=str(self.root / "xdg-state"),
-            XDG_CACHE_HOME=str(cache or self.root / "cache"),
+            XDG_CACHE_HOME=str(self.root / "cache"),
             XDG_RUNTIME_DIR=str(self.root),
             TMPDIR=str(self.root),
             PYTHONPATH=f"{TESTS / 'kit'}:{TESTS / 'gpurig' / 'python'}",
@@ -318,7 +321,7 @@ class Host:
 
     def refused(self):
         """A real card keeps no count, so there the suites' own allocations tell."""
-        if not self._rig:
+        if not self.is_rig:
             return len(self.said("refused"))
         return sum(card["refused"] for card in self.counters())
 

@@ -52,14 +52,9 @@ def parse_line(line: bytes) -> Call:
         fields = json.loads(line)
         if not isinstance(fields, dict):
             raise TypeError("it is not a JSON object")
-        if isinstance(hello := fields.get("hello"), dict) and hello.get("protocol") not in (
-            None,
-            0,
-            PROTOCOL,
-        ):
-            fields = {
-                "hello": {"protocol": hello["protocol"]}
-            }  # the rest may be unknown to this one
+        hello = fields.get("hello")
+        if isinstance(hello, dict) and (hello.get("protocol") or PROTOCOL) != PROTOCOL:
+            fields = {"hello": {"protocol": hello["protocol"]}}  # the rest may be unknown here
         try:
             envelope = pb.Call(**fields)  # twenty times as fast, for the usual spelling
         except (TypeError, ValueError, SystemError):

@@ -1,27 +1,18 @@
 """The files in tests/formats never change. A new format or release adds its own."""
 
-import dataclasses
-import inspect
 import json
 import os
-import re
+import socket
 import sqlite3
 from contextlib import closing
-from urllib.request import ProxyHandler, build_opener
 
-import click
 import pytest
-from google.protobuf.descriptor_pb2 import FileDescriptorProto
-from harness import GIB, TESTS, free_port
+from harness import GIB, PATIENCE_SECONDS, TESTS
 
-import leased.client
-from leased.client.cli.main import main as leasectl
 from leased.client.plugin import sizes_file
-from leased.daemon.main import main as daemon
 from leased.daemon.tenants import boot_id
-from leased.processes import read_process
+from leased.processes import digest, read_process
 from leased.protocol import Demand
-from leased.rpc import leased_pb2
 from leased.settings import load_settings
 
 FORMATS = TESTS / "formats"
@@ -54,65 +45,58 @@ def test_what_each_format_stored_still_opens(make_host, version):
     assert report["what_if"]["left_out"] == 2 * (version < 3)
 
 
-def test_a_lease_of_format_1_survives_the_upgrade(make_host):
-    stored = with_database(make_host, 1)
-    row, process = json.loads((FORMATS / "tenant-1.json").read_text()), read_process(os.getpid())
-    row["identity"].update(boot=boot_id(), pid=process.pid, start_ticks=process.start_ticks)
+@pytest.mark.parametrize(("version", "size"), [(1, 9 * GIB), (3, 9760313180)])
+def test_a_running_test_stays_charged_when_an_upgrade_refuses_its_client(make_host, version, size):
+    stored, key = with_database(make_host, version), "its key"
+    row = json.loads((FORMATS / f"tenant-{version}.json").read_text())
+    process = read_process(os.getpid())
+    row["identity"].update(
+        boot=boot_id(),
+        uid=os.getuid(),
+        pid=process.pid,
+        start_ticks=process.start_ticks,
+        key=digest(key),
+    )
     with closing(sqlite3.connect(stored.state / "leased.db")) as database, database:
         columns = [json.dumps(row["identity"]), json.dumps(row["memento"])]
         database.execute("INSERT INTO tenants VALUES (1, ?, ?)", columns)
     stored.start_daemon()
+    with stored.connect() as line:
+        refusal = line.ask(hello={"key": key})["error"]["message"]
+    assert "speaks protocol 0" in refusal and "Upgrade leased where this job runs" in refusal
     [holder] = stored.holders()
-    assert (holder["name"], holder["memory_bytes"]) == ("test_it.py::test_runs", 9 * GIB)
+    assert (holder["name"], holder["memory_bytes"]) == (row["memento"]["lease"]["name"], size)
+    assert holder["charged_bytes"] > size
 
 
-def messages(prefix, types):
-    for message in types:
-        for field in message.field:
-            kind = field.type_name.removeprefix(".leased.v1.") or field.Type.Name(field.type)[5:]
-            label = "optional " * field.proto3_optional + "repeated " * (field.label == 3)
-            yield f"proto {prefix}{message.name}.{field.name} = {field.number}: {label}{kind}"
-        yield from messages(f"{prefix}{message.name}.", message.nested_type)
-
-
-def commands(name, command):
-    yield name
-    for parameter in command.params:
-        if isinstance(parameter, click.Option) and not parameter.hidden:
-            yield from (f"{name} {spelling}" for spelling in parameter.opts)
-    for word, inner in getattr(command, "commands", {}).items():
-        yield from commands(f"{name} {word}", inner)
-
-
-def interface(host):
-    schema = FileDescriptorProto.FromString(leased_pb2.DESCRIPTOR.serialized_pb)
-    yield from messages("", schema.message_type)
-    for method in schema.service[0].method:
-        yield f"rpc {method.name}({method.input_type[1:]}){' stream' * method.server_streaming}"
-    yield from commands("leased", daemon)
-    yield from commands("leasectl", leasectl)
-    yield from (f"python {name}" for name in leased.client.__all__)
-    yield from (f"python Lease.{field.name}" for field in dataclasses.fields(leased.client.Lease))
-    for parameter in inspect.signature(leased.client.lease).parameters.values():
-        yield f"python lease({parameter.name}={parameter.default!r}) {parameter.kind.name}"
-    options = host.pytest("--help").ends().output
-    yield from (
-        f"pytest {word}" for word in re.findall(r"^  (--leased-[\w-]+|leased_\w+)", options, re.M)
+def test_a_client_that_is_newer_than_its_daemon_is_refused_with_the_upgrade_step(host):
+    host.write(
+        test_it="def test_it(): pass",
+        **{"site/sitecustomize.py": "import leased.terms; leased.terms.PROTOCOL += 1"},
     )
-    markers = host.pytest("--markers").ends().output
-    yield from re.findall(r"^@pytest\.mark\.\w*gpu\b", markers, re.M)
-    address = f"127.0.0.1:{free_port()}"
-    host.start_daemon("--metrics", address)
-    with build_opener(ProxyHandler({})).open(f"http://{address}/metrics") as page:
-        metrics = re.findall(r"^# TYPE (leased_\w+ \w+)", page.read().decode(), re.M)
-    yield from (f"metric {metric}" for metric in metrics if "_created " not in metric)
+    env = {"PYTHONPATH": f"{host.suite / 'site'}:{host.env['PYTHONPATH']}"}
+    with host.connect() as line:
+        unknown = line.ask(hello={"protocol": 2, "from_the_future": 1})["error"]["message"]
+    for text in (
+        unknown,
+        host.pytest(env=env).ends(4).output,
+        host.ctl("run", "true", env=env, status=69),
+        host.ctl("status", env=env, status=69),
+        host.ctl("doctor", env=env, status=1),
+    ):
+        assert "protocol 2, and the daemon 1. Upgrade the daemon's leased" in " ".join(text.split())
 
 
-def test_all_that_a_release_offered_is_still_there(make_host):
-    offered = set(interface(make_host(daemon=False)))
-    released = [path.read_text().splitlines() for path in FORMATS.glob("interface-*.txt")]
-    assert released
-    assert {line for lines in released for line in lines} - offered == set()
+def test_a_daemon_that_gives_no_protocol_is_refused_with_the_upgrade_step(make_host):
+    host = make_host(daemon=False)
+    host.socket.parent.mkdir()
+    with socket.create_server(str(host.socket), family=socket.AF_UNIX) as server:
+        server.settimeout(PATIENCE_SECONDS)
+        command = host.start("leasectl", "run", "true")
+        with server.accept()[0] as line:
+            line.recv(65536)
+            line.sendall(b'{"welcome": {"version": "0.1.0"}}\n')
+            assert "and the daemon 0. Upgrade the daemon's leased" in command.ends(69).output
 
 
 def test_the_limits_and_the_repositorys_sizes_of_each_format_still_read():

@@ -272,7 +272,7 @@ def test_control_characters_never_reach_a_terminal_or_the_log(host):
         lease = holder.ask(acquire={"name": evil})["grant"]["lease"]
         refusal = waiter.ask(acquire={"name": evil, "timeout_seconds": 0.3})["refusal"]["message"]
         shown = host.ctl("status")
-        holder.ask(release={"lease": lease})
+        holder.ask(release={"lease": lease, "activity": {"idle": True}})
     for text in (shown, refusal, host.daemon.output, host.ctl("report"), host.ctl("sizes")):
         assert r"\x1b[2J\x07[red]x\nforged\u202e" in text
         assert all(line.isprintable() for line in text.split("\n"))

@@ -1,6 +1,7 @@
 """Residents must never wedge a card. All on one of 24 GiB."""
 
 import pytest
+from harness import until
 
 SMALL_THEN_LARGE = """
     @pytest.mark.parametrize("n", range(4))
@@ -149,3 +150,33 @@ def test_a_test_too_big_for_the_host_does_not_hide_the_largest_that_fits(host, t
     for job in [host.pytest() for _ in range(4)]:
         job.has(passed=2, skipped=1)
     assert host.refused() == 0
+
+
+def test_a_wait_that_runs_out_during_a_teardown_leaves_no_answer_behind(host):
+    host.write(
+        test_it="""
+        @pytest.fixture(scope="module")
+        def model():
+            with raw(10):
+                yield
+                hear("ran out")
+
+        @pytest.mark.gpu(memory="10GiB")
+        def test_builds(model): meet("built", 2)
+
+        @pytest.mark.gpu(memory="16GiB")
+        def test_waits(model): pass
+
+        @pytest.mark.gpu(memory="2GiB")
+        def test_next(gpu_lease): assert gpu_lease.memory_bytes == 2 << 30
+
+        @pytest.mark.gpu(memory="3GiB")
+        def test_last(gpu_lease): assert gpu_lease.memory_bytes == 3 << 30
+    """
+    )
+    jobs = [host.pytest("--leased-timeout=4s") for _ in range(2)]
+    until(lambda: host.daemon.output.count("refused (timeout)") == 2)
+    assert "to free its fixtures" in host.daemon.output
+    host.say("ran out")
+    for job in jobs:
+        assert "ERROR test_it.py::test_waits" in job.has(passed=3, error=1).output

@@ -304,7 +304,7 @@ def test_a_card_without_memory_figures_takes_one_lease_at_a_time(make_host, opti
     assert f"{why}, so it takes one lease at a time" in host.ctl("status")
     host.release("first")
     job.has(passed=1)
-    assert host.sizes() == {}
+    assert host.peaks() == {"first": 1, "test_it": 20}
 
 
 def test_a_short_chaos_run(make_host):

@@ -7,10 +7,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import pytest
-from harness import REPOSITORY, RIG, TESTS, free_port, needs
+from harness import BIN, REPOSITORY, RIG, TESTS, free_port, needs
 
 pytestmark = pytest.mark.xdist_group("installed")
 SYSTEM_PYTHON = "/usr/bin/python3"  # an unprivileged user cannot run one from a home folder
@@ -34,7 +35,9 @@ def place():
     with tempfile.TemporaryDirectory(prefix="leased-") as name:
         folder = Path(name)
         folder.chmod(0o755)
-        skipped = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+        skipped = shutil.ignore_patterns(
+            ".*", "__pycache__", "*.egg-info", "build", "dist", "*.bin"
+        )
         shutil.copytree(REPOSITORY, folder / "source", symlinks=True, ignore=skipped)
         script = "git init -q && git add -A && git -c user.name=t -c user.email=t@example.org commit -qm t"
         run("sh", "-c", script, cwd=folder / "source")
@@ -76,6 +79,7 @@ def from_wheel(place):
         "-w",
         place / "dist",
         place / "source",
+        env={**os.environ, "PATH": str(BIN)},  # with no compiler
     )
     return install(place / "wheel", *(place / "dist").glob("*.whl"), "pytest", "pytest-xdist")
 
@@ -87,6 +91,14 @@ def from_git(place):
     )
     others = OLDEST if wheels_exist else ["pytest", "pytest-xdist"]
     return install(place / "git", f"git+{(place / 'source').as_uri()}", *others)
+
+
+@pytest.mark.usefixtures("from_wheel")
+def test_one_wheel_has_a_meter_for_each_processor(place):
+    [path] = (place / "dist").glob("*-py3-none-any.whl")
+    with zipfile.ZipFile(path) as wheel:
+        for machine, number in (("x86_64", 62), ("aarch64", 183)):  # as an ELF header names them
+            assert wheel.read(f"leased/client/meter/meter-{machine}.bin")[18] == number
 
 
 @pytest.mark.parametrize("source", ["from_wheel", "from_git"])
@@ -104,7 +116,7 @@ def test_it_does_the_main_job(request, make_host, source):
     assert "waiting: 1 request" in host.ctl("status")
     host.say("finish")
     for job in jobs:
-        job.has(passed=1)
+        assert "no meter" not in job.has(passed=1).output
     assert host.refused() == 0
     host.ctl("report", "--html", "page.html")
     assert "test_it" in (host.suite / "page.html").read_text()

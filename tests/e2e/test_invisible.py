@@ -26,7 +26,8 @@ def test_a_parametrised_wide_fixture_counts_for_each_of_its_tests(host):
         assert found == pytest.approx({"large[8]": 10, "large[7]": 9, "small[1]": 3}, abs=0.2)
 
 
-def test_second_runs_with_subtests_and_fixtures_asked_for_by_name(host):
+def test_second_runs_with_subtests_and_fixtures_asked_for_by_name(unmetered):
+    host = unmetered
     host.write(
         test_again="""
         pytestmark = pytest.mark.gpu(memory="0.2GiB")
@@ -47,7 +48,7 @@ def test_second_runs_with_subtests_and_fixtures_asked_for_by_name(host):
     assert "2 run again" in output
 
 
-def test_a_childs_shortage_gets_a_second_run_even_when_its_output_is_not_captured(host):
+def test_a_child_that_outgrows_its_test_waits_even_when_its_output_is_not_captured(host):
     host.holding("neighbour", "15GiB", holds=15)
     host.write(
         test_child="""
@@ -65,9 +66,9 @@ def test_a_childs_shortage_gets_a_second_run_even_when_its_output_is_not_capture
 
 
 def test_the_first_failure_is_shown_if_the_second_run_is_refused(host):
-    host.holding("neighbour", "1GiB")
-    host.write(test_it='@pytest.mark.gpu(memory="1GiB")\ndef test_it(): use(30)')
-    output = host.pytest("--leased-timeout=0.3s").has(error=1).output
+    host.holding("neighbour", "8GiB", holds=8)
+    host.write(test_it='@pytest.mark.gpu(memory="1GiB")\ndef test_it(): use(20)')
+    output = host.pytest("--leased-timeout=0.3s", env={"LEASED_METER": "off"}).has(error=1).output
     assert "MemoryError: CUDA error: out of memory" in output
     assert "neighbour" in output
 

@@ -60,19 +60,29 @@ def test_refusals_at_pytorchs_cap_count_whatever_the_suite_makes_of_them(unmeter
 
         @pytest.mark.gpu(memory="3GiB")
         def test_declared(): say("declared", largest(GIB))
+    """
+    )
+    host.pytest(env={"GIB": 1}).has(passed=3)
+    assert "2 run again" in host.pytest(env={"GIB": 16}).has(passed=3).output
+    assert host.said("backs off") == ["1", "1", "16"]
+    assert host.said("declared") == ["1", "2"]
+    assert host.peaks()["test_backs_off"] == pytest.approx(16, abs=0.01)
 
-        def test_on_purpose():
-            say("on purpose", largest(1))
+
+def test_a_test_that_runs_out_on_purpose_runs_once_and_stays_small(host):
+    host.write(
+        test_it="""
+        import torch
+
+        def test_it():
+            say("ran"); tensor(1)
             with pytest.raises(torch.OutOfMemoryError):
                 torch.empty(100 << 30, dtype=torch.uint8, device="cuda")
     """
     )
-    host.pytest(env={"GIB": 1}).has(passed=4)
-    assert "2 run again" in host.pytest(env={"GIB": 16}).has(passed=4).output
-    assert host.said("backs off") == ["1", "1", "16"]
-    assert host.said("declared") == ["1", "2"]
-    assert len(host.said("on purpose")) == 2
-    assert host.peaks()["test_backs_off"] == pytest.approx(16, abs=0.01)
+    host.holding("neighbour", "8GiB", holds=8)
+    assert "warning" not in host.pytest().has(passed=1).output
+    assert (len(host.said("ran")), host.peaks()["test_it"]) == (1, 1)
 
 
 def test_beside_others_an_assertion_stands_and_a_test_need_not_back_off(host):
