@@ -34,6 +34,23 @@ UNANNOUNCED = """
             n or say("began")
             time.sleep({seconds})
 """
+ALLOCATIONS = """
+    import ctypes, time, leased.client
+
+    def nanoseconds(library):
+        allocate, free, address = library.cuMemAlloc_v2, library.cuMemFree_v2, ctypes.c_void_p()
+        place, size, began_at = ctypes.byref(address), ctypes.c_size_t(4096), time.perf_counter_ns()
+        for _ in range(500):
+            assert not (allocate(place, size) or free(address))
+        return (time.perf_counter_ns() - began_at) / 500
+
+    path = os.environ["LD_LIBRARY_PATH"].split(":")[0] + "/libcuda.so.1"
+    with leased.client.lease("1GiB"), raw(0.01):
+        meter, driver = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(path)
+        assert hasattr(meter, "leased_meter_read") and not hasattr(driver, "leased_meter_read")
+        for _ in range(400):
+            say("ns", f"{nanoseconds(meter)} {nanoseconds(driver)}")
+"""
 # The plugin has its tests sized as collection finishes. Timed within one process, drift cancels.
 TIMED_COLLECTION = """
     import time
@@ -176,6 +193,17 @@ def loading() -> Figures:
     return {"importing the plugin, ms": median(times) * 1000}
 
 
+def metering() -> Figures:
+    """Batches alternate in one process, through the meter and straight to the rig's driver."""
+    with Host() as host:
+        host.python(ALLOCATIONS).ends()
+        pairs = [tuple(map(float, line.split())) for line in host.said("ns")]
+    return {
+        "an allocation and its free, ns added by the meter": median(a - b for a, b in pairs),
+        "  the same over the rig's own time": median(a / b for a, b in pairs),
+    }
+
+
 def tenants_of(host: Host, stack: contextlib.ExitStack, count: int) -> list:
     lines = [stack.enter_context(host.connect()) for _ in range(count)]
     for line in lines:
@@ -263,6 +291,7 @@ def footprint() -> Figures:
 
 
 COSTS = (
+    metering,
     empty_tests,
     handover,
     loading,

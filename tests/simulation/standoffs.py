@@ -125,9 +125,9 @@ def a_stream_of_growers(stage):
     """Small leases pass a large waiter, and then grow into its room."""
     stage.open()
     for number in range(3):
-        stage.start(0, f"small{number}", _tests(60, 6, 2, said_share=0.05), learned=True)
+        stage.start(number * 0.7, f"small{number}", _tests(60, 6, 2, said_share=0.05), learned=True)
     large = stage.start(5, "large", _tests(1, 18), learned=True)
-    return _ends_before(large, 25, "a large test starves")
+    return _ends_before(large, 13, "a large test starves")
 
 
 def a_stopped_job(stage):

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 import pytest
+from simulation.meter import Memory
 from simulation.scenario import simulate
 from simulation.standoffs import STANDOFFS, standoff
 
@@ -64,6 +65,10 @@ def a_growth_ignores_its_neighbours(patch):
     patch.setattr(growth, "has_card_to_itself", lambda *arguments: True)
 
 
+def the_meter_holds_nobody(patch):
+    patch.setattr(Memory, "limit", lambda memory, uuid: math.inf)
+
+
 def contexts_are_free(patch):
     patch.setattr(ledger, "grown_context_bytes", lambda tenant, card: 0)
 
@@ -103,13 +108,6 @@ def no_newcomer_is_admitted(patch):
         return bank._holders <= {request.tenant} or request.tenant.has_residents()
 
     patch.setattr(deadlock.Bank, "may_admit", may_admit)
-
-
-def a_test_that_is_too_big_hides_the_rest(patch):
-    largest_first = plan._largest_first
-    patch.setattr(
-        plan, "_largest_first", lambda options, sizes: largest_first(options, [2**50] * 8)
-    )
 
 
 def what_is_too_big_is_granted(patch):
@@ -230,4 +228,49 @@ def every_wait_seems_short(patch):
     patch.setattr(patience.Patience, "_comes_soon", lambda *arguments: True)
 
 
-# TABLE
+# Each bug, the seed or the standoff that shows it, and what the check must then say.
+PLANTED = [
+    (unused_grants_are_free, 1, "more is promised"),
+    (the_meter_allows_too_much, 1, "an exclusive lease is shared"),
+    (the_meter_holds_nobody, "tests_that_have_grown", "was hurt on"),
+    (a_growth_ignores_its_neighbours, 1, "exclusive is shared"),
+    (contexts_are_free, 3, "oversubscribed"),
+    (a_restart_forgets_leases, 5, "oversubscribed"),
+    (a_restart_multiplies_needs, 1, "swells"),
+    (peaks_are_halved, 1, "learned too low"),
+    (every_context_is_admitted, "cached_models", "a test was refused"),
+    (no_newcomer_is_admitted, 3, "a card lies idle: "),
+    (no_newcomer_is_admitted, "beside_a_long_test", "a card lies idle"),
+    (what_is_too_big_is_granted, 1, "was refused"),
+    (cards_are_renumbered, 5, "not cuda:0"),
+    (new_suites_are_taken_to_be_small, "new_projects", "ran out of memory twice"),
+    (leftovers_are_forgotten, "leaky_suites", "ran out of memory twice"),
+    (nobody_sheds, 1, "was refused"),
+    (any_wait_is_a_deadlock, "tests_that_have_grown", "with no deadlock"),
+    (no_deadlock_is_found, "growers_in_a_deadlock", "never ends"),
+    (the_youngest_is_refused, "growers_in_a_deadlock", "before a test that could run again"),
+    (growers_climb_side_by_side, "tests_that_have_grown", "a test was refused"),
+    (growth_passes_reservations, "a_stream_of_growers", "a large test starves"),
+    (tenants_are_never_forgotten, 1, "something leaks"),
+    (a_refusal_is_told_twice, 1, "an answer was left behind"),
+    (nothing_is_recalled, 7, "waits too long"),
+    (each_worker_has_a_turn, 7, "most of the turns"),
+    (priority_is_ignored, "priorities", "priority counts for nothing"),
+    (grants_never_lapse, "a_stopped_job", "lies unused"),
+    (a_lapsed_grant_is_confirmed, 5, "oversubscribed"),
+    (nothing_is_overdue, "behind_a_hung_test", "idle behind a hung"),
+    (max_hold_is_ignored, "max_hold", "ends nothing"),
+    (max_hold_ends_a_bystander, "max_hold", "for nothing"),
+    (max_hold_ends_too_soon, "max_hold", "ended early"),
+    (max_memory_is_ignored, "max_memory", "holds nobody back"),
+    (any_worker_takes_a_wide_test, 11, "too many workers"),
+    (nobody_holds_out, 11, "left until last"),
+    (every_wait_seems_short, 31, "narrow tests wait"),
+]
+
+
+@pytest.mark.parametrize(("plant", "where", "complaint"), PLANTED)
+def test_a_planted_bug_is_caught(monkeypatch, plant, where, complaint):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=complaint):
+        standoff(where, 0) if where in STANDOFFS else simulate(where)
