@@ -3,6 +3,8 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
 export PYTHONPATH := tests
+# Each install compiles the meter, and most of that time goes into Zig's own support files.
+export ZIG_GLOBAL_CACHE_DIR := $(CURDIR)/.zig-cache
 
 .PHONY: demo test test-versions check proto bench simulate chaos
 

@@ -37,19 +37,21 @@ UNANNOUNCED = """
 ALLOCATIONS = """
     import ctypes, time, leased.client
 
-    def nanoseconds(library):
-        allocate, free, address = library.cuMemAlloc_v2, library.cuMemFree_v2, ctypes.c_void_p()
+    def nanoseconds(allocate, free):
+        address = ctypes.c_void_p()
         place, size, began_at = ctypes.byref(address), ctypes.c_size_t(4096), time.perf_counter_ns()
         for _ in range(500):
             assert not (allocate(place, size) or free(address))
         return (time.perf_counter_ns() - began_at) / 500
 
-    path = os.environ["LD_LIBRARY_PATH"].split(":")[0] + "/libcuda.so.1"
+    def entries():
+        library = ctypes.CDLL("libcuda.so.1")
+        return library.cuMemAlloc_v2, library.cuMemFree_v2
+
+    drivers = entries()  # before the meter takes their place
     with leased.client.lease("1GiB"), raw(0.01):
-        meter, driver = ctypes.CDLL("libcuda.so.1"), ctypes.CDLL(path)
-        assert hasattr(meter, "leased_meter_read") and not hasattr(driver, "leased_meter_read")
         for _ in range(400):
-            say("ns", f"{nanoseconds(meter)} {nanoseconds(driver)}")
+            say("ns", f"{nanoseconds(*entries())} {nanoseconds(*drivers)}")
 """
 # The plugin has its tests sized as collection finishes. Timed within one process, drift cancels.
 TIMED_COLLECTION = """

@@ -8,7 +8,7 @@ import contextlib
 import gc
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from leased.client.compat.torch import Allocator, Counters
 from leased.client.cuda import CudaError
@@ -80,11 +80,12 @@ class Footprint:
             if uuid in self._start:
                 self.allocator.reset_peak(ordinal)
         if self._page:
-            self.allocator.trim_cache(self._ordinals(grant), int(grant.memory_bytes * CACHE_SHARE))
+            cards = {*(grant.cards or grant.order[:1]), *self._start}  # it may grow onto these
+            self.allocator.trim_cache(self._ordinals(cards), int(grant.memory_bytes * CACHE_SHARE))
 
-    def _ordinals(self, grant: Grant) -> dict[int, str]:
+    def _ordinals(self, cards: Collection[str]) -> dict[int, str]:
         visible = self._tenant.visible.cards.visible() if self._tenant.visible.cards else []
-        return {ordinal: uuid for ordinal, uuid in enumerate(visible) if uuid in grant.cards}
+        return {ordinal: uuid for ordinal, uuid in enumerate(visible) if uuid in cards}
 
     def cap(self, grant: Grant, fixtures: Bytes) -> None:
         """Hold the test to its lease, on top of what is there and is not the test's.
@@ -99,7 +100,7 @@ class Footprint:
             return max(held - start.cache - fixtures.get(uuid, 0), 0)
 
         if not self._page:
-            leased = self._ordinals(grant).items()
+            leased = self._ordinals(grant.cards).items()
             return self.allocator.cap({at: kept_bytes(uuid) + size for at, uuid in leased})
         for uuid in grant.order:
             held = self._start_readings.get(uuid, _NO_READING).data_bytes
@@ -126,6 +127,22 @@ class Footprint:
         """Since `begin`, even if the test caught the error."""
         now = self._counters().items()
         return any(end.refusals > self._start.get(uuid, _NO_COUNTERS).refusals for uuid, end in now)
+
+    def refusers(self, gives_benefit: bool) -> dict[str, Refuser]:
+        """Who has kept the test from memory, on each card.
+
+        An allocation that followed a refusal was an allocator's second try, or else the test's, with
+        a smaller batch. PyTorch's counters tell which. Elsewhere, `gives_benefit` decides.
+        """
+        refused = {uuid: r for uuid, r in self.readings().items() if r.refused_by or r.forgiven_by}
+        found, now = {}, self._counters() if refused else {}
+        for uuid, reading in refused.items():
+            start, end = self._start.get(uuid, _NO_COUNTERS), now.get(uuid, _NO_COUNTERS)
+            has_recovered = gives_benefit or end.retries > start.retries
+            has_backed_off = end.refusals > start.refusals or not has_recovered
+            if refuser := reading.refused_by or (reading.forgiven_by if has_backed_off else 0):
+                found[uuid] = Refuser(refuser)
+        return found
 
     def activity(self, fixtures: Bytes, fixture_bytes: int = 0) -> Activity:
         """`fixtures` is what the test's own held when it began."""

@@ -173,6 +173,12 @@ class Leasing:
         except Unreachable:  # the release will report it
             return Usage()
 
+    def give_up_unused(self) -> None:
+        """Between leases: the daemon must not go on charging for what has been freed."""
+        if self.page:
+            held, epoch = self.page.settle([])
+            self.measure(Activity(held=held, epoch=epoch))
+
     def weigh(self, activity: Callable[[], Activity], in_doubt: bool) -> Usage:
         """The run's use so far, if its outcome is in doubt."""
         return self.measure(activity()) if in_doubt else Usage()

@@ -7,7 +7,7 @@
 /* Mirrored in client/meter/page.py. */
 typedef struct {
     Held held;
-    uint64_t context_bytes, climb_bytes, most_child_contexts, takes, refused_by, refused_climb_bytes;
+    uint64_t context_bytes, climb_bytes, most_child_contexts, takes, refused_by, forgiven_by, refused_climb_bytes;
 } Reading;
 
 EXPORT bool leased_meter_use_page(const char *path, bool is_new) {
@@ -71,7 +71,7 @@ EXPORT void leased_meter_begin(void) {
         card->lowest_bytes = held.data_bytes;
         card->most_child_contexts = held.child_contexts;
         card->climb_bytes = card->takes = card->refused_bytes = card->refused_climb_bytes = 0;
-        card->refused_by = BY_NOBODY;
+        card->refused_by = card->forgiven_by = BY_NOBODY;
     }
     unlock();
 }
@@ -93,6 +93,7 @@ EXPORT uint32_t leased_meter_read(Reading *readings, bool lowers) {
             .most_child_contexts = card->most_child_contexts,
             .takes = card->takes,
             .refused_by = card->refused_by,
+            .forgiven_by = card->forgiven_by,
             .refused_climb_bytes = card->refused_climb_bytes,
         };
     }

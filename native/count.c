@@ -81,8 +81,8 @@ static bool make_room(int device, Card *card, uint64_t bytes, enum Fit found, ui
 
 bool take(int device, uint64_t bytes) {
     if (device < 0 || device >= MAX_CARDS) return true;
-    int saved_errno = errno;
-    bool is_allowed = true;
+    int saved_errno = errno, turn = -1;
+    bool is_allowed = true, has_queued = false;
     uint64_t short_since_ms = 0;
     identify(device);
     lock();
@@ -94,7 +94,10 @@ bool take(int device, uint64_t bytes) {
         }
         enum Fit found = try_to_add(device, card, bytes);
         if (found == FITS) break;
-        if (short_since_ms) {
+        if (short_since_ms && found == OVER_LIMIT && !has_queued) {
+            has_queued = true;
+            turn = await_turn(device);
+        } else if (short_since_ms) {
             is_allowed = make_room(device, card, bytes, found, short_since_ms);
         } else { /* the count may be out of date */
             short_since_ms = now_ms();
@@ -105,6 +108,7 @@ bool take(int device, uint64_t bytes) {
         }
     }
     unlock();
+    end_turn(turn, device);
     errno = saved_errno;
     return is_allowed;
 }
@@ -120,6 +124,7 @@ int after_take(int device, uint64_t bytes, int error) {
         note_peak(card, bytes);
         /* An allocator that empties its cache and tries again has lacked nothing. */
         if (card->refused_by != BY_NOBODY && bytes >= card->refused_bytes) {
+            if (card->refused_by != BY_CARD) card->forgiven_by = card->refused_by;
             card->refused_by = BY_NOBODY;
             card->refused_bytes = 0;
             card->refused_climb_bytes = 0;

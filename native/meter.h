@@ -40,6 +40,7 @@ typedef struct {
     _Atomic uint64_t refused_bytes; /* an allocation that was refused, and nothing as large since */
     _Atomic uint64_t refused_climb_bytes; /* the climb that it would have made */
     _Atomic uint64_t refused_by;
+    _Atomic uint64_t forgiven_by; /* who had refused an allocation, before one as large was granted */
     _Atomic uint64_t data_bytes[MAX_SLOTS];
     _Atomic bool has_context[MAX_SLOTS];
 } Card;
@@ -83,6 +84,8 @@ uint32_t new_epoch(void);
 Held lower_limit(Card *card, uint32_t epoch);
 void set_limit(Card *card, uint32_t epoch, uint64_t bytes);
 void identify(int device); /* without the lock */
+int await_turn(int device); /* with the lock, which it gives up while it waits */
+void end_turn(int turn, int device);
 
 /* count.c. These take the lock. */
 bool take(int device, uint64_t bytes); /* with a context, if the process has none there yet */

@@ -6,6 +6,7 @@
 #include "meter.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
@@ -97,6 +98,27 @@ void clear_dead_slots(void) {
         }
     }
     if (file >= 0) close(file);
+}
+
+/* ---- Turns. Asking for more begins an epoch, which voids the answers that are on their way to the
+   tenant's other threads and processes. So they ask one at a time, or none would ever get through.
+   One whose growth must wait holds the others up only briefly, since it may be waiting for them. */
+
+enum { TURN_PATIENCE_MS = 250 };
+
+int await_turn(int device) {
+    int turn = open(page_path, O_RDWR | O_CLOEXEC);
+    uint64_t until_ms = now_ms() + TURN_PATIENCE_MS;
+    unlock();
+    while (turn >= 0 && !lock_byte(turn, MAX_SLOTS + device, F_WRLCK) && now_ms() < until_ms) poll(NULL, 0, 1);
+    lock();
+    return turn;
+}
+
+void end_turn(int turn, int device) {
+    if (turn < 0) return;
+    lock_byte(turn, MAX_SLOTS + device, F_UNLCK); /* a forked child may have the file open too */
+    close(turn);
 }
 
 /* ---- The file */

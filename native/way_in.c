@@ -56,17 +56,33 @@ int cuGetProcAddress_v2(const char *name, void **entry, int version, uint64_t fl
     return swap_entry(driver.cuGetProcAddress_v2(name, entry, version, flags, status), entry);
 }
 
-/* ---- If the driver was loaded first, as by `import torch`, it owns the name libcuda.so.1. Its
-   symbol table in this process is then pointed at the meter. No code changes, and no file. */
+/* ---- In the tenant's own process, the driver may be reached without the meter's name: by its path,
+   or because it was loaded first, as by `import torch`. So its symbol table is pointed at the meter,
+   and so are the libraries that have bound its entries already. No code changes, and no file. */
 
 static int protection_at(struct dl_phdr_info *object, size_t size, void *address) {
     (void)size;
+    int protection = 0, mask = ~0;
+    uintptr_t page_mask = ~((uintptr_t)getpagesize() - 1);
     for (int at = 0; at < object->dlpi_phnum; at++) {
         const ElfW(Phdr) *part = &object->dlpi_phdr[at];
-        if (part->p_type == PT_LOAD && (uintptr_t)address - object->dlpi_addr - part->p_vaddr < part->p_memsz)
-            return PROT_READ | (part->p_flags & PF_W ? PROT_WRITE : 0) | (part->p_flags & PF_X ? PROT_EXEC : 0);
+        uintptr_t start = object->dlpi_addr + part->p_vaddr, end = start + part->p_memsz, place = (uintptr_t)address;
+        if (part->p_type == PT_LOAD && start <= place && place < end)
+            protection = PROT_READ | (part->p_flags & PF_W ? PROT_WRITE : 0) | (part->p_flags & PF_X ? PROT_EXEC : 0);
+        if (part->p_type == PT_GNU_RELRO && (start & page_mask) <= place && place < (end & page_mask))
+            mask = ~PROT_WRITE;
     }
-    return 0;
+    return protection & mask;
+}
+
+static bool overwrite(ElfW(Addr) *word, ElfW(Addr) value) {
+    uintptr_t size = (uintptr_t)getpagesize();
+    void *start = (void *)((uintptr_t)word / size * size);
+    int protection = dl_iterate_phdr(protection_at, word);
+    if (!protection || mprotect(start, size, protection | PROT_WRITE) != 0) return false;
+    *word = value;
+    mprotect(start, size, protection);
+    return true;
 }
 
 static bool repoint(const struct Call *call) {
@@ -74,18 +90,43 @@ static bool repoint(const struct Call *call) {
     ElfW(Sym) *symbol = NULL;
     if (!dladdr1(*call->theirs, &place, (void **)&symbol, RTLD_DL_SYMENT) || !symbol) return false;
     if (strcmp(place.dli_sname, call->name) != 0) return false;
-    uintptr_t size = (uintptr_t)getpagesize();
-    void *start = (void *)((uintptr_t)&symbol->st_value / size * size);
-    int protection = dl_iterate_phdr(protection_at, &symbol->st_value);
-    if (!protection || mprotect(start, size, protection | PROT_WRITE) != 0) return false;
-    symbol->st_value += (uintptr_t)call->ours - (uintptr_t)*call->theirs;
-    mprotect(start, size, protection);
-    return true;
+    return overwrite(&symbol->st_value, symbol->st_value + (uintptr_t)call->ours - (uintptr_t)*call->theirs);
+}
+
+/* Where a library's dynamic section gives this tag. The loader may or may not have added its base. */
+static uintptr_t dynamic_value(const struct link_map *library, ElfW(Sxword) tag, bool is_address) {
+    for (const ElfW(Dyn) *entry = library->l_ld; entry && entry->d_tag != DT_NULL; entry++) {
+        uintptr_t value = entry->d_un.d_val;
+        if (entry->d_tag == tag) return is_address && value < library->l_addr ? value + library->l_addr : value;
+    }
+    return 0;
+}
+
+/* Each relocation that names an undefined symbol says where the library keeps that symbol's address. */
+static void rebind(const struct link_map *library, ElfW(Sxword) table_tag, ElfW(Sxword) size_tag) {
+    const ElfW(Rela) *table = (const void *)dynamic_value(library, table_tag, true);
+    const ElfW(Sym) *symbols = (const void *)dynamic_value(library, DT_SYMTAB, true);
+    const char *names = (const void *)dynamic_value(library, DT_STRTAB, true);
+    size_t count = table && symbols && names ? dynamic_value(library, size_tag, false) / sizeof *table : 0;
+    for (size_t at = 0; at < count; at++) {
+        const ElfW(Sym) *symbol = &symbols[ELF64_R_SYM(table[at].r_info)];
+        if (symbol->st_shndx != SHN_UNDEF || strncmp(names + symbol->st_name, "cu", 2) != 0) continue;
+        ElfW(Addr) *word = (void *)(library->l_addr + table[at].r_offset);
+        void *entry = (void *)*word;
+        swap_entry(SUCCESS, &entry);
+        if ((ElfW(Addr))entry != *word) overwrite(word, (ElfW(Addr))entry);
+    }
 }
 
 EXPORT bool leased_meter_repoint_driver(void) {
     bool has_all = true;
     for (int at = 0; at < CALL_COUNT; at++)
         if (calls[at].ours && *calls[at].theirs != (void *)not_supported) has_all &= repoint(&calls[at]);
+    struct link_map *library = NULL;
+    dlinfo(dlopen(NULL, RTLD_LAZY), RTLD_DI_LINKMAP, &library);
+    for (; library; library = library->l_next) {
+        rebind(library, DT_JMPREL, DT_PLTRELSZ);
+        rebind(library, DT_RELA, DT_RELASZ);
+    }
     return has_all;
 }

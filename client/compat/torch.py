@@ -40,7 +40,8 @@ class Counters(NamedTuple):
     peak_reserved: int = 0
     peak_allocated: int = 0
     allocations: int = 0
-    refusals: int = 0
+    retries: int = 0  # after it has emptied its cache
+    refusals: int = 0  # that it could not make up for
 
 
 class Allocator:
@@ -91,6 +92,7 @@ class Allocator:
             peak_reserved=reserved["peak"],
             peak_allocated=allocated["peak"],
             allocations=stats["allocation"]["all"]["allocated"],
+            retries=stats["num_alloc_retries"],
             refusals=stats["num_ooms"],
         )
 

@@ -108,7 +108,7 @@ def load(files: Files) -> ctypes.CDLL:
             raise Unmetered(f"its library does not load: {error}") from None
         driver_came_first = not hasattr(ctypes.CDLL(LIBRARY), _OWN_SYMBOL)
         library.leased_meter_repoint_driver.restype = ctypes.c_bool
-        if driver_came_first and not library.leased_meter_repoint_driver():
+        if not library.leased_meter_repoint_driver() and driver_came_first:
             raise Unmetered("the driver was loaded before it, and cannot be redirected")
         _loaded.append(library)
     return _loaded[0]

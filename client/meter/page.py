@@ -39,6 +39,7 @@ class Reading(NamedTuple):
     most_child_contexts: int = 0
     takes: int = 0
     refused_by: int = 0
+    forgiven_by: int = 0
     refused_climb_bytes: int = 0
 
     def as_held(self, held: Held) -> Held:

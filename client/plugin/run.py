@@ -178,12 +178,16 @@ class Run:
             )
         return ""
 
+    def _refusers(self) -> dict[str, Refuser]:
+        """A doubt may cost the test a second run, but never a failure."""
+        return self._footprint.refusers(gives_benefit=self.is_final or self.is_capped)
+
     def shortage(
         self, report: pytest.TestReport, error: BaseException | None, wordings: Sequence[str]
     ) -> Shortage | None:
         """What the run has lacked, if anything. It may have lacked that alone too."""
         footprint = self._footprint
-        refusers = {reading.refused_by for reading in footprint.readings().values()}
+        refusers = set((refused := self._refusers()).values())
         has_waited = self._page and self._page.waited_seconds >= LONG_WAIT_SECONDS
         met_cap = self.is_capped and not self._page and footprint.has_pytorch_run_out()
         if report.passed and not refusers & {Refuser.DAEMON, Refuser.DRIVER}:
@@ -201,15 +205,12 @@ class Run:
             cause = Cause.RAN_OUT
         elif shortage.found_too_little(text, wordings):
             cause = Cause.TOO_LITTLE
-        elif has_waited and report.failed:
+        elif has_waited and not report.passed:
             cause = Cause.WAITED
         else:
             return None
         order = self._tenant.pinned_order() or self.grant.order
         used = {h.card: h.peak_bytes for h in self.activity().held if h.card in order}
-        refused = [
-            uuid for uuid, r in footprint.readings().items() if r.refused_by and uuid in used
-        ]
         cards = (order.index(uuid) + 1 for uuid, size in used.items() if size or uuid in refused)
         capacity = max(self._tenant.card(uuid).capacity_bytes for uuid in self.grant.order)
         return Shortage(cause, min(max(used.values(), default=0), capacity), max(cards, default=0))
@@ -222,10 +223,10 @@ class Run:
         if not self._page:
             has_met = self._footprint.has_pytorch_run_out()
             return f"PyTorch was capped at this test's lease: {size}." if has_met else ""
-        for uuid, reading in self._footprint.readings().items():
-            if reading.refused_by == Refuser.CAP and uuid in self.grant.cards:
+        for uuid, refuser in self._refusers().items():
+            if refuser is Refuser.CAP and uuid in self.grant.cards:
                 return f"the test met the cap of its lease, {size}, under --leased-strict."
-            if reading.refused_by == Refuser.CAP:
+            if refuser is Refuser.CAP:
                 card = f"card {self._tenant.card(uuid).index}"
                 return f"the test was kept off {card}, which it had not leased (--leased-strict)."
         return ""

@@ -205,7 +205,7 @@ class Session:
             local = runner.tenant.local._replace(is_checked=True, fallback=runner.tenant.fallback)
             inherited = {"job_id": self._job_id, "local": local}
             runner.tenant.visible.environment.set(_FROM_CONTROLLER, json.dumps(inherited))
-            config.pluginmanager.register(Controller(config, runner.summary))
+            config.pluginmanager.register(Controller(config, runner.summary, runner.tenant))
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_setupnodes(self) -> None:

@@ -10,7 +10,9 @@ MAX_RUNS = 3  # under its lease; with a card to itself; and, rarely, with no oth
 
 class Cause(Enum):
     REFUSED = auto()  # by leased: a growth, or without the meter, at PyTorch's cap
-    WAITED = auto()  # it failed after a long wait for growth, which may have run out its own timer
+    WAITED = (
+        auto()
+    )  # it did not pass after a long wait for growth, which may have run out its own timer
     RAN_OUT = auto()  # the driver refused it memory
     TOO_LITTLE = auto()  # its error says that too little was free
 

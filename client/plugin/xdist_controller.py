@@ -10,14 +10,16 @@ from typing import Any
 import pytest
 
 from leased.client.compat import xdist
+from leased.client.leasing import Leasing
 from leased.client.plugin.shield import shielded
 from leased.client.plugin.summary import Summary
+from leased.client.tenant import Tenant
 
 
 @shielded
 class Controller:
-    def __init__(self, config: pytest.Config, summary: Summary) -> None:
-        self._config, self._summary = config, summary
+    def __init__(self, config: pytest.Config, summary: Summary, tenant: Tenant) -> None:
+        self._config, self._summary, self._tenant = config, summary, tenant
         self._taken_path = ""
         self._running: set[Any] = set()
         self._workers_started = self._failures = 0
@@ -50,6 +52,9 @@ class Controller:
             node.workerinput["leased_taken"] = [self._taken_path, self._workers_started]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        page, leasing = self._tenant.page, self._tenant.leasing
+        if page and isinstance(leasing, Leasing) and any(r.takes for r in page.read().values()):
+            leasing.give_up_unused()  # which its servers may have grown to for this test
         self._failures += report.failed
         if 0 < (self._config.getoption("maxfail") or 0) <= self._failures:
             self._stop_flag.truncate(1)

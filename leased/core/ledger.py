@@ -132,6 +132,7 @@ def allowance(tenant: Tenant, card: Card) -> Allowance:
     """What the meter may let the tenant have, given what it is charged."""
     holding, limit = tenant.holdings.get(card.uuid), 0
     context = grown_context_bytes(tenant, card) - card.workspace_bytes
+    own_job = (h for h in card.holdings.values() if h.tenant.job is tenant.job and h is not holding)
     if holding:
         held = holding.share.held
         limit = max(holding.promised_bytes, holding.floor_bytes) - holding.uncounted_bytes
@@ -143,7 +144,7 @@ def allowance(tenant: Tenant, card: Card) -> Allowance:
         epoch=tenant.footprint.epochs.get(card.uuid, 0),
         limit_bytes=limit,
         context_bytes=context,
-        outside_bytes=strangers_bytes(card),
+        outside_bytes=strangers_bytes(card) + sum(map(staying_bytes, own_job)),
     )
 
 

@@ -250,6 +250,10 @@ def test_pytorchs_cache_does_not_grow_a_lease(host, settings):
             assert os.environ["PYTORCH_CUDA_ALLOC_CONF"] in found
     """
     )
+    if not settings:  # it was first learned to need no GPU
+        size = {"project": "suite", "name": "test_it.py::test_it", "seconds": 1}
+        with host.connect() as line:
+            line.ask(import_sizes={"sizes": [{**size, "peak_bytes": [0], "counts": [0]}]})
     for _ in range(2):
         host.pytest(env={"PYTORCH_CUDA_ALLOC_CONF": settings}).has(passed=1)
         assert 3 <= host.peaks()["test_it"] < 5
@@ -297,6 +301,122 @@ def test_a_deadlock_is_broken_by_a_second_run_whatever_the_test_makes_of_it(host
     outputs = [job.has(passed=1).output for job in [host.pytest() for _ in range(2)]]
     assert sum("was run again" in output for output in outputs) == len(host.said("denied")) == 1
     assert (len(host.said("holding")), host.refused()) == (3, 0)
+
+
+@pytest.mark.parametrize("take", ["held.enter_context(raw(1))", "held.callback(id, tensor(1))"])
+def test_a_test_that_backs_off_to_a_smaller_batch_runs_again(host, take):
+    host.write(
+        test_it=f"""
+        import contextlib
+
+        def batch(gib):
+            with contextlib.ExitStack() as held:
+                for layer in range(gib):
+                    if layer == 10: meet("holding", 2)
+                    {take}
+            say("batch", gib)
+
+        @pytest.mark.gpu(memory="10GiB")
+        def test_it():
+            try: return batch(15)
+            except (MemoryError, RuntimeError): pass
+            batch(7)
+    """
+    )
+    for job in [host.pytest() for _ in range(2)]:
+        job.has(passed=1)
+    assert sorted(host.said("batch")) == ["15", "15", "7"]
+
+
+def test_a_skip_after_a_wait_to_grow_does_not_stand(host):
+    host.write(
+        test_it=f"{SMALL}\ndef test_it():\n say('ran'); use(16)\n if len(said('ran')) < 2: pytest.skip()"
+    )
+    other, job = neighbour(host), host.pytest()
+    until(lambda: grows(host)["waited_seconds"] > 1.2)
+    host.say("take")
+    other.ends()
+    job.has(passed=1)
+
+
+def test_threads_that_grow_together_all_get_through(host):
+    host.write(
+        test_it="""
+        from concurrent.futures import ThreadPoolExecutor
+
+        def test_it():
+            with ThreadPoolExecutor(16) as pool: list(pool.map(keep, [0.1] * 160))
+    """
+    )
+    host.pytest().has(passed=1)
+    assert host.peaks()["test_it"] == pytest.approx(16, abs=0.3)
+
+
+def test_a_controllers_server_grows_beside_its_own_tests_and_gives_it_back(host):
+    host.write(
+        server="""
+        keep(2); say("up")
+        for n, gib in enumerate([12, 0.25]): hear(f"ask {n}"); use(gib); say(f"done {n}")
+        hear("never")
+    """,
+        conftest="""
+        def pytest_configure(config):
+            if not hasattr(config, "workerinput"):
+                config.add_cleanup(subprocess.Popen([sys.executable, "server.py"]).kill); hear("up")
+    """,
+        test_it="""
+        def test_spike(): say("ask 0"); hear("done 0")
+
+        @pytest.mark.gpu(memory="12GiB")
+        def test_large(): use(12)
+
+        @pytest.mark.gpu(exclusive=True)
+        def test_exclusive(): say("ask 1"); hear("done 1")
+    """,
+    )
+    host.pytest("-n1", "--dist=loadfile").has(passed=3)
+
+
+def test_what_is_told_as_free_leaves_out_what_the_jobs_other_workers_keep(host):
+    host.write(
+        conftest="if 'PYTEST_XDIST_WORKER' in os.environ: keep(3)",
+        test_it="""
+        import ctypes, rawcuda
+
+        @pytest.mark.parametrize("n", range(2))
+        def test_it(n):
+            free, total = ctypes.c_size_t(), ctypes.c_size_t()
+            rawcuda._cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+            use(free.value * 0.9 / 2**30)
+    """,
+    )
+    host.pytest("-n2", "--dist=loadfile").has(passed=2)
+
+
+@pytest.mark.parametrize("route", ["-Wl,-z,now", "-Wl,-z,lazy", "path"])
+def test_a_library_that_has_bound_the_driver_or_names_its_path_is_metered_too(host, route):
+    driver = f"{host.env['LD_LIBRARY_PATH'].split(':')[0]}/libcuda.so.1"
+    source = """
+        int cuMemAlloc_v2(void **, unsigned long);
+        int grab(void **address, unsigned long bytes) { return cuMemAlloc_v2(address, bytes); }
+    """
+    host.write(**{"own.c": source})
+    before, inside = "grab = ctypes.CDLL('./own.so').grab", ""
+    if route == "path":
+        before, inside = "", f"grab = ctypes.CDLL({driver!r}).cuMemAlloc_v2"
+    else:
+        host.start("cc", "-shared", "-fPIC", route, "own.c", driver, "-o", "own.so").ends()
+    other = neighbour(host)
+    block = host.python(
+        f"""
+        import ctypes, leased.client
+        {before}
+        with leased.client.lease("2GiB", name="block"), raw(0.01):
+            {inside}
+            assert grab(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(16 << 30)) == 0
+        """
+    )
+    passes_after(host, other, block, "block")
 
 
 def test_what_cannot_run_again_is_refused_last(host):

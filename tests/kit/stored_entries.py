@@ -30,11 +30,12 @@ def writable_bytes(path):
 
 
 def main(driver_path, way, path, call):
-    theirs = address(ctypes.CDLL(driver_path), "cuMemAlloc_v2") if way == "late" else None
     files = install.write(driver_path)
     try:
+        if way == "first":
+            ctypes.CDLL(os.path.join(files.folder, "libcuda.so.1"))
+        theirs = address(ctypes.CDLL(driver_path), "cuMemAlloc_v2")
         ours = address(install.load(files), "cuMemAlloc_v2")
-        theirs = theirs or address(ctypes.CDLL(driver_path), "cuMemAlloc_v2")
         getattr(ctypes.CDLL(path), call)(ctypes.byref(ctypes.c_void_p()))
     finally:
         install.remove(files)

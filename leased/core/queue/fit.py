@@ -165,6 +165,10 @@ class Round:
             if growth.has_card_to_itself(tenant, room, self.now):
                 return None
         wanted = ledger.wanted_bytes(self.state, tenant, card, test, need)
+        if request.growth and growth.serves_those_there(
+            tenant, card, wanted, self.state.usable_bytes(card)
+        ):
+            return None
         extra = wanted - (own.charged_bytes if own else 0)
         exclusive = ledger.is_exclusive(self.state, card, need, wanted)
         is_limited = caution is Caution.FULL and test.kind.is_work

@@ -39,6 +39,17 @@ def has_card_to_itself(tenant: Tenant, room: ledger.Room, now: float) -> bool:
     return is_clear and ledger.is_alone(tenant, room, now)
 
 
+def serves_those_there(tenant: Tenant, card: Card, wanted_bytes: int, usable_bytes: int) -> bool:
+    """Whether this is a controller's server, beside no lease but its own workers'.
+
+    Their tests may be waiting for its answer. They share the card with it as they would alone.
+    """
+    others = [h for h in card.holdings.values() if h.tenant.job is not tenant.job]
+    has_room = wanted_bytes + sum(holding.charged_bytes for holding in others) <= usable_bytes
+    is_shared = any(holding.lease or holding.has_grown for holding in others)
+    return tenant in tenant.job.supervisors and not tenant.lease and has_room and not is_shared
+
+
 def yields_to_larger(tenant: Tenant, room: ledger.Room, extra_bytes: int, now: float) -> bool:
     """Whether a test that grows step by step should let a larger one finish doing so.
 

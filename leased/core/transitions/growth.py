@@ -96,6 +96,7 @@ def grant(step: Step, request: Request, choice: Choice) -> None:
         wanted = ledger.wanted_bytes(state, tenant, card, test, need)
         within_reach = holding.charged_bytes + max(room.free_bytes, 0)
         takes_all = wanted > within_reach or ledger.is_exclusive(state, card, need, wanted)
+        takes_all &= tenant not in tenant.job.supervisors  # its workers need the card too
         promised = within_reach if takes_all and not card.unmetered else wanted
         holding.is_exclusive |= takes_all
         holding.floor_bytes, holding.has_grown = max(holding.floor_bytes, promised), True

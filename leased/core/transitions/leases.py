@@ -53,6 +53,9 @@ def measured(step: Step, event: events.Measured) -> None:
     if tenant.lease and tenant.lease.is_running:
         _await_sample(step, tenant, tenant.lease.measure(event.call.activity or UNTOLD, step.now))
     else:
+        if (activity := event.call.activity) and activity.epoch:  # as of a controller's servers
+            step.note_held(tenant, activity.held, activity.epoch)
+            step.needs_scheduling = True
         step.tell(tenant, Usage())
 
 
