@@ -6,7 +6,7 @@ export PYTHONPATH := tests
 # Each install compiles the meter, and most of that time goes into Zig's own support files.
 export ZIG_GLOBAL_CACHE_DIR := $(CURDIR)/.zig-cache
 
-.PHONY: demo test test-versions check proto bench simulate chaos
+.PHONY: demo test test-versions check proto bench simulate chaos verdicts
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/python examples/demo.py
@@ -44,10 +44,13 @@ bench: .venv-bench/ready
 simulate: .venv-demo/ready
 	.venv-demo/bin/python -m simulation $(if $(SEED),--seed $(SEED)) $(ARGS)
 
+verdicts: .venv-test/ready
+	TEST_SUITE_SEEDS=$(or $(SEEDS),200) .venv-test/bin/pytest -n 3 tests/e2e/test_generated_suites.py
+
 chaos: .venv-bench/ready
 	.venv-bench/bin/python tests/chaos.py $(ARGS)
 
-.venv-%/ready: requirements/%.txt pyproject.toml setup.py $(wildcard native/*.[ch] native/*.py)
+.venv-%/ready: requirements/%.txt pyproject.toml setup.py $(wildcard native/*.[ch] native/view/*.c native/*.py)
 	@echo "Setting up $(@D)"
 	@$(PYTHON) -m venv $(@D)
 	@$(@D)/bin/pip install --quiet $(PIP_OPTIONS) --requirement $<

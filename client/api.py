@@ -35,7 +35,7 @@ _enclosing_block = ContextVar[object]("enclosing_block", default=None)
 class Lease:
     """In this process, the leased cards are `cuda:0`, `cuda:1` and so on."""
 
-    cards: tuple[int, ...]  # as nvidia-smi numbers them on the host
+    cards: tuple[int, ...]  # as nvidia-smi numbers them for this job
     uuids: tuple[str, ...]
     memory_bytes: int  # on each card
     waited_seconds: float
@@ -51,6 +51,8 @@ def mode() -> str:
 
 def describe(tenant: Tenant, grant: Grant, waited_seconds: float, port: int) -> Lease:
     numbers = tuple(tenant.card(uuid).index for uuid in grant.cards)
+    if (cards := tenant.visible.cards) and cards.has_own_numbers:
+        numbers = tuple(map(cards.local.index, grant.cards))
     return Lease(numbers, tuple(grant.cards), grant.memory_bytes, waited_seconds, port)
 
 

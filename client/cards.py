@@ -19,9 +19,11 @@ class Local(NamedTuple):
     """What a process finds on its host."""
 
     cards: Sequence[str]  # all that CUDA would number here
-    driver: str  # its path
+    driver: str = ""  # its path
+    nvml: str = ""  # likewise
     is_checked: bool = False  # the meter has been tried with it
     fallback: str = ""  # why the meter cannot be used
+    first: str = ""  # its cuda:0 without leased, where cards differ
 
 
 def hidden_by_user() -> bool:
@@ -29,10 +31,19 @@ def hidden_by_user() -> bool:
 
 
 def probe() -> Local:
-    """A child asks, since asking starts CUDA."""
     environment = {**os.environ, ORDER: "PCI_BUS_ID"}
     if not _names_mig():
         environment.pop(VISIBLE, None)
+    return _ask_child(environment)
+
+
+def first_without_leased() -> str:
+    """Unless it is told otherwise, CUDA puts the card that it thinks fastest first."""
+    return "" if VISIBLE in os.environ else next(iter(_ask_child(dict(os.environ)).cards), "")
+
+
+def _ask_child(environment: dict[str, str]) -> Local:
+    """A child asks, since asking starts CUDA."""
     command = [sys.executable, "-S", cuda.__file__]
     try:
         done = subprocess.run(
@@ -42,8 +53,9 @@ def probe() -> Local:
         raise NoDriver("CUDA hangs as it starts. See whether `nvidia-smi` hangs too.") from None
     if done.returncode:
         raise NoDriver(f"{done.stderr.strip()}. Check that `nvidia-smi` works.")
-    driver = next((line for line in done.stdout.splitlines() if line.startswith("/")), "")
-    return Local([word for word in done.stdout.split() if word.startswith("GPU-")], driver)
+    paths = [line for line in done.stdout.splitlines() if line.startswith("/")]
+    driver, nvml, *_ = *paths, "", ""
+    return Local([word for word in done.stdout.split() if word.startswith("GPU-")], driver, nvml)
 
 
 def showing_only(card: str) -> dict[str, str]:
@@ -57,7 +69,8 @@ def _names_mig() -> bool:
 
 class Cards:
     def __init__(self, local: list[str], environment: Environment, driver: cuda.Cuda) -> None:
-        self.local = local
+        self.local = local  # by the numbers that the variable has
+        self.has_own_numbers = False
         self._environment, self._driver = environment, driver
         self._written: str | None = None
         self._shown: list[str] = []
@@ -65,6 +78,7 @@ class Cards:
         self.expects_pick = False  # the project's worker N is known to use cuda:N
         self.has_used_several = False  # under one lease, which leaves any of them current
         self._has_picked: bool | None = None
+        self.unmanaged: list[str] = []  # they have yet to answer the daemon, and stay visible
         self.is_given = False  # a launcher has chosen them for this process alone
         self.allowed = self._named(os.environ[VISIBLE]) if VISIBLE in os.environ else local
         if not self.allowed:
@@ -88,6 +102,13 @@ class Cards:
                 break
             named.append(found[0])
         return list(dict.fromkeys(named))
+
+    def renumber(self, order: Sequence[str]) -> bool:
+        """Take `order` for life, as cards 0, 1 and so on. Returns False if it is too late for that."""
+        if not (self._is_chosen() or self._started() is not None):
+            known = (uuid for uuid in (*order, *self.unmanaged) if uuid in self.local)
+            self.local, self.has_own_numbers = list(dict.fromkeys([*known, *self.local])), True
+        return self.has_own_numbers
 
     def pinned(self) -> list[str] | None:
         """The order for leases, once that is fixed: CUDA's, with a worker's own card first."""
@@ -127,11 +148,9 @@ class Cards:
         started = self._started()
         if started is not None:
             return started
-        return (
-            self._named(os.environ.get(VISIBLE, "")) or self.allowed * self.is_given
-            if self._is_chosen()
-            else None
-        )
+        if self._is_chosen():
+            return self._named(os.environ.get(VISIBLE, "")) or self.allowed * self.is_given
+        return self._shown if self.has_own_numbers else None
 
     def _started(self) -> list[str] | None:
         try:
@@ -151,7 +170,8 @@ class Cards:
         self._environment.set_default(ORDER, "PCI_BUS_ID")
         if self._is_chosen():
             return
-        order = self._shown = list(self._started() or (self.expects_pick and self._shown) or order)
+        order, is_fixed = [*order, *self.unmanaged], self.expects_pick or self.has_own_numbers
+        order = self._shown = list(self._started() or (is_fixed and self._shown) or order)
         self._written = ",".join(
             str(self.local.index(uuid)) for uuid in order if uuid in self.local
         )

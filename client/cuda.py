@@ -1,7 +1,7 @@
 """Questions for the CUDA driver that neither load it nor start it.
 
-Run as a script, it does start CUDA, and prints the driver's path, and then the UUIDs of the cards
-in CUDA's order.
+Run as a script, it does start CUDA, and prints the paths of the driver and of NVML, and then the UUIDs
+of the cards in CUDA's order.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import ctypes
 import os
 import sys
 
-LIBRARY = "libcuda.so.1"
+LIBRARY, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 _NO_CARDS = _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
 _NO_CURRENT_CONTEXT = 201
 # After one of these, all CUDA work in the process fails until it exits.
@@ -71,7 +71,7 @@ class Cuda:
         """What has broken the process, if anything has. It waits for no kernel."""
         if not (driver := self._driver):
             return ""
-        sizes = ctypes.byref(ctypes.c_size_t()), ctypes.byref(ctypes.c_size_t())
+        sizes = [ctypes.byref(ctypes.c_size_t())] * 2  # so that the meter works out no figure
         code = driver.cuMemGetInfo_v2(*sizes)
         if code == _NO_CURRENT_CONTEXT and self._borrowed_context():  # only other threads use CUDA
             driver.cuCtxSetCurrent(self._context)
@@ -117,7 +117,9 @@ def _print_devices() -> None:
         driver = ctypes.CDLL(LIBRARY)
     except OSError:
         return
-    print(library_of(driver.cuInit))  # which no meter stands in for
+    print(library_of(driver.cuDriverGetVersion))  # which no meter stands in for
+    with contextlib.suppress(OSError, AttributeError):
+        print(library_of(ctypes.CDLL(NVML).nvmlShutdown))
     error = driver.cuInit(0)
     if error not in (0, _STUB_LIBRARY, _NO_DEVICE):
         sys.exit(f"CUDA does not start (error {error})")

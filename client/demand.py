@@ -8,7 +8,9 @@ from leased.text import plural
 from leased.units import as_text, format_size, parse_size
 
 
-def demand_of(memory: object = None, count: object = None, exclusive: object = None) -> Demand:
+def demand_of(
+    memory: object = None, count: object = None, exclusive: object = None, alone: object = None
+) -> Demand:
     fields: dict[str, object] = {}
     if memory is not None:
         size = parse_size(memory)
@@ -20,10 +22,13 @@ def demand_of(memory: object = None, count: object = None, exclusive: object = N
                 f"count={count!r} is not a number of cards: write 1, 2 and so on up to {MAX_CARDS}"
             )
         fields["count"] = int(text)
-    if exclusive is not None:
-        if exclusive not in (True, False):
-            raise BadInput(f"exclusive={as_text(exclusive, 'truth value')} is not True or False")
-        fields["exclusive"] = bool(exclusive)
+    for name, value in (("exclusive", exclusive), ("alone", alone)):
+        if value not in (None, True, False):
+            raise BadInput(f"{name}={as_text(value, 'truth value')} is not True or False")
+        if value is not None:
+            fields[name] = bool(value)
+    if alone:
+        fields["exclusive"] = True
     return changed(Demand(), **fields)
 
 

@@ -7,6 +7,7 @@ only cache, and a test that was served from the cache.
 import contextlib
 import gc
 import os
+import threading
 from collections import Counter
 from collections.abc import Collection, Mapping
 
@@ -246,6 +247,12 @@ def _in_use(counters: dict[str, Counters]) -> int:
 def _held(uuid: str, counters: Counters, **peak: int) -> Held:
     fields = {"counted_bytes": counters.reserved, "cache_bytes": counters.cache, **peak}
     return Held(card=uuid, context=True, **fields)
+
+
+def may_serve() -> bool:
+    """Whether a child or a thread lives on, which other processes may depend on."""
+    own = (t for t in threading.enumerate() if t is not threading.main_thread())
+    return _children()[0] or any(type(thread).__name__ != "_DummyThread" for thread in own)
 
 
 def _children() -> tuple[bool, object]:

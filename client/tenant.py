@@ -16,7 +16,7 @@ from leased.client.meter.install import Files, Unmetered
 from leased.client.meter.page import Page
 from leased.client.origin import origin
 from leased.client.unmocked import getpid
-from leased.client.visible import Visible
+from leased.client.visible import OWN_NUMBERS, Visible
 from leased.errors import NoDriver, Unreachable
 from leased.processes import leave_farewell
 from leased.protocol import (
@@ -93,7 +93,14 @@ class Tenant:
         if not (link.welcome.simulated and self.local.cards):  # or real cards would be renumbered
             known = self.local.cards or [card.uuid for card in link.welcome.cards]
             visible.cards = cards.Cards(list(known), visible.environment, self.cuda)
-            hello = changed(hello, cards=visible.cards.allowed)
+            if len({card.name for card in link.welcome.cards}) > 1 and not self.local.is_checked:
+                self.local = self.local._replace(first=cards.first_without_leased())
+            allowed = sorted(visible.cards.allowed, key=lambda uuid: uuid != self.local.first)
+            hello = changed(hello, cards=allowed)
+            if link.welcome.lacks_cards and hello.job_id:
+                visible.cards.unmanaged = [
+                    uuid for uuid in allowed if uuid not in self._capacities()
+                ]
         ranks = None
         if launch:
             from leased.client.ranks.leasing import Ranks
@@ -107,7 +114,10 @@ class Tenant:
             if link.welcome.shared:  # the meter of the lease that it runs in counts it
                 return
             self._start_meter(self._is_too_late())
-        visible.meter_folder = self.page.files.folder if self.page else ""
+        visible.page = self.page
+        is_suite = hello.job_id and not (ranks or hello.supervisor)
+        if (is_suite and link.welcome.own_numbers) or OWN_NUMBERS in os.environ:
+            visible.take_own_numbers(link.welcome.order)
         visible.show(link.welcome.tenant, link.welcome.order)
         if visible.cards and hello.worker is not None:
             visible.cards.worker, visible.cards.expects_pick = (
@@ -132,7 +142,7 @@ class Tenant:
                 raise Unmetered(self.local.fallback or "CUDA had started before leased did")
             if not self.local.is_checked:
                 check.require_working(self.local.driver, self._borrow_card())
-            files = install.write(self.local.driver)
+            files = install.write(self.local.driver, self.local.nvml)
             self.page = self._own.page = Page(files, self._capacities())
             daemon = self.link.daemon
             self.page.guard(str(daemon.socket), self.link.hello.key, daemon.silence_seconds)

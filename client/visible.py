@@ -3,12 +3,14 @@
 import os
 from collections.abc import Sequence
 
-from leased.client.cards import Cards
+from leased.client.cards import VISIBLE, Cards
 from leased.client.environment import Environment
+from leased.client.meter.page import Page
 from leased.client.ports import free_port
 from leased.protocol import Grant
 
 LIBRARY_PATH = "LD_LIBRARY_PATH"
+OWN_NUMBERS = "LEASED_OWN_NUMBERS"  # a tenant that starts inside this one must have them too
 # JAX and TensorFlow take most of a card at once unless they are told not to.
 NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 
@@ -17,7 +19,7 @@ class Visible:
     def __init__(self) -> None:
         self.environment, self._for_lease = Environment(), Environment()
         self.cards: Cards | None = None
-        self.meter_folder = ""
+        self.page: Page | None = None
         self.has_launcher = "RANK" in os.environ and "MASTER_PORT" in os.environ
 
     def show(self, tenant: int, order: Sequence[str]) -> None:
@@ -27,10 +29,17 @@ class Visible:
         self.environment.set("LEASED_TENANT", str(tenant))
         for name, value in NO_PREALLOCATION.items():
             self.environment.set_default(name, value)
-        path = os.environ.get(LIBRARY_PATH, "")
-        if self.meter_folder and not path.startswith(self.meter_folder):
-            # An empty entry would stand for the current folder.
-            self.environment.set(LIBRARY_PATH, ":".join(filter(None, [self.meter_folder, path])))
+        if self.page:
+            self.page.note_visible(os.environ.get(VISIBLE, ""))
+            folder, path = self.page.files.folder, os.environ.get(LIBRARY_PATH, "")
+            if not path.startswith(folder):  # an empty entry would stand for the current folder
+                self.environment.set(LIBRARY_PATH, ":".join(filter(None, [folder, path])))
+
+    def take_own_numbers(self, order: Sequence[str]) -> None:
+        """From now on, the first of these is card 0, to CUDA, to NVML and in the variable."""
+        if self.page and self.cards and self.cards.renumber(order):
+            self.page.number(self.cards.local)
+            self.environment.set(OWN_NUMBERS, "1")
 
     def enter(self, tenant: int, grant: Grant, only_leased: bool) -> int:
         """Set up the variables for a lease. Returns a port of its own."""

@@ -1,5 +1,7 @@
 """NVIDIA's `pynvml`, loaded by its path: PyPI's `pynvml` up to 11.x hides it behind its own."""
 
+import contextlib
+import ctypes
 import functools
 import importlib.metadata
 import importlib.util
@@ -22,4 +24,6 @@ def load() -> Any:
             f"another package has replaced or removed {path}. Mend it with: "
             "pip install --force-reinstall nvidia-ml-py"
         ) from None
+    with contextlib.suppress(OSError, AttributeError):  # inside a lease, it must see other jobs too
+        ctypes.CDLL("libnvidia-ml.so.1").leased_view_use_page(b"")
     return module

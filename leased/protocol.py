@@ -60,6 +60,8 @@ class Welcome(Message):
     sees_caller: bool = False
     picks_cards: bool = False
     protocol: int = 0
+    lacks_cards: bool = False
+    own_numbers: bool = False
 
 
 class Demand(Message):
@@ -71,6 +73,7 @@ class Demand(Message):
     alone: bool = False
     or_rest: bool = False
     if_used: bool = False
+    port_turn: int = 0
 
 
 class PlanCallBatch(Message):
@@ -125,6 +128,7 @@ class AcquireCall(Message):
     impatient_seconds: float = 0.0
     epoch: int = 0
     optional: bool = False
+    serves: bool = False
 
 
 class GrowCall(Message):
@@ -215,6 +219,7 @@ class Activity(Message):
     picks_cards: bool | None = None
     pinned_order: Sequence[str] = ()
     epoch: int = 0
+    goes_by_numbers: bool = False
 
 
 class MeasureCall(Message):
@@ -235,6 +240,7 @@ class Usage(Message):
     data_bytes: Mapping[str, int] = {}
     alone: bool | None = None
     denial: Refusal | None = None
+    other_jobs: bool = False
 
 
 class StatusCall(Message):

@@ -25,3 +25,12 @@ class Shed(IntEnum):
     CACHES = 1
     FIXTURES = 2
     PROCESS = 3
+
+
+class PortTurn(IntEnum):
+    """Whom a test that binds a fixed port waits for, in other jobs. Each includes those before it."""
+
+    NONE = 0
+    AFTER_ALIKE = 1  # the same test, and those that are known to bind one too
+    AFTER_TESTS = 2  # the tests that were running when it asked
+    AFTER_JOBS = 3

@@ -119,3 +119,11 @@ def format_duration(seconds: float) -> str:
         if seconds < limit:
             return f"{seconds / length:.{unit == 'h':d}f}".removesuffix(".0") + unit
     return f"{seconds / 86400:.1f}".removesuffix(".0") + "d"
+
+
+def advertised_bytes(capacity_bytes: int) -> int:
+    """What a card is sold as. The driver reserves some of that, and ECC can take a sixteenth."""
+    round_size = math.ceil(capacity_bytes / (8 * GIB)) * 8 * GIB
+    return (
+        round_size if capacity_bytes >= 0.9 * round_size else math.ceil(capacity_bytes / GIB) * GIB
+    )

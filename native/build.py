@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 SOURCES = sorted(Path(__file__).parent.glob("*.c"))
+VIEW = Path(__file__).parent / "view" / "view.c"
 MACHINES = ("x86_64", "aarch64")
 # A tenant writes the real driver's path over this name of the meter's dependency.
 DRIVER_PLACEHOLDER = "DRIVER-NEEDED@".ljust(1000, "_")
@@ -26,7 +27,7 @@ def zig_for(machine: str) -> list[str]:
 
 
 def build(folder: Path, machine: str, compiler: Sequence[str]) -> None:
-    """Write the meter, and a library that stands for it under the name libcuda.so."""
+    """Write the meter, a library that stands for it under the name libcuda.so, and the view."""
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
@@ -42,6 +43,9 @@ def build(folder: Path, machine: str, compiler: Sequence[str]) -> None:
         empty = scratch / "empty.c"
         empty.write_text("int leased_nothing;\n")
         options = "-Wl,-Bsymbolic", "-Wl,-z,nodelete", "-ldl", "-lpthread"
-        meter = link("libcuda.so.1", *SOURCES, link(DRIVER_PLACEHOLDER, empty), *options)
+        real = link(DRIVER_PLACEHOLDER, empty)
+        meter = link("libcuda.so.1", *SOURCES, real, *options)
+        view = link("libnvidia-ml.so.1", VIEW, real, *options)
+        (folder / f"view-{machine}.bin").write_bytes(view.read_bytes())
         (folder / f"meter-{machine}.bin").write_bytes(meter.read_bytes())
         (folder / f"alias-{machine}.bin").write_bytes(link("libcuda.so", empty, meter).read_bytes())

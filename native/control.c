@@ -63,7 +63,6 @@ EXPORT void leased_meter_begin(void) {
     clear_dead_slots();
     page->has_given_up = false;
     page->asks = 0;
-    page->waited_ms = 0;
     for (uint32_t place = 0; place < page->card_count; place++) {
         Card *card = &page->cards[place];
         Held held = held_on(card);

@@ -21,6 +21,7 @@ enum { CAPTURE_MODE_RELAXED = 2 };
 #define COUNTED_CALLS(CALL)                                                          \
     CALL(cuGetProcAddress, (const char *, void **, int, uint64_t))                   \
     CALL(cuGetProcAddress_v2, (const char *, void **, int, uint64_t, int *))         \
+    CALL(cuInit, (unsigned))                                                         \
     CALL(cuDevicePrimaryCtxRetain, (Context *, int))                                 \
     CALL(cuDevicePrimaryCtxRelease, (int))                                           \
     CALL(cuDevicePrimaryCtxRelease_v2, (int))                                        \

@@ -4,6 +4,9 @@
    Arrays, modules, stacks and graphs' own allocations show only in the daemon's samples. */
 #include "meter.h"
 
+#include <dlfcn.h>
+#include <string.h>
+
 static _Atomic(Context) primary_contexts[MAX_CARDS];
 
 int current_device(void) {
@@ -85,23 +88,35 @@ int cuCtxDestroy_v2(Context context) {
     return error;
 }
 
-/* The total is the true one. What is free is what the tenant could have once other leases end.
-   With its limit in that place, tests would skip themselves and engines refuse to start. */
+/* The view knows best, since NVML lists a process with all that the meter does not count. */
+static bool ask_view(const char *uuid, uint64_t *free_bytes) {
+    void *view = dlopen("libnvidia-ml.so.1", RTLD_LAZY);
+    bool (*answer)(const char *, uint64_t *) = view ? dlsym(view, "leased_view_free_bytes") : NULL;
+    dlerror();
+    return answer && answer(uuid, free_bytes);
+}
+
+/* The total is the true one. What is free is what the tenant would have with no other job there.
+   With its limit in that place, tests would skip themselves and engines refuse to start.
+   A caller that gives one place for both figures wants only the error. */
 int cuMemGetInfo_v2(size_t *free_bytes, size_t *capacity_bytes) {
     int error = driver.cuMemGetInfo_v2(free_bytes, capacity_bytes);
-    if (error || !free_bytes) return error;
+    if (error || !free_bytes || free_bytes == capacity_bytes) return error;
     int device = current_device();
+    char uuid[UUID_BYTES] = "";
+    uint64_t alone = 0;
     identify(device);
     recount_pools();
     lock();
     Card *card = card_of(device);
     if (card && page->is_guarded && card->capacity_bytes < NO_LIMIT) {
         clear_dead_slots();
-        uint64_t taken = total_bytes(card, held_on(card)) + card->outside_bytes;
-        uint64_t alone = less(card->capacity_bytes, taken);
-        if (alone > *free_bytes) *free_bytes = alone;
+        alone = less(card->capacity_bytes, total_bytes(card, held_on(card)) + card->outside_bytes);
+        strcpy(uuid, card->uuid);
     }
     unlock();
+    if (uuid[0] && ask_view(uuid, &alone)) *free_bytes = alone;
+    if (alone > *free_bytes) *free_bytes = alone;
     return error;
 }
 

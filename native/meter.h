@@ -6,8 +6,10 @@
    entries.c  what this process holds, by address
    count.c    adds an allocation to the tenant's count, if the limit allows
    ask.c      asks the daemon for a higher limit
+   numbers.c  the tenant's own numbers for the cards
    page.c     the file that all of a tenant's processes share
-   control.c  what the tenant itself calls, through client/meter/page.py */
+   control.c  what the tenant itself calls, through client/meter/page.py
+   view/      a library of its own, which stands in for NVML */
 #pragma once
 #define _GNU_SOURCE
 #include <stdatomic.h>
@@ -15,7 +17,7 @@
 
 #include "driver.h"
 
-enum { MAX_CARDS = 64, MAX_SLOTS = 256, PAGE_FORMAT = 1, MIB = 1 << 20, PATH_BYTES = 1024 };
+enum { MAX_CARDS = 64, MAX_SLOTS = 256, PAGE_FORMAT = 1, MIB = 1 << 20, PATH_BYTES = 1024, UUID_BYTES = 48 };
 enum { NO_DEVICE = -1 };
 #define NO_LIMIT (UINT64_C(1) << 50)
 
@@ -26,7 +28,7 @@ typedef uint64_t Limit;
 
 /* One card's figures for the whole tenant. Each process writes only its own slot of the arrays. */
 typedef struct {
-    char uuid[48];
+    char uuid[UUID_BYTES];
     uint64_t capacity_bytes;
     _Atomic Limit limit;            /* on the data and the contexts together */
     _Atomic uint64_t cap_bytes;     /* on the data alone: above it, the daemon is not even asked */
@@ -58,8 +60,16 @@ typedef struct {
     _Atomic bool repeats;
     /* Since the test began: */
     _Atomic bool has_given_up; /* libraries try again and again, and must not wait each time */
-    _Atomic uint64_t asks, waited_ms, waited_until_ms;
+    _Atomic uint64_t asks;
+    /* For the tenant's whole life: */
+    _Atomic uint64_t waited_ms, waited_until_ms;
     _Atomic uint8_t roles[MAX_SLOTS];
+    _Atomic uint32_t pids[MAX_SLOTS], tenant_pid;
+    /* The cards by the tenant's own numbers. With none, it goes by the host's. */
+    _Atomic uint32_t numbered_count;
+    char numbered[MAX_CARDS][UUID_BYTES];
+    char visible[4 * MAX_CARDS];  /* CUDA_VISIBLE_DEVICES, as the tenant has set it */
+    _Atomic bool goes_by_numbers; /* a program has chosen a card by its number, for CUDA or NVML */
     Card cards[MAX_CARDS];
 } Page;
 
@@ -74,6 +84,7 @@ extern bool is_forked; /* from a process that uses CUDA, which is then of no use
 void lock(void);
 void unlock(void);
 bool use_page(const char *path, bool is_new);
+bool find_page(void); /* a child's is its tenant's */
 Card *card_of(int device); /* NULL if it is not metered */
 void publish(int device, uint64_t data_bytes, bool has_context);
 void clear_dead_slots(void);

@@ -27,7 +27,7 @@ static enum Role role = SLOT_OF_CHILD;
 static int slot = -1, slot_file = -1;
 static void *slot_mapping; /* keeps the slot's lock even if the program closes every file */
 
-static char uuids[MAX_CARDS][48]; /* by device, since each process has its own order of cards */
+static char uuids[MAX_CARDS][UUID_BYTES]; /* by device, since each process has its own order of cards */
 static _Atomic bool is_identified[MAX_CARDS];
 static Card *cards[MAX_CARDS];
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -67,6 +67,7 @@ static void claim_slot(void) {
         if (!lock_byte(file, number, F_WRLCK)) continue;
         clear_slot(number);
         page->roles[number] = role;
+        page->pids[number] = (uint32_t)getpid();
         uint32_t count = page->slot_count;
         while (count <= (uint32_t)number &&
                !atomic_compare_exchange_weak(&page->slot_count, &count, number + 1)) {
@@ -136,7 +137,10 @@ static Page *map_page(const char *path, bool is_new) {
         mapped = mmap(NULL, sizeof(Page), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
     if (mapped == MAP_FAILED) return NULL;
-    if (is_new) mapped->format = PAGE_FORMAT;
+    if (is_new) {
+        mapped->format = PAGE_FORMAT;
+        mapped->tenant_pid = (uint32_t)getpid();
+    }
     if (mapped->format == PAGE_FORMAT) return mapped;
     munmap(mapped, sizeof(Page));
     return NULL;
@@ -156,10 +160,13 @@ bool use_page(const char *path, bool is_new) {
     return true;
 }
 
-static void use_inherited_page(void) {
-    has_looked_for_page = true;
-    for (int at = 0; at < PATH_BYTES - 1; at++) page_path[at] = inherited_path[at];
-    page = map_page(page_path, false);
+bool find_page(void) {
+    if (!has_looked_for_page) {
+        has_looked_for_page = true;
+        for (int at = 0; at < PATH_BYTES - 1; at++) page_path[at] = inherited_path[at];
+        page = map_page(page_path, false);
+    }
+    return page != NULL;
 }
 
 /* ---- Cards */
@@ -181,8 +188,7 @@ void identify(int device) {
 Card *card_of(int device) {
     if (is_forked || device < 0 || device >= MAX_CARDS || !is_identified[device]) return NULL;
     if (cards[device]) return cards[device];
-    if (!has_looked_for_page) use_inherited_page();
-    if (page && slot < 0) claim_slot();
+    if (find_page() && slot < 0) claim_slot();
     for (uint32_t at = 0; slot >= 0 && at < page->card_count; at++)
         if (strcmp(page->cards[at].uuid, uuids[device]) == 0) cards[device] = &page->cards[at];
     return cards[device];

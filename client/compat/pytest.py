@@ -104,9 +104,21 @@ def forget_run(item: pytest.Item) -> None:
         failed: dict[object, int] = item.config.stash.get(key, {})
         for name in (item.nodeid, getattr(item, "id", None)):
             failed.pop(name, None)
-    if getattr(item, "cls", None):  # a new instance, as for any other test
-        vars(item).pop("_instance", None)
-        vars(item)["_obj"] = None
+
+
+def function_and_instance(item: pytest.Item) -> dict[str, Any]:
+    """The item's own fields for them. A plugin may have wrapped the first, which holds the second."""
+    return {name: vars(item)[name] for name in ("_obj", "_instance") if name in vars(item)}
+
+
+def held_error(item: pytest.Item) -> BaseException | None:
+    """A unittest case's error, which pytest holds until it makes the report."""
+    errors = getattr(item, "_excinfo", None)
+    return errors[0].value if errors else None
+
+
+def printed(item: pytest.Item) -> list[str]:
+    return [content for _, _, content in getattr(item, "_report_sections", ())]
 
 
 def grouped_by_fixture(items: list[pytest.Item]) -> list[pytest.Item]:

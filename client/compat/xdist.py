@@ -40,6 +40,10 @@ class Interactor:
             lambda c: told(c is None or c[0] == "shutdown"), endmarker=None
         )
 
+    def await_ramp(self) -> None:
+        """For --ramp, in the versions that have it."""
+        getattr(self._own, "_sleep_before_first_test", lambda: None)()
+
     def begin(self, index: int) -> None:
         self._own.item_index = index
 

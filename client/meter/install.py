@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from leased.client.cuda import LIBRARY
+from leased.client.cuda import LIBRARY, NVML
 from leased.errors import Denied
 from leased.rpc.paths import own_folder, user_cache_dir
 
@@ -43,24 +43,35 @@ def template(kind: str = "meter") -> bytes:
         raise Unmetered(f"this installation was built without a meter for {machine}") from None
 
 
-def write(driver: str) -> Files:
-    image = bytearray(template())
+def write(driver: str, nvml: str = "") -> Files:
+    """The arguments are the real libraries' paths. Without NVML, there is no view."""
+    meter, alias, view = template(), template("alias"), template("view")
     try:
         base = _base_folder()
         _remove_abandoned(base)
         folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=base))
         files = Files(str(folder), str(PAGES / folder.name))
-        paths = {b"DRIVER-NEEDED@": driver, b"@DRIVER-PATH@": driver, b"@PAGE-PATH@": files.page}
-        for mark, text in paths.items():
-            at, path = image.index(mark), os.fsencode(text) + b"\0"
-            if len(path) > MOST_PATH_BYTES:
-                raise Unmetered(f"the driver's path is over {MOST_PATH_BYTES} bytes long")
-            image[at : at + len(path)] = path
-        (folder / LIBRARY).write_bytes(image)
-        (folder / "libcuda.so").write_bytes(template("alias"))  # Numba asks for this name first
+        (folder / LIBRARY).write_bytes(_with_paths(meter, driver, files.page))
+        (folder / "libcuda.so").write_bytes(alias)  # Numba asks for this name first
+        if nvml:
+            (folder / NVML).write_bytes(_with_paths(view, nvml, files.page))
     except (OSError, Denied) as error:
         raise Unmetered(f"its library cannot be written: {error}") from None
     return files
+
+
+def _with_paths(library: bytes, real: str, page: str) -> bytes:
+    image = bytearray(library)
+    for mark, text in {
+        b"DRIVER-NEEDED@": real,
+        b"@DRIVER-PATH@": real,
+        b"@PAGE-PATH@": page,
+    }.items():
+        at, path = image.index(mark), os.fsencode(text) + b"\0"
+        if len(path) > MOST_PATH_BYTES:
+            raise Unmetered(f"the driver's path is over {MOST_PATH_BYTES} bytes long")
+        image[at : at + len(path)] = path
+    return bytes(image)
 
 
 def _base_folder() -> Path:
@@ -112,3 +123,13 @@ def load(files: Files) -> ctypes.CDLL:
             raise Unmetered("the driver was loaded before it, and cannot be redirected")
         _loaded.append(library)
     return _loaded[0]
+
+
+def show_view(files: Files) -> None:
+    """Have NVML's name stand for the view in this process too, unless NVML was loaded first."""
+    with contextlib.suppress(OSError, AttributeError):
+        try:
+            view = ctypes.CDLL(NVML, os.RTLD_NOLOAD)
+        except OSError:
+            view = ctypes.CDLL(os.path.join(files.folder, NVML))
+        view.leased_view_use_page(os.fsencode(files.page))

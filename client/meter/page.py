@@ -59,6 +59,7 @@ class Page:
         self.files, self._is_own, self._pid = files, is_new, getpid()
         self._places = {uuid: place for place, uuid in enumerate(capacities)}
         self._terms, self._capped = (0.0, 0.0), set[str]()
+        self._earlier_waits_seconds = 0.0
         self._native = native = install.load(files)
         native.leased_meter_use_page.restype = c_bool
         native.leased_meter_asks.restype = native.leased_meter_waited_ms.restype = c_uint64
@@ -68,11 +69,25 @@ class Page:
         for uuid, size in capacities.items() if is_new else ():
             sizes = c_uint64(size), c_uint64(DEFAULT_CONTEXT_BYTES)
             native.leased_meter_add_card(uuid.encode(), *sizes)
+        install.show_view(files)
         _pages.append(self)
 
     def guard(self, socket: str, key: str, silence_seconds: float) -> None:
         """From now on, an allocation beyond the limit asks the daemon at `socket`."""
         self._native.leased_meter_guard(os.fsencode(socket), key.encode(), _ms(silence_seconds))
+
+    def number(self, cards: Iterable[str]) -> None:
+        """Give the tenant numbers of its own for the cards, in this order, for life."""
+        for uuid in cards:
+            self._native.leased_meter_number_next(uuid.encode())
+
+    def note_visible(self, text: str) -> None:
+        self._native.leased_meter_note_visible(text.encode())
+
+    @property
+    def goes_by_numbers(self) -> bool:
+        """Whether a program has chosen a card by its number, for CUDA or NVML."""
+        return bool(self._native.leased_meter_goes_by_numbers())
 
     def set_terms(self, timeout_seconds: float, impatient_seconds: float, repeats: bool) -> None:
         """How a growth waits. These are as in AcquireCall."""
@@ -91,6 +106,7 @@ class Page:
     def begin(self, allowances: Iterable[Allowance]) -> None:
         """A test begins, with these limits."""
         self._native.leased_meter_begin()
+        self._earlier_waits_seconds = self.all_waits_seconds
         for allowed in allowances:
             sizes = map(
                 c_uint64, (allowed.limit_bytes, allowed.context_bytes, allowed.outside_bytes)
@@ -131,6 +147,10 @@ class Page:
     @property
     def waited_seconds(self) -> float:
         """How long the test has waited to grow, so far."""
+        return self.all_waits_seconds - self._earlier_waits_seconds
+
+    @property
+    def all_waits_seconds(self) -> float:
         return float(self._native.leased_meter_waited_ms() / 1000)
 
     def close(self) -> None:
@@ -143,6 +163,7 @@ class Page:
         _pages.remove(self)
         if _pages and _pages[-1]._pid == self._pid:  # noqa: SLF001
             self._native.leased_meter_use_page(os.fsencode(_pages[-1].files.page), False)
+            install.show_view(_pages[-1].files)
 
 
 def _ms(seconds: float) -> c_uint64:

@@ -22,7 +22,8 @@ OLDEST_CUDA, OLDEST_ENTRY = 12000, 11030
 SIZE_BYTES = 16 * MIB
 _OUT_OF_MEMORY = 2
 _COUNTED = (
-    "cuGetProcAddress cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease cuDevicePrimaryCtxReset "
+    "cuGetProcAddress cuInit cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease "
+    "cuDevicePrimaryCtxReset "
     "cuCtxDestroy cuMemGetInfo cuMemAlloc cuMemAllocPitch cuMemFree cuMemFreeAsync cuMemAllocAsync "
     "cuMemAllocFromPoolAsync cuMemPoolCreate cuMemPoolTrimTo cuMemPoolDestroy cuMemCreate "
     "cuMemRelease cuMemRetainAllocationHandle cuMemMap cuMemUnmap"

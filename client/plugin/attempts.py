@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from leased.client.compat.pytest import skip_at_the_test
+from leased.client.compat.pytest import held_error, skip_at_the_test
 from leased.client.demand import has_size
 from leased.client.plugin import rerun
 from leased.client.plugin.declarations import UNDECLARED, Declaration, name_of
@@ -13,9 +13,9 @@ from leased.client.plugin.run import Run
 from leased.client.plugin.summary import Large, Summary, marker_for, warn
 from leased.client.plugin.verdict import Again, Cause, another_run
 from leased.client.tenant import Tenant
-from leased.protocol import Refusal, Usage
+from leased.protocol import Demand, Refusal, Usage
 from leased.terms import TOLERANCE_BYTES
-from leased.units import format_size
+from leased.units import format_duration, format_size
 
 _DISCARDED, _FORKED = "leased runs it again", "leased_forked"
 
@@ -30,7 +30,8 @@ class Attempts:
         is_hurried: bool,
     ) -> None:
         """If it `is_hurried`, a growth gives up early, before a timer that cannot be stopped."""
-        self.item, self.declared = item, UNDECLARED
+        self.item, self.declared, self.asked = item, UNDECLARED, UNDECLARED
+        self.events: list[str] = []  # what leased has done to the test, for JUnit XML
         self._options, self._summary = options, summary
         self._tenant, self._is_hurried = tenant, is_hurried
         self.run: Run | None = None  # the latest, unless that was refused
@@ -41,6 +42,7 @@ class Attempts:
         self._skips = False
         self.denial: Refusal | None = None  # of a growth, with no other run to make up for it
         self._has_voted = False
+        self._has_raised = False  # in the phase that has just ended
         self._judged: list[pytest.TestReport] = []
         self._mute: rerun.Mute | None = None
         self._discarded_failure = self._first_error = ""
@@ -49,21 +51,26 @@ class Attempts:
     def declare(self, declaration: Declaration) -> None:
         self.declared, self._refusal = declaration.demand, declaration.error
 
-    def granted(self, run: Run) -> None:
+    def granted(self, run: Run, demand: Demand) -> None:
         self.run, self._has_voted = run, False
+        self.asked = self.asked if self._runs else demand
         self._runs.append(run)
         self._summary.counts["leases"] += bool(run.grant.cards)
 
     def refused(self, message: str, cause: str = "") -> None:
         again = self._runs[-1].again if self._runs else None
+        cards = self._tenant.visible.cards
+        if cause == "too_big" and cards and cards.unmanaged:
+            cause, message = "", f"{message}\nA card has yet to answer: see `leasectl doctor`."
         self._skips = cause == "stopped" or (
             cause == "too_big" and not (again or self._options.strict)
         )
         self._summary.counts["too_big"] += self._skips and cause == "too_big"
         if again and not self._skips:
-            opening = "the test lacked GPU memory, and cannot run again."
+            opening = f"the test lacked {_lacked(again)}, and cannot run again."
             message = f"{opening}\n{self._discarded_failure}\n\n{message}"
         self._refusal = _with_remedy(Refusal(cause=cause, message=message))
+        self.events.append(f"refused a lease: {message}")
 
     def raise_refusal(self) -> None:
         if self._skips:
@@ -71,29 +78,50 @@ class Attempts:
         if self._refusal:
             pytest.fail(f"leased: {self._refusal}", pytrace=False)
 
+    def foresee(self, when: str, error: BaseException | None) -> None:
+        """A phase has ended. Decide on another run now, before any plugin sees its report."""
+        error = held_error(self.item) if error is None else error
+        self._has_raised = error is not None
+        if self.run and self._is_telling(self.run, when, has_passed=error is None):
+            self._decide(self.run, error)
+
+    def _is_telling(self, run: Run, when: str | None, has_passed: bool) -> bool:
+        if when == "call" and not self.in_body:
+            return True
+        return not has_passed and (when != "teardown" or run.outcome == "passed")
+
     def judge(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
-        run = self.run
+        run, error = self.run, call.excinfo.value if call.excinfo else None
         self._judged.append(report)
-        if run is None:
-            if self._refusal and not self._skips and hasattr(report, "wasxfail"):
-                report.outcome = "failed"  # a refusal is not the failure that xfail expects
-                del report.wasxfail
-            return
-        last = report.when == "teardown"
-        is_outcome = report.when == "call" and not self.in_body
-        if is_outcome or (not report.passed and (not last or run.outcome == "passed")):
-            self._consider_another_run(run, report, call.excinfo.value if call.excinfo else None)
-        if is_outcome and report.passed and not run.again:
+        if run is None and self._refusal and not self._skips and hasattr(report, "wasxfail"):
+            report.outcome = "failed"  # a refusal is not the failure that xfail expects
+            del report.wasxfail
+        if run and self._is_telling(run, report.when, report.passed):
+            if self.in_body or (report.failed and not self._has_raised):  # as a plugin sees it
+                self._decide(run, error or AssertionError(report.longreprtext))
+            self._amend(run, report)
+        if run and report.when == "call" and report.passed and not (self.in_body or run.again):
             self._check_size(run, report)
             if self._tenant.is_forked:  # the report is all that reaches the parent
                 vars(report)[_FORKED] = run.measure().peak_bytes is not None
             elif len(self._runs) > 1:
                 run.needs = self._lesson(run)
-        if last and getattr(self.item.config.option, "xmlpath", None) and not run.again:
-            report.user_properties += _properties(run)
         if self._options.sizes_update and (name := name_of(self.item)) != report.nodeid:
             vars(report)["leased_name"] = name
-        run.note(report)
+        if run:
+            run.note(report)
+        if report.when == "teardown" and getattr(self.item.config.option, "xmlpath", None):
+            if run and not run.again:
+                report.user_properties += _properties(run)
+                self._note_growth(run)
+            report.user_properties += [("leased_event", event) for event in self.events]
+
+    def _note_growth(self, run: Run) -> None:
+        if run.has_grown:
+            waited = format_duration(run.grown_seconds)
+            self.events.append(
+                f"asked to grow beyond {_size_of(run)}, and waited {waited} for that"
+            )
 
     def judge_forked(self, report: pytest.TestReport) -> bool:
         """A forked child's report arrives only as it is logged. Returns whether it surely is one."""
@@ -109,41 +137,43 @@ class Attempts:
         if breach := run.breach(self._options):
             _fail(report, breach)
 
-    def _consider_another_run(
-        self, run: Run, report: pytest.TestReport, error: BaseException | None
-    ) -> None:
-        has_ranks = self._tenant.leasing.has_ranks
+    def _decide(self, run: Run, error: BaseException | None) -> None:
+        leasing = self._tenant.leasing
         # Ranks must all ask at one point of a run, and once.
-        if not (run.again or (has_ranks and (self._has_voted or self.in_body))):
+        if not (run.again or (leasing.has_ranks and (self._has_voted or self.in_body))):
             self._has_voted = True
-            self._tenant.leasing.meet(report.failed)
-            run.again = self._tenant.leasing.agree(self._wish(run, report, error))
-            if run.again and run.again.cause is Cause.TOO_LITTLE:
-                run.needs = "card"  # at once, in case it cannot run twice
+            leasing.meet(error is not None and not isinstance(error, pytest.skip.Exception))
+            run.again = leasing.agree(self._wish(run, error))
+            if run.again:
+                self._mute = self._mute or rerun.Mute(self.item.config, self.reported)
+                self._mute.discard()
+                first = "" if error is None else f"{error!r:.200}"
+                self._first_error = self._first_error or first
+                self._note_growth(run)
+                self.events.append(
+                    f"run again, since it lacked {_lacked(run.again)}. {first}".strip()
+                )
+
+    def _amend(self, run: Run, report: pytest.TestReport) -> None:
+        """Make the report tell what leased has done to the run."""
         if run.again:
             if not (self._discarded_failure or report.passed):
                 self._discarded_failure = report.longreprtext
-                self._first_error = f"{error!r:.200}"
             vars(report).setdefault("wasxfail", _DISCARDED)  # or pytest-rerunfailures would try it
-            self._mute = self._mute or rerun.Mute(self.item.config, self.reported)
-            self._mute.discard()
         elif self.denial:  # leased has harmed this run, so it must not count as a pass or a skip
             _fail(report, f"leased: the test was refused memory. {_with_remedy(self.denial)}")
         elif note := run.cap_note():
-            if self._tenant.page or report.failed:
+            if self._tenant.page or not report.passed:
                 _fail(report, f"leased: {note}")
         elif report.passed:
             return
         elif self._discarded_failure:  # that run may have changed a parameter or a global
-            report.sections.append(
-                ("leased: an earlier run lacked memory", self._discarded_failure)
-            )
+            title = f"leased: an earlier run lacked {_lacked(self._runs[0].again)}"
+            report.sections.append((title, self._discarded_failure))
 
-    def _wish(
-        self, run: Run, report: pytest.TestReport, error: BaseException | None
-    ) -> Again | None:
+    def _wish(self, run: Run, error: BaseException | None) -> Again | None:
         leasing = self._tenant.leasing
-        shortage = run.shortage(report, error, self._options.wordings)
+        shortage = run.shortage(error, self._options.wordings)
         in_doubt = bool(shortage) and not self._tenant.is_forked
         usage = leasing.weigh(run.activity, in_doubt)
         if not shortage:
@@ -152,15 +182,22 @@ class Attempts:
         has_waited_out = denial and denial.cause == "timeout" and not self._is_hurried
         is_over = has_waited_out or (denial and denial.cause == "cancelled")
         may_repeat = in_doubt and leasing.can_repeat and not (run.is_final or is_over)
-        if may_repeat and (again := another_run(shortage, run.grant, usage, len(self._runs))):
+        if denial:
+            self.events.append(f"refused a growth: {denial.message}")
+        again = another_run(shortage, self.asked, run.grant, usage, len(self._runs))
+        if may_repeat and again:
             return again
         if shortage.cause is Cause.REFUSED and self._tenant.page:
             self.denial = denial or Refusal(message="See its log for the cause.")
+        elif again and isinstance(error, pytest.skip.Exception):
+            self.denial = Refusal(message="It skipped itself, and could not be run again.")
         return None
 
     def _lesson(self, run: Run) -> str:
         """What a test that has passed with more must have from now on, if a size will not do."""
         first, again = self._runs[0], self._runs[-2].again
+        if again and again.cause is Cause.PORT:
+            return "port"
         if (
             not again
             or again.cause in (Cause.REFUSED, Cause.WAITED)
@@ -179,8 +216,11 @@ class Attempts:
         config = self.item.config
         if config.getoption("usepdb", False) or config.getoption("setuponly", False):
             return True
+        last = self._runs[-1]
+        if last.has_stepped_aside or (last.again and last.again.cause is Cause.PORT):
+            return True
         # It may have tripped over what the first run left, before it took any memory.
-        return len(self._runs) > 1 and self._runs[-1].outcome != "passed"
+        return len(self._runs) > 1 and last.outcome != "passed"
 
     def discard_run(self) -> Run | None:
         """Returns it, if there was one. What is reported from here on is heard again."""
@@ -199,8 +239,7 @@ class Attempts:
         remedy = f" Declare {marker}" if has_size(self.declared) and usage.peak_bytes else ""
         if first is not last and first.again:
             summary.counts["reruns"] += 1
-            had = f"{format_size(first.grant.memory_bytes)} ({first.grant.source})"
-            had = f"its lease of {had}" if first.grant.cards else "no lease"
+            had = _size_of(first)
             outgrew = (usage.peak_bytes or 0) > first.grant.memory_bytes + TOLERANCE_BYTES
             if first.again.cause is Cause.REFUSED:
                 warn(
@@ -208,7 +247,7 @@ class Attempts:
                 )
             elif last.outcome == "passed":
                 error = f" The first error was {self._first_error}." if self._first_error else ""
-                text = "the test did not pass beside others, and was run again with more room."
+                text = "the test did not pass beside others, and was run again."
                 warn(self.item, text + error + remedy * outgrew)
         elif usage.overrun:
             warn(self.item, f"the test {usage.overrun}.{remedy}")
@@ -225,6 +264,15 @@ class Attempts:
     def close(self) -> None:
         if self._mute:
             self._mute.end()
+
+
+def _lacked(again: Again | None) -> str:
+    return "a port" if again and again.cause is Cause.PORT else "memory"
+
+
+def _size_of(run: Run) -> str:
+    size = f"{format_size(run.grant.memory_bytes)} ({run.grant.source})"
+    return f"its lease of {size}" if run.grant.cards else "no lease"
 
 
 def _with_remedy(refusal: Refusal) -> str:

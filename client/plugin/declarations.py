@@ -19,13 +19,13 @@ from leased.terms import MAX_CARDS
 from leased.text import wire_name
 
 MARKERS = (
-    "gpu(memory=None, count=None, exclusive=False): lease this much on each of so many cards",
+    "gpu(memory=None, count=None, exclusive=False, alone=False): lease this much on each of so many cards",
     "no_gpu: the test needs no GPU, and never waits for one",
     "multi_gpu(count): the test needs several GPUs: two, unless this or something else gives the count",
 )
 UNDECLARED, NO_GPU = Demand(), Demand(count=0)
 _SOME_GPU = Demand(exclusive=False)  # gives no figure, but outranks a farther no_gpu
-_ARGUMENTS = ("memory", "count", "exclusive")
+_ARGUMENTS = ("memory", "count", "exclusive", "alone")
 _NUMBERS = {"two": 2, "three": 3, "four": 4, "eight": 8, "multiple": 2}
 _N = rf"(\d\d?|{'|'.join(_NUMBERS)})\+?(?: or more)?"
 _GPUS = r"(?:(?:cuda |nvidia )?gpus|(?:cuda|gpu) devices)"
@@ -77,6 +77,7 @@ class Declaration(NamedTuple):
     error: str = ""
     warning: str = ""
     may_skip: bool = False  # it has a mark that could keep it from running
+    explicit: Demand = UNDECLARED  # the part that was said to leased, and not inferred
 
 
 class _Marks(NamedTuple):
@@ -90,7 +91,7 @@ class Declarations:
         self._default = default
         self._hook = config.hook.pytest_leased_request
         self._rules = rules.read(config)
-        self.cards = MAX_CARDS  # how many the job can use, once that is known
+        self.capacities: list[int] = []  # of the job's cards, largest first, once they are known
         # A function's parameters nearly always share its marks, and a suite may have 100,000.
         self._by_marks: dict[tuple[int, ...], tuple[_Marks, object]] = {}
 
@@ -103,7 +104,10 @@ class Declarations:
             key = (id(item.parent), id(_noted_reason(item)), *map(id, item.own_markers))
             if not (known := self._by_marks.get(key)):
                 kept = item.parent, *item.own_markers  # so that their ids stay theirs
-                known = self._by_marks[key] = _read_marks(item, self.cards), kept
+                known = self._by_marks[key] = (
+                    _read_marks(item, len(self.capacities) or MAX_CARDS),
+                    kept,
+                )
             marks = known[0]
             yield (
                 self._complete(item, marks, hooked) if hooked or self._rules else marks.declaration
@@ -114,11 +118,22 @@ class Declarations:
         demand = declaration.demand
         if _will_not_run(item, declaration):
             return None
+        if demand.count or demand.memory_bytes:
+            demand = self._within_host(demand, declaration.explicit)
         # One that says it uses a GPU, or will look at its lease, must get a card whatever the default.
         is_sure = says_anything(demand) and not demand.if_used
         uses_gpu = self._default and self._default.count == 0 and is_sure
         if demand.count is None and (uses_gpu or "gpu_lease" in getattr(item, "fixturenames", ())):
             demand = changed(demand, count=1)
+        return demand
+
+    def _within_host(self, demand: Demand, explicit: Demand) -> Demand:
+        """What leased has only inferred must not skip a test, so that gets the most that there is."""
+        sizes = self.capacities[: demand.count or 1]
+        if demand.count and sizes and not explicit.count:
+            demand = changed(demand, count=len(sizes))
+        if demand.memory_bytes and sizes and sizes[-1] and explicit.memory_bytes is None:
+            demand = changed(demand, memory_bytes=min(demand.memory_bytes, sizes[-1]))
         return demand
 
     def _complete(self, item: pytest.Item, marks: _Marks, hooked: bool) -> Declaration:
@@ -130,8 +145,10 @@ class Declarations:
         rule = next((demand for pattern, demand in self._rules if pattern.match(item.nodeid)), None)
         if not (answer or rule) or marks.declaration.error:
             return marks.declaration
-        demand = _merge([marks.own, answer or UNDECLARED, rule or UNDECLARED, marks.foreign])
-        return marks.declaration._replace(demand=demand)
+        said = [marks.own, answer or UNDECLARED, rule or UNDECLARED]
+        return marks.declaration._replace(
+            demand=_merge([*said, marks.foreign]), explicit=_merge(said)
+        )
 
 
 def _from_hook(answer: object) -> Demand | None:
@@ -185,7 +202,8 @@ def _read_marks(item: pytest.Item, cards: int) -> _Marks:
             if mark.name == "gpu":
                 unknown = [*map(repr, mark.args), *(k for k in mark.kwargs if k not in _ARGUMENTS)]
                 if unknown:
-                    warning = f"the gpu marker ignores {', '.join(unknown)}: it takes memory=, count= and exclusive="
+                    takes = "it takes memory=, count=, exclusive= and alone="
+                    warning = f"the gpu marker ignores {', '.join(unknown)}: {takes}"
                 known = {name: mark.kwargs[name] for name in _ARGUMENTS if name in mark.kwargs}
                 own.append(_of_arguments(known))
             elif mark.name == "no_gpu":
@@ -193,7 +211,9 @@ def _read_marks(item: pytest.Item, cards: int) -> _Marks:
             elif mark.name == "multi_gpu":
                 given = [*mark.args[:1], *(mark.kwargs.get(name) for name in _COUNT_KEYWORDS)]
                 count = next((value for value in given if type(value) is int and value > 0), None)
-                own.append(_SOME_GPU if count is None else demand_of(count=count))
+                is_ours = count is not None and count in (*mark.args[:1], mark.kwargs.get("count"))
+                own.append(demand_of(count=count) if is_ours else _SOME_GPU)
+                foreign.append(demand_of(count=count))
                 last_resort = Demand(count=2)
             else:
                 foreign.append(_foreign(mark, cards))
@@ -205,9 +225,8 @@ def _read_marks(item: pytest.Item, cards: int) -> _Marks:
     if count := min(_count_in(_noted_reason(item)), cards):
         foreign.append(Demand(count=count) if count > 1 else UNDECLARED)
     declared, borrowed = _merge(own), _merge([*foreign, last_resort])
-    return _Marks(
-        declared, borrowed, Declaration(_merge([declared, borrowed]), "", warning, may_skip)
-    )
+    demand = _merge([declared, borrowed])
+    return _Marks(declared, borrowed, Declaration(demand, "", warning, may_skip, declared))
 
 
 def _foreign(mark: pytest.Mark, cards: int) -> Demand:

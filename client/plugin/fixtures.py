@@ -39,6 +39,7 @@ class WideFixtures:
         self._footprint, self._sample = footprint, sample
         self.live: dict[Any, Live] = {}
         self.failed: dict[Any, Any] = {}  # their requests. pytest would repeat each one's error
+        self._lost: dict[str, bool] = {}  # those that were shed, and whether a test has told of it
         self._wide: dict[tuple[object, int], tuple[list[Any], frozenset[str] | None]] = {}
 
     def used_by(self, item: pytest.Item) -> frozenset[str]:
@@ -125,15 +126,28 @@ class WideFixtures:
             self.leave_scopes(item, keep=broken.parent)
         return bool(self.failed or broken)
 
-    def shed(self, blamed: pytest.Item) -> None:
+    def shed(self, blamed: pytest.Item) -> str:
         """End those that hold memory, and later ones, which may refer to them.
 
-        pytest builds them again for the next test that needs them.
+        pytest builds them again for the next test that needs them. Returns what to tell of it.
         """
         holders = [live for live in self.live.values() if live.total] or list(self.live.values())
         later = itertools.dropwhile(lambda pair: pair[1] is not holders[0], self.live.items())
         for_session = any(live.for_session for live in holders)
-        self._end(blamed, {d: f.request for d, f in later if for_session or not f.for_session})
+        ending = {d: live for d, live in later if for_session or not live.for_session}
+        self._end(blamed, {definition: live.request for definition, live in ending.items()})
+        self._lost.update(dict.fromkeys((live.argname for live in ending.values()), False))
+        return _loss(live.argname for live in ending.values())
+
+    def take_news(self) -> list[str]:
+        """Of the fixtures that have been shed since this was last called."""
+        untold = [name for name, is_told in self._lost.items() if not is_told]
+        self._lost.update(dict.fromkeys(untold, True))
+        return [_loss(untold)] if untold else []
+
+    def note_on_losses(self) -> str:
+        """For a test that has failed. It may have needed what an earlier one left in a fixture."""
+        return _loss(self._lost) if self._lost else ""
 
     def end_before(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         """Whether any ends in the teardown between these two tests."""
@@ -160,6 +174,13 @@ class WideFixtures:
         if call.excinfo:
             report = pytest.TestReport.from_item_and_call(blamed, call)
             blamed.ihook.pytest_runtest_logreport(report=report)
+
+
+def _loss(names: Iterable[str]) -> str:
+    return (
+        f"tore down {', '.join(names) or 'no fixture'}, since a test that waited for the memory "
+        "would otherwise have failed. What earlier tests had left there is lost."
+    )
 
 
 def on_each_card(fixtures: Iterable[Live], field: str) -> Counter[str]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from leased.client.footprint import Footprint
+from leased.client.footprint import Footprint, may_serve
 from leased.client.leasing import Waiter
 from leased.client.plugin.fixtures import WideFixtures
 from leased.client.tenant import Tenant
@@ -42,7 +42,7 @@ class Queueing(Waiter):
         self._config, self._tenant, self._footprint = config, tenant, footprint
         self._fixtures, self._timeout_seconds, self._send_seeds = fixtures, timeout, send_seeds
         self._timeouts_in_a_row = 0
-        self._has_freed = False
+        self._has_freed = self._is_within_test = False
         self._send_plan: Callable[[], None] = lambda: None
         self._should_stop: Callable[[], bool] = lambda: False
         self._planned_on_connection, self._seeded_on_connection = 0, tenant.link.connections
@@ -60,6 +60,14 @@ class Queueing(Waiter):
         if isinstance(reply, Refusal):
             self.note_end(reply)
         return Answer(reply, monotonic() - began_at)
+
+    def wait_within_test(self, call: AcquireCall) -> Answer:
+        """Its fixtures are in use, so it can shed nothing."""
+        self._is_within_test = True
+        try:
+            return self.wait(call)
+        finally:
+            self._is_within_test = False
 
     def note_end(self, refusal: Refusal | None) -> None:
         """A test has been refused a lease or a growth, or else has had all that it asked for."""
@@ -96,15 +104,16 @@ class Queueing(Waiter):
             held=self._footprint.held(),
             live=self._fixtures.as_messages(),
             pinned_order=self._tenant.pinned_order(),
-            sheds=True,
-            keeps=self.keeps,
+            sheds=not self._is_within_test,
+            keeps=self.keeps and not self._is_within_test,
+            serves=call.from_plan and may_serve(),
         )
 
     def shed(self, level: int) -> None:
         if level >= Shed.PROCESS:
             raise Retire
         if level >= Shed.FIXTURES and self.blamed:
-            self._fixtures.shed(self.blamed)
+            self.tell(self._fixtures.shed(self.blamed))
         self._footprint.hand_back(self._fixtures.allocated_bytes(), thorough=True)
 
     def still_waiting(self) -> None:

@@ -5,10 +5,10 @@ from collections import Counter
 import pytest
 
 from leased.client.compat import pluggy
-from leased.client.compat.hypothesis import allow_another_instance
-from leased.client.compat.pytest import forget_run
+from leased.client.compat.pytest import forget_run, function_and_instance
 
 _BEFORE_TEARDOWN = ("setup", "subtest", "call")
+_MAKE_REPORTS = ("_pytest.", "leased.")  # the only plugins that see a discarded run's
 
 
 class AsFound:
@@ -18,14 +18,17 @@ class AsFound:
         self._item, self._properties = item, len(item.user_properties)
         self._doctest = getattr(item, "dtest", None)
         self._doctest_names = dict(self._doctest.globs) if self._doctest else {}
+        self._fields = function_and_instance(item)
+        self._attributes = dict(getattr(self._fields.get("_instance"), "__dict__", {}))
 
     def restore(self) -> None:
         item = self._item
         forget_run(item)
         del item.user_properties[self._properties :]
-        allow_another_instance(
-            getattr(getattr(item, "cls", None), getattr(item, "originalname", ""), None)
-        )
+        vars(item).update(self._fields)
+        if hasattr(instance := self._fields.get("_instance"), "__dict__"):
+            vars(instance).clear()
+            vars(instance).update(self._attributes)
         if self._doctest:
             self._doctest.globs = dict(self._doctest_names)
 
@@ -53,18 +56,21 @@ class Mute:
         self.discarding = False
         self._repeats = Counter({kind: self._reported[kind] for kind in _BEFORE_TEARDOWN})
 
-    def _filter(self, name: str, arguments: pluggy.Arguments) -> pluggy.Arguments | None:
+    def _filter(self, call: pluggy.Call) -> pluggy.Call | None:
+        name, implementations, arguments = call
         if name == "pytest_runtest_logreport":
             report = arguments["report"]
             kind = kind_of(report)
             self._repeats[kind] -= 1
             repeats = self._repeats[kind] >= 0 and (report.passed or kind == "subtest")
-            if self.discarding or repeats:
-                return None
-        elif name == "pytest_runtest_teardown" and self.discarding:  # wide fixtures must go on
-            arguments = {**arguments, "nextitem": arguments["item"].parent}
-        elif name == "pytest_runtest_logstart" or (
-            self.discarding and name in ("pytest_runtest_logfinish", "pytest_exception_interact")
-        ):
+            return None if self.discarding or repeats else call
+        if name == "pytest_runtest_logstart":
             return None
-        return arguments
+        if not self.discarding:
+            return call
+        if name == "pytest_runtest_teardown":  # wide fixtures must go on
+            return call._replace(arguments={**arguments, "nextitem": arguments["item"].parent})
+        if name == "pytest_runtest_makereport":
+            own = [i for i in implementations if i.function.__module__.startswith(_MAKE_REPORTS)]
+            return call._replace(implementations=own)
+        return None if name in ("pytest_runtest_logfinish", "pytest_exception_interact") else call

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import pytest
 
 from leased.client.api import Lease, describe
-from leased.client.compat.pytest import requested_names
+from leased.client.compat.pytest import printed, requested_names
 from leased.client.demand import has_size
 from leased.client.footprint import Footprint
 from leased.client.meter.page import Refuser
@@ -47,6 +47,7 @@ class Run:
         self.outcome = "skipped"  # until its body has passed
         self.again: Again | None = None
         self.needs = ""  # as in `Activity`
+        self.has_grown = self.has_stepped_aside = False
         self.is_unchecked = False  # it has a limit, and no figure to compare with that
         self.is_final = not can_repeat
         self._tenant, self._footprint, self._fixtures = tenant, footprint, fixtures
@@ -54,7 +55,7 @@ class Run:
         self._port = tenant.enter(grant)
         self._found = list(fixtures.live.values())
         self._used = set(getattr(item, "fixturenames", ()))
-        self._fixture_bytes, self._began_at = 0, monotonic()
+        self._fixture_bytes, self.began_at = 0, monotonic()
         self.grown_seconds = 0.0  # how long it has waited to grow, as of its last report
         footprint.begin(grant)
         self._is_strict = is_strict and self.is_declared
@@ -65,11 +66,22 @@ class Run:
                 grant.exclusive or self._leasing.has_ranks or tenant.link.welcome.simulated
             )
             self.is_capped = may_cap and bool(grant.cards) and (can_repeat or self._is_sized)
+        self._set_cap()
+
+    def _set_cap(self) -> None:
         if self.is_capped:
-            own = fixtures.among(fixtures.used_by(item))
-            footprint.cap(grant, on_each_card(own, "total" if self._page else "allocated"))
+            own = self._fixtures.among(self._fixtures.used_by(self.item))
+            self._footprint.cap(
+                self.grant, on_each_card(own, "total" if self._page else "allocated")
+            )
         elif not self._page:
-            footprint.lift_cap()
+            self._footprint.lift_cap()
+
+    def resume(self, grant: Grant, waited_seconds: float) -> None:
+        """Go on under a new lease, having given up the first to wait for a lock."""
+        self.grant, self.has_stepped_aside = grant, True
+        self._waited_seconds += waited_seconds
+        self._set_cap()
 
     @property
     def waited_seconds(self) -> float:
@@ -86,7 +98,8 @@ class Run:
         self._footprint.lift_cap()
 
     def note(self, report: pytest.TestReport) -> None:
-        self.grown_seconds = self._page.waited_seconds if self._page else 0.0
+        if self._page:
+            self.grown_seconds, self.has_grown = self._page.waited_seconds, self._page.has_asked
         if report.when == "setup":
             self.outcome = "skipped"  # another plugin may be repeating the test
         if report.failed:
@@ -117,6 +130,8 @@ class Run:
         )
         if cards and (picks := cards.picks()) is not None:
             activity = changed(activity, picks_cards=picks, pinned_order=cards.pinned() or ())
+        if self._page and self._page.goes_by_numbers:
+            activity = changed(activity, goes_by_numbers=True)
         return activity
 
     def measure(self) -> Usage:
@@ -144,7 +159,7 @@ class Run:
     def _may_go_on(self, activity: Activity) -> bool:
         if not self._leasing.following or self.outcome == "failed" or self.again or self.needs:
             return False
-        is_quick = activity.idle or monotonic() - self._began_at < QUICK_SECONDS
+        is_quick = activity.idle or monotonic() - self.began_at < QUICK_SECONDS
         has_same_fixtures = list(self._fixtures.live.values()) == self._found
         is_as_found = self._footprint.is_as_found and (self._page or activity.idle)
         return bool(is_quick and is_as_found and has_same_fixtures and self._leasing.may_go_on())
@@ -182,18 +197,17 @@ class Run:
         """A doubt may cost the test a second run, but never a failure."""
         return self._footprint.refusers(gives_benefit=self.is_final or self.is_capped)
 
-    def shortage(
-        self, report: pytest.TestReport, error: BaseException | None, wordings: Sequence[str]
-    ) -> Shortage | None:
+    def shortage(self, error: BaseException | None, wordings: Sequence[str]) -> Shortage | None:
         """What the run has lacked, if anything. It may have lacked that alone too."""
         footprint = self._footprint
         refusers = set((refused := self._refusers()).values())
         has_waited = self._page and self._page.waited_seconds >= LONG_WAIT_SECONDS
         met_cap = self.is_capped and not self._page and footprint.has_pytorch_run_out()
-        if report.passed and not refusers & {Refuser.DAEMON, Refuser.DRIVER}:
+        if error is None and not refusers & {Refuser.DAEMON, Refuser.DRIVER}:
             # It may have backed off to a smaller batch, which is its right under its own size.
             return Shortage(Cause.REFUSED) if met_cap and not self.is_declared else None
-        text = "" if report.passed else shortage.text_of(report, error, footprint.had_children())
+        output = printed(self.item) if footprint.had_children() else []
+        text = "" if error is None else shortage.text_of(error, output)
         ran_out = shortage.ran_out(text) and Refuser.CARD not in refusers
         if footprint.has_faulted() or Refuser.CAP in refusers:
             return None
@@ -205,8 +219,10 @@ class Run:
             cause = Cause.RAN_OUT
         elif shortage.found_too_little(text, wordings):
             cause = Cause.TOO_LITTLE
-        elif has_waited and not report.passed:
+        elif has_waited and error is not None:
             cause = Cause.WAITED
+        elif shortage.found_port_in_use(text) and not self._leasing.has_ranks:
+            return Shortage(Cause.PORT)
         else:
             return None
         order = self._tenant.pinned_order() or self.grant.order

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 
 import pytest
 
@@ -18,7 +18,9 @@ from leased.client.plugin.options import Options
 from leased.client.plugin.queueing import Answer, Queueing, Retire
 from leased.client.plugin.run import Run
 from leased.client.plugin.summary import Summary
+from leased.client.plugin.timers import Timers
 from leased.client.tenant import Tenant
+from leased.client.unmocked import monotonic
 from leased.errors import LeasedError, Unreachable
 from leased.protocol import AcquireCall, Activity, Demand, Grant, Refusal, Usage
 from leased.structs import changed
@@ -39,6 +41,13 @@ class Runner:
         self.fixtures = WideFixtures(self.footprint, self._sampled_bytes)
         parts = self.footprint, self.fixtures
         self.queueing = Queueing(config, tenant, *parts, options.timeout, send_seeds)
+        self.timers = Timers(tenant.page)
+        from leased.client.plugin.locks import Locks  # not on Windows, where the plugin is idle
+
+        # Without the meter, nothing would hold a test that went on while it had stepped aside.
+        may_step_aside = tenant.page and not tenant.leasing.has_ranks
+        self.locks = Locks(self._aside) if may_step_aside else None
+        self.startup: tuple[AcquireCall, Grant] | None = None  # the lease for its collection
         self.is_dispatched = self._forks_tests = False
         self.summary = Summary(options.report, tenant.leasing.notices)
         # From a worker that was given its test with an answer: that, and the demand that it met.
@@ -101,6 +110,7 @@ class Runner:
             return result
         finally:
             attempts.close()
+            self.timers.end_test()
             self._attempts = None
 
     def _begin(self, attempts: Attempts) -> None:
@@ -154,7 +164,8 @@ class Runner:
         assert discarded.again
         demand = discarded.again.demand
         try:
-            answer = self._wait(attempts.item, demand, self._run_is_stopping)
+            with self.timers.stopped(give_back_seconds=monotonic() - discarded.began_at):
+                answer = self._wait(attempts.item, demand, self._run_is_stopping)
         except Retire:
             return attempts.refused(
                 "the run stopped while this test waited to run again.", "stopped"
@@ -179,6 +190,7 @@ class Runner:
         self.fixtures.failed.clear()
         reply, seconds = answer or self._wait(item, demand)
         self.summary.note_wait(item.nodeid, seconds)
+        attempts.events += self.fixtures.take_news()
         if isinstance(reply, Refusal):
             return attempts.refused(reply.message, reply.cause)
         parts = (
@@ -188,7 +200,7 @@ class Runner:
             self.can_repeat(item),
             self._options.strict,
         )
-        attempts.granted(Run(item, attempts.declared, reply, waited + seconds, *parts))
+        attempts.granted(Run(item, attempts.declared, reply, waited + seconds, *parts), demand)
 
     def _begin_plainly(self, attempts: Attempts) -> None:
         """After a bug: whole cards, with nothing capped, measured or learned."""
@@ -213,6 +225,8 @@ class Runner:
         # A worker may have to wait for its next test, and must not do so under a lease.
         follows = nextitem is not None and not hasattr(self._config, "workerinput")
         with shield.contained():
+            if self.locks:
+                self.locks.give_up()
             try:
                 if attempts.run and not self.tenant.is_forked:
                     next_name = None
@@ -228,6 +242,33 @@ class Runner:
                 _stop_if_unguarded(attempts.item, error)
         self.send_release()
         return None
+
+    def _current_lease(self) -> tuple[AcquireCall, Grant] | None:
+        if not (self._attempts and (run := self.run)):
+            return self.startup
+        fixtures, demand = list(self.fixtures.used_by(run.item)), self._attempts.asked
+        call = AcquireCall(name=name_of(run.item), demand=demand, fixtures=fixtures)
+        return changed(call, repeats=not run.is_final), run.grant
+
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[None]:
+        """Give up the lease while the suite waits for a lock of its own, and then take it again."""
+        current = None if self.tenant.is_forked else self._current_lease()
+        if not (current and current[1].cards):
+            yield
+            return
+        call, grant = current
+        with contextlib.suppress(LeasedError):  # the next request reports it
+            self.tenant.release(grant, "unused", self.footprint.activity({}), forget=True)
+        yield
+        with contextlib.suppress(LeasedError), self.timers.stopped():
+            reply, seconds = self.queueing.wait_within_test(call)
+            if isinstance(reply, Grant):  # or else the meter has its next allocation wait
+                self.tenant.enter(reply)
+                if self.run:
+                    self.run.resume(reply, seconds)
+                else:
+                    self.startup = call, reply
 
     def send_release(self) -> None:
         if not self.tenant.is_forked:
@@ -247,15 +288,32 @@ class Runner:
         if self._attempts:
             self._attempts.raise_refusal()
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self) -> Generator[None]:
+    def _phase(self, when: str) -> Generator[None, object, object]:
         if not (attempts := self._attempts):
             return (yield)
-        attempts.in_body = True
+        attempts.in_body, error = when == "call", None
         try:
             return (yield)
+        except BaseException as raised:
+            error = raised
+            raise
         finally:
             attempts.in_body = False
+            if not isinstance(error, KeyboardInterrupt | pytest.exit.Exception):
+                attempts.foresee(when, error)
+            del error  # or its traceback would keep the test's tensors in a cycle
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
+    def pytest_around_setup(self) -> Generator[None, object, object]:
+        return (yield from self._phase("setup"))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_call")
+    def pytest_around_call(self) -> Generator[None, object, object]:
+        return (yield from self._phase("call"))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_teardown")
+    def pytest_around_teardown(self) -> Generator[None, object, object]:
+        return (yield from self._phase("teardown"))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
@@ -269,6 +327,8 @@ class Runner:
         report = yield
         if self._attempts and item is self._attempts.item:
             self._attempts.judge(report, call)
+            if report.failed and (note := self.fixtures.note_on_losses()):
+                report.sections.append(("leased", note))
         return report
 
     @pytest.hookimpl(tryfirst=True)

@@ -1,6 +1,7 @@
 """One pytest process from start to finish: joining the daemon, collection, and leaving."""
 
 import argparse
+import atexit
 import contextlib
 import functools
 import json
@@ -15,6 +16,7 @@ from leased.client.api import Lease, describe
 from leased.client.compat import pluggy
 from leased.client.compat import pytest as private_pytest
 from leased.client.demand import beyond
+from leased.client.footprint import may_serve
 from leased.client.leasing import refusal_error
 from leased.client.plugin import options, shield
 from leased.client.plugin.declarations import (
@@ -26,12 +28,11 @@ from leased.client.plugin.declarations import (
 from leased.client.plugin.plan import TESTS_AT_ONCE, Planned, send_ahead, send_plan
 from leased.client.plugin.runner import Runner
 from leased.client.plugin.summary import warn
-from leased.client.plugin.timers import Timers
 from leased.client.ports import free_port
 from leased.client.ranks import launch
 from leased.client.tenant import NoGpu, Tenant
 from leased.errors import LeasedError
-from leased.protocol import AcquireCall, Demand, Grant, HelloCall, LearnedSize, Refusal
+from leased.protocol import AcquireCall, Demand, HelloCall, LearnedSize, Refusal
 from leased.structs import changed
 from leased.terms import PRIORITIES
 from leased.text import plural, printable
@@ -57,7 +58,7 @@ class Session:
         self._header: list[str] = []
         self._shared: Lease | None = None
         self._beyond_shared: Callable[[Demand], str] = lambda demand: ""
-        self._startup: Grant | None = None
+        self._stays = False  # a worker that has finished, and may be serving the others
         self._collected: list[pytest.Item] = []
         self._declared: dict[int, Declaration] = {}  # by a test's id, which is far faster to hash
         self._dispatched = False
@@ -107,7 +108,8 @@ class Session:
             self._beyond_shared = lambda demand: beyond(demand, shared, capacity)
             self._header = [f"leased: sharing lease {shared.lease}, inside which this run started"]
             return tenant.close()
-        self._declarations.cards = len(tenant.link.welcome.order)
+        sizes = (tenant.card(uuid).capacity_bytes for uuid in tenant.link.welcome.order)
+        self._declarations.capacities = sorted(sizes, reverse=True)
         self._header = _header(tenant, project)
         if ranks and not tenant.leasing.has_ranks:
             self._header.append(
@@ -125,18 +127,16 @@ class Session:
         self._send_seeds(tenant, seeds)
         if tenant.leasing.leads and not inherited:
             self._add_closing_parts(tenant, project)
-        name = naming.CONTROLLER if self._supervises else ""
-        answer = runner.queueing.wait(AcquireCall(name=name, startup=True))
+        call = AcquireCall(name=naming.CONTROLLER if self._supervises else "", startup=True)
+        answer = runner.queueing.wait(call)
         if isinstance(answer.reply, Refusal):
             raise refusal_error(answer.reply)
         runner.summary.note_wait("(collection)", answer.waited_seconds)
         tenant.enter(answer.reply)
         runner.footprint.begin(answer.reply)
-        self._startup = answer.reply
-        for part in (runner, runner.fixtures, runner.summary):
+        runner.startup = call, answer.reply
+        for part in (runner, runner.fixtures, runner.summary, runner.timers):
             config.pluginmanager.register(part)
-        if tenant.page:
-            config.pluginmanager.register(Timers(tenant.page))
 
     def _seeds(self) -> list[LearnedSize]:
         if not self._options.sizes:
@@ -163,8 +163,10 @@ class Session:
             self._config.pluginmanager.register(Growth(tenant))
 
     def _end_startup(self, outcome: str) -> None:
-        if self.runner and self._startup:
-            grant, self._startup = self._startup, None
+        if self.runner and self.runner.startup:
+            (_, grant), self.runner.startup = self.runner.startup, None
+            if self.runner.locks:
+                self.runner.locks.give_up()
             footprint = self.runner.footprint
             footprint.hand_back()
             self.runner.leasing.meet()
@@ -175,7 +177,12 @@ class Session:
         if self.runner:
             with shield.contained():
                 self.runner.footprint.allocator.uninstall()
-            self.runner.tenant.close()
+                if self.runner.locks:
+                    self.runner.locks.uninstall()
+            if self._stays:  # its server stays metered
+                atexit.register(self.runner.tenant.close)
+            else:
+                self.runner.tenant.close()
 
     def current_lease(self) -> Lease:
         if self.runner and self.runner.run:
@@ -210,14 +217,16 @@ class Session:
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_setupnodes(self) -> None:
         """The controller's conftests have started their servers, if they have any."""
-        if self.runner and self._startup:
-            teaches = self._startup.source == "learned" or not self.runner.footprint.is_idle
+        if self.runner and self.runner.startup:
+            teaches = (
+                self.runner.startup[1].source == "learned" or not self.runner.footprint.is_idle
+            )
             with _stopping_on_errors():
                 self._end_startup("passed" if teaches and self._supervises else "unused")
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         is_first = getattr(self._config, "workerinput", {}).get("workerid", "gw0") == "gw0"
-        if self.runner and self._startup and is_first and self.runner.tenant.leasing.leads:
+        if self.runner and self.runner.startup and is_first and self.runner.tenant.leasing.leads:
             self._unsent += [node for node in report.result if isinstance(node, pytest.Item)]
             if len(self._unsent) >= TESTS_AT_ONCE:
                 items, self._unsent = self._unsent, []
@@ -296,7 +305,16 @@ class Session:
                     self.runner.leasing.finish()
             if output is not None:
                 output["leased"] = self.runner.summary.export()
+                self._stay_if_serving(output)
             self.runner.footprint.lift_cap()
+
+    def _stay_if_serving(self, output: dict[str, object]) -> None:
+        """Like the controller, it then keeps its memory until the other workers have finished."""
+        if self.runner and may_serve():
+            self._stays = output["leased_stays"] = True
+            link = self.runner.tenant.link
+            with contextlib.suppress(LeasedError):
+                link.say_hello(changed(link.hello, supervisor=True))
 
 
 @contextlib.contextmanager

@@ -1,10 +1,8 @@
-"""What an error's words say of GPU memory. They are the last resort, for what the meter cannot see."""
+"""What an error's words say that a test lacked. They are the last resort, for what the meter cannot see."""
 
 import fnmatch
 import re
 from collections.abc import Iterator, Sequence
-
-import pytest
 
 _OUT_OF_MEMORY = re.compile(
     r"(cuda|gpu|device)\W.{0,80}out[ _]of[ _]memory|out[ _]of[ _]memory.{0,80}\b(cuda|gpu)"
@@ -21,12 +19,13 @@ _TOO_LITTLE_FREE = re.compile(
     r"|available KV cache memory",
     re.I,
 )
+_PORT_IN_USE = re.compile(r"address already in use|EADDRINUSE", re.I)
 _TAIL_CHARACTERS = 100_000
 
 
-def text_of(report: pytest.TestReport, error: BaseException | None, with_output: bool) -> str:
+def text_of(error: BaseException, printed: Sequence[str]) -> str:
     """The exceptions, and what children printed. Not the traceback, which quotes the source."""
-    parts = [content for _, content in report.sections if with_output]
+    parts = list(printed)
     for cause in _causes(error):
         try:
             parts += [f"{type(cause).__name__}: {cause}", str(getattr(cause, "stderr", ""))]
@@ -48,6 +47,10 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def ran_out(text: str) -> bool:
     return bool(_OUT_OF_MEMORY.search(text))
+
+
+def found_port_in_use(text: str) -> bool:
+    return bool(_PORT_IN_USE.search(text))
 
 
 def found_too_little(text: str, own_wordings: Sequence[str]) -> bool:

@@ -96,7 +96,7 @@ def _entry(line: str) -> LearnedSize:
         word, _, rest = part.partition(" ")
         if cards := re.fullmatch(r"([1-9]\d?) ?cards?", part, re.ASCII):
             fields["counts"] = (min(int(cards[1]), MAX_CARDS),)
-        elif part in ("needs card", "needs alone"):
+        elif part in ("needs card", "needs alone", "needs port"):
             fields["needs"] = rest
         elif word in _KEPT:
             fields[_KEPT[word]] = _bytes(rest)

@@ -47,6 +47,9 @@ class Summary:
         self._waited_seconds += seconds
         self._longest = max(self._longest, (seconds, name))
 
+    def note(self, notice: str) -> None:
+        self._notices.append(notice)
+
     def note_fault(self, name: str, fault: str) -> None:
         if fault and not self._has_faulted:
             self._has_faulted = True
@@ -94,7 +97,7 @@ class Summary:
         if longest >= 1:
             line += f" (longest: {format_duration(longest)}, {printable(longest_name)})"
         if counts["reruns"]:
-            line += f", {counts['reruns']} run again with more memory"
+            line += f", {counts['reruns']} run again"
         terminalreporter.write_line(line)
         if counts["too_big"]:
             terminalreporter.write_line(

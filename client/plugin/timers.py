@@ -1,61 +1,111 @@
-"""pytest-timeout's clock stands still while a test waits to grow, as it does while one waits to start.
+"""A suite's timers stand still while leased makes its test wait, as pytest-timeout's or a watchdog's.
 
-The wait is in C, and may be a child's. So the timer runs as usual, and is set again when it rings.
+A wait to grow is in C, and may be a child's. So a timer runs as usual, and is set again when it rings.
 """
 
+import contextlib
 import signal
 import threading
-from collections.abc import Generator
+import weakref
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import pytest
 
 from leased.client.meter.page import Page
 from leased.client.plugin.shield import shielded
+from leased.client.unmocked import monotonic
 
 LEAST_SECONDS = 0.25  # the meter adds to a wait that goes on several times in this
 
 
 @shielded
 class Timers:
-    def __init__(self, page: Page) -> None:
-        self._page, self._granted_seconds = page, 0.0
+    def __init__(self, page: Page | None) -> None:
+        self._page = page
+        self._stopped_seconds, self._stopped_at = 0.0, 0.0
+        self._deferred = weakref.WeakSet[threading.Timer]()
+        self._alarm: tuple[object, Any] = None, None  # our handler, and the suite's behind it
 
-    def _owed_seconds(self) -> float:
-        """How long the test has waited since its timer was last set."""
-        waited = self._page.waited_seconds
-        owed, self._granted_seconds = waited - self._granted_seconds, waited
-        return max(owed, LEAST_SECONDS) if owed > 0 else 0
+    @contextlib.contextmanager
+    def stopped(self, give_back_seconds: float = 0.0) -> Iterator[None]:
+        """Around a wait in Python. A second run is also given back the time of the first."""
+        self._defer_all()
+        self._stopped_seconds += give_back_seconds
+        self._stopped_at = monotonic()
+        try:
+            yield
+        finally:
+            self._stopped_seconds += monotonic() - self._stopped_at
+            self._stopped_at = 0.0
 
-    @pytest.hookimpl(wrapper=True, optionalhook=True)
-    def pytest_timeout_set_timer(self) -> Generator[None, object, object]:
-        handler, threads = signal.getsignal(signal.SIGALRM), set(threading.enumerate())
-        self._granted_seconds = self._page.waited_seconds
-        result = yield
-        if callable(ring := signal.getsignal(signal.SIGALRM)) and ring is not handler:
-            self._defer_signal(ring)
-        for timer in set(threading.enumerate()) - threads:
-            if isinstance(timer, threading.Timer):
-                self._defer_thread(timer)
-        return result
+    def _waited_seconds(self) -> float:
+        waiting = monotonic() - self._stopped_at if self._stopped_at else 0.0
+        return self._stopped_seconds + waiting + (self._page.all_waits_seconds if self._page else 0)
+
+    def _new_account(self) -> Callable[[], float]:
+        """A function that says how much waiting there has been since it was last called."""
+        paid = self._waited_seconds()
+
+        def owed_seconds() -> float:
+            nonlocal paid
+            before, paid = paid, self._waited_seconds()
+            return max(paid - before, LEAST_SECONDS) if paid > before else 0
+
+        return owed_seconds
+
+    def _defer_all(self) -> None:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getitimer(signal.ITIMER_REAL)[0]:
+            ring = signal.getsignal(signal.SIGALRM)
+            if callable(ring) and ring is not self._alarm[0]:
+                self._defer_signal(ring)
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer) and thread not in self._deferred:
+                self._defer_thread(thread)
 
     def _defer_signal(self, ring: Any) -> None:
+        owed_seconds = self._new_account()
+
         def handler(*arguments: object) -> None:
             __tracebackhide__ = True
-            if owed := self._owed_seconds():
-                signal.setitimer(signal.ITIMER_REAL, owed)
+            if owed := owed_seconds():
+                signal.setitimer(signal.ITIMER_REAL, owed, signal.getitimer(signal.ITIMER_REAL)[1])
             else:
                 ring(*arguments)
 
+        self._alarm = handler, ring
         signal.signal(signal.SIGALRM, handler)
 
     def _defer_thread(self, timer: threading.Timer) -> None:
-        ring = timer.function
+        ring, finished, owed_seconds = timer.function, timer.finished, self._new_account()
 
-        def function(*arguments: object) -> None:
-            while owed := self._owed_seconds():
-                if timer.finished.wait(owed):
+        def function(*arguments: object, **keywords: object) -> None:
+            while owed := owed_seconds():
+                if finished.wait(owed):
                     return
-            ring(*arguments)
+            ring(*arguments, **keywords)
 
         timer.function = function
+        self._deferred.add(timer)
+
+    def end_test(self) -> None:
+        (handler, ring), self._alarm = self._alarm, (None, None)
+        if handler and signal.getsignal(signal.SIGALRM) is handler:
+            signal.signal(signal.SIGALRM, ring)
+
+    # Inside the other plugins' wrappers, so after they have set their timers.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self) -> Generator[None, object, object]:
+        self._defer_all()
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_fixture_setup(self) -> Generator[None, object, object]:
+        self._defer_all()
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, object, object]:
+        self._defer_all()
+        return (yield)

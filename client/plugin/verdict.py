@@ -4,6 +4,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from leased.protocol import Demand, Grant, Usage
+from leased.structs import changed
+from leased.terms import PortTurn
 
 MAX_RUNS = 3  # under its lease; with a card to itself; and, rarely, with no other job on the card
 
@@ -15,6 +17,7 @@ class Cause(Enum):
     )  # it did not pass after a long wait for growth, which may have run out its own timer
     RAN_OUT = auto()  # the driver refused it memory
     TOO_LITTLE = auto()  # its error says that too little was free
+    PORT = auto()  # its error says that a port was in use
 
 
 class Shortage(NamedTuple):
@@ -28,8 +31,14 @@ class Again(NamedTuple):
     cause: Cause
 
 
-def another_run(shortage: Shortage, grant: Grant, usage: Usage, number: int) -> Again | None:
+def another_run(
+    shortage: Shortage, asked: Demand, grant: Grant, usage: Usage, number: int
+) -> Again | None:
     """What to ask for after the test's run with this `number`. None if that run stands."""
+    if shortage.cause is Cause.PORT:
+        turn = PortTurn.AFTER_TESTS if number == 1 else PortTurn.AFTER_JOBS
+        may_help = usage.other_jobs and number < MAX_RUNS
+        return Again(changed(asked, port_turn=turn.value), Cause.PORT) if may_help else None
     is_ours = shortage.cause in (Cause.REFUSED, Cause.WAITED)
     was_alone = grant.alone if usage.alone is None else usage.alone
     if number >= MAX_RUNS or (was_alone and not is_ours):

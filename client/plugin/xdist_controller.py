@@ -14,6 +14,7 @@ from leased.client.leasing import Leasing
 from leased.client.plugin.shield import shielded
 from leased.client.plugin.summary import Summary
 from leased.client.tenant import Tenant
+from leased.text import plural
 
 
 @shielded
@@ -22,6 +23,8 @@ class Controller:
         self._config, self._summary, self._tenant = config, summary, tenant
         self._taken_path = ""
         self._running: set[Any] = set()
+        self._unjudged: set[str] = set()  # the selected tests that have no verdict yet
+        self._has_collected = False
         self._workers_started = self._failures = 0
         # xdist tells its workers to stop in the same way under -x and when no test is left.
         self._stop_flag = tempfile.NamedTemporaryFile(prefix="leased-stop-")  # noqa: SIM115
@@ -51,10 +54,26 @@ class Controller:
         if self._taken_path:
             node.workerinput["leased_taken"] = [self._taken_path, self._workers_started]
 
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        if not self._has_collected:
+            self._has_collected, self._unjudged = True, set(ids)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """xdist gives up without a word when it loses workers between tests, where ours wait."""
+        if self._unjudged and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            count = plural(len(self._unjudged), "selected test")
+            self._summary.note(
+                f"{count} never ran, such as {min(self._unjudged)}. So the run fails."
+            )
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         page, leasing = self._tenant.page, self._tenant.leasing
         if page and isinstance(leasing, Leasing) and any(r.takes for r in page.read().values()):
             leasing.give_up_unused()  # which its servers may have grown to for this test
+        if report.when != "setup" or not report.passed:
+            self._unjudged.discard(report.nodeid)
         self._failures += report.failed
         if 0 < (self._config.getoption("maxfail") or 0) <= self._failures:
             self._stop_flag.truncate(1)
@@ -69,5 +88,6 @@ class Controller:
         self._running.discard(node)
         # xdist would keep the process, and so its context, until the whole run ends. It waits
         # for them all when it ends the last one.
-        if error is None and self._running:
+        stays = getattr(node, "workeroutput", {}).pop("leased_stays", False)
+        if error is None and self._running and not stays:
             xdist.end_process(node)

@@ -48,6 +48,7 @@ class Worker:
                 self._inside[collector].append(index)
         self._xdist.listen(self._command)
         self._told.wait()
+        self._xdist.await_ramp()
         with contextlib.closing(Taken(self._taken_path, len(self._tests))) as self._taken:
             try:
                 while self._taken.any_free() and not (

@@ -20,6 +20,8 @@ def who(tenant: Tenant) -> str:
 
 def wish(need: Need) -> str:
     cards = plural(need.count, "card")
+    if need.port_turn and not need.count:
+        return "its turn"
     if need.grows_on:
         return f"room to grow to {need.size}" + (f" on {cards}" if need.count > 1 else "")
     if need.alone:

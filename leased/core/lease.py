@@ -36,7 +36,6 @@ class Before(NamedTuple):
 
     kept_bytes: int = 0  # beside the context, and not this test's
     resident_bytes: int = 0
-    leftover_bytes: int = 0  # the part of `kept_bytes` that is no fixture's
 
 
 @dataclass(frozen=True, slots=True)

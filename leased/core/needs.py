@@ -61,6 +61,7 @@ class Need(NamedTuple):
     or_rest: bool = False  # as in `Demand`
     # Only for a growth: the cards to grow on. Its size is then all that the meter would count.
     grows_on: Sequence[str] = ()
+    port_turn: int = 0  # as in `Demand`
 
     @property
     def size(self) -> Size:

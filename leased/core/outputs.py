@@ -60,7 +60,7 @@ def _allowances(tenant: Tenant, lease: Lease) -> Iterator[protocol.Allowance]:
         yield changed(allowance, limit_bytes=MAX_BYTES) if is_alone else allowance
 
 
-def usage(tenant: Tenant, lease: Lease, used: Measurement) -> Usage:
+def usage(state: State, tenant: Tenant, lease: Lease, used: Measurement) -> Usage:
     return Usage(
         alone=not lease.was_crowded,
         peak_bytes=_peak_bytes(used),
@@ -68,6 +68,7 @@ def usage(tenant: Tenant, lease: Lease, used: Measurement) -> Usage:
         overrun=used.overrun,
         data_bytes={uuid: holding.share.data_bytes for uuid, holding in tenant.holdings.items()},
         denial=lease.denial,
+        other_jobs=len(state.jobs) > 1 or state.job_ended_at > lease.granted_at,
     )
 
 

@@ -8,7 +8,7 @@ from leased.core.needs import Need
 
 RUNS_KEPT = 5
 WEEK_SECONDS = 7 * 86400
-NEEDS = ("", "card", "alone")
+NEEDS = ("", "card", "alone", "port")
 NEEDS_WEEKS = 4  # then it shares again, which costs one more second run if that still fails
 LEAST_MARGIN = 0.01
 MOST_MARGIN = 0.10
@@ -20,6 +20,9 @@ class Facts(NamedTuple):
     context_bytes: int = 0
     largest_bytes: int | None = None
     worker_card: Literal["unknown", "first", "nth"] = "unknown"  # what its xdist worker N uses
+    # Whose numbers its suites have for the cards. A child that has lost the meter reads any as the
+    # host's, so only a project that goes by numbers gets its own, until it shows such a child.
+    numbers: Literal["unknown", "own", "host"] = "unknown"
 
     def with_largest(self, size_bytes: int) -> "Facts":
         return self._replace(largest_bytes=max(self.largest_bytes or 0, size_bytes))

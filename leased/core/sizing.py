@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from leased.core.needs import NO_CARD, UNDECLARED, Need, Test
 from leased.core.records import NEEDS, Facts, Record
 from leased.protocol import Demand
+from leased.terms import PortTurn
 
 # A test never seen starts with this much of a card. It is small, since growing costs little.
 STARTING_SHARE = 1 / 16
@@ -59,12 +60,13 @@ class Project:
 
         With `may_grow`, a size that is too small costs at worst a second run.
         """
-        if test.demand.count == 0:
-            return NO_CARD
-        record = self.records.get(test.name)
-        need = _sized(test, record, default, cards, may_grow)
-        if record and record.needs:
-            alone = need.alone or NEEDS[record.needs] == "alone"
+        record, turn = self.records.get(test.name), test.demand.port_turn
+        needs = NEEDS[record.needs] if record else ""
+        need = NO_CARD if test.demand.count == 0 else _sized(test, record, default, cards, may_grow)
+        if turn or needs == "port":
+            return need._replace(port_turn=max(turn, PortTurn.AFTER_ALIKE.value))
+        if needs and test.demand.count != 0:
+            alone = need.alone or needs == "alone"
             return need._replace(count=need.count or 1, exclusive=True, alone=alone, or_rest=False)
         return need
 

@@ -10,6 +10,7 @@ from leased.core import events, explain, ledger, outputs
 from leased.core.metering.figures import NOISE_BYTES, GpuProcess
 from leased.core.needs import NO_CARD, title
 from leased.core.queue import forecast, growth
+from leased.core.records import Facts
 from leased.core.state import Blocked, Card, Holding, Request, State
 from leased.structs import changed
 from leased.terms import TOLERANCE_BYTES
@@ -49,8 +50,8 @@ class Snapshots:
     def order(self, tenant: int) -> list[str]:
         return [card.uuid for card in self._state.tenants[tenant].order]
 
-    def picks_cards(self, tenant: int) -> bool:
-        return self._state.tenants[tenant].project.facts.worker_card == "nth"
+    def facts(self, tenant: int) -> Facts:
+        return self._state.tenants[tenant].project.facts
 
     def request_of(self, tenant: int) -> int | None:
         request = self._state.tenants[tenant].request

@@ -41,6 +41,7 @@ class Blocked(Enum):
     ADMISSION = "other jobs to finish: starting now could deadlock them"
     SHEDDING = "its own process to free memory"
     PLAN = "its job's list of tests"
+    PORT = "other jobs to be done with a fixed port that it binds"
     CARD_LIMIT = "fewer leases on the card"
     USER_LIMIT = "its user to hold less, or others to stop waiting"
 
@@ -230,6 +231,7 @@ class Tenant:
     # By sequence: for a request that ended while it was shedding, and so could not hear of it.
     refusal: tuple[int, Refusal] | None = None
     can_shed: bool = False
+    serves: bool = False  # as in `AcquireCall`
     retiring: bool = False
     gone: bool = False
     idle_since: float = -math.inf
@@ -291,6 +293,7 @@ class Tenant:
 class State:
     rules: Rules
     frozen_until: float = -math.inf  # after a restart, while waiters come back
+    job_ended_at: float = -math.inf  # the latest
     cards: dict[str, Card] = field(default_factory=dict)
     tenants: dict[int, Tenant] = field(default_factory=dict)
     users: dict[int, User] = field(default_factory=dict)

@@ -57,6 +57,7 @@ MIGRATIONS = [
         job_number INTEGER);
     """,
     """
+    ALTER TABLE projects ADD COLUMN numbers TEXT NOT NULL DEFAULT 'unknown';
     UPDATE tenants SET memento = replace(replace(memento,
         '"doubts": [Infinity', '"doubts": [0'), ', Infinity, ', ', 0, ');
     UPDATE tenants SET memento = replace(

@@ -146,6 +146,7 @@ class Handler:
             protocol=PROTOCOL,
             token=caller.token,
             simulated=host.rules.simulated,
+            lacks_cards=bool(host.missing),
             sees_caller=read_process(caller.pid) is not None,
             cards=[
                 protocol.Card(
@@ -172,7 +173,8 @@ class Handler:
             welcome,
             tenant=tenant,
             order=host.view.order(tenant),
-            picks_cards=host.view.picks_cards(tenant),
+            picks_cards=host.view.facts(tenant).worker_card == "nth",
+            own_numbers=host.view.facts(tenant).numbers == "own" and len(host.cards) > 1,
         )
 
     def _event(self, caller: Caller, call: TenantCall) -> events.Event:

@@ -147,7 +147,7 @@ def learned_size(size: LearnedSize) -> tuple[str, str, Record]:
     runs = tuple(size.peak_bytes), tuple(size.counts)
     most = Most(0, 0, size.pooled_bytes, size.served_bytes, size.total_bytes, size.leaves_bytes)
     if size.needs not in NEEDS:
-        raise BadInput('needs must be "card", "alone" or ""')
+        raise BadInput('needs must be "card", "alone", "port" or ""')
     record = Record(*runs, size.seconds, size.fixture_bytes, size.allocator_only)
     record = record._replace(this_week=most, needs=NEEDS.index(size.needs))
     return name(size.project), name(size.name), checked_record(record)

@@ -18,12 +18,12 @@ from leased.settings import load_settings
 FORMATS = TESTS / "formats"
 
 
-def with_database(make_host, version):
+def with_database(make_host, version, kind="state"):
     """A host with no daemon yet."""
     host = make_host(daemon=False)
     host.state.mkdir()
     with closing(sqlite3.connect(host.state / "leased.db")) as connection:
-        connection.executescript((FORMATS / f"state-{version}.sql").read_text())
+        connection.executescript((FORMATS / f"{kind}-{version}.sql").read_text())
     return host
 
 
@@ -43,6 +43,22 @@ def test_what_each_format_stored_still_opens(make_host, version):
     assert [account["name"] for account in report["project_accounts"]] == ["lib"]
     assert [run["origin"]["run_id"] for run in report["runs"]] == ["42"] * (version > 2)
     assert report["what_if"]["left_out"] == 2 * (version < 3)
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_what_a_release_learned_of_a_project_is_still_used(make_host, version):
+    stored = with_database(make_host, version, "learned")
+    with closing(sqlite3.connect(stored.state / "leased.db")) as database, database:
+        for table in ("sizes", "projects"):
+            database.execute(f"UPDATE {table} SET uid = ?", [os.getuid()])
+    stored.start_daemon()
+    assert stored.sizes()["test_it.py::test_later"]["total_bytes"] == 5 * GIB
+    with stored.connect() as line:
+        line.ask(hello={"project": "lib"})
+        grant = line.ask(acquire={"name": "test_it.py::test_later"})["grant"]
+        [holder] = stored.holders()
+    assert holder["charged_bytes"] - grant["memory_bytes"] == 570 << 20  # its context
+    assert grant["source"] == "learned" and not stored.status()["problems"]
 
 
 @pytest.mark.parametrize(("version", "size"), [(1, 9 * GIB), (3, 9760313180)])

@@ -17,6 +17,7 @@ atexit.register(_KEPT.close)
 
 if threshold := os.environ.get("KIT_GC_THRESHOLD"):
     gc.set_threshold(int(threshold))
+    atexit.register(gc.freeze)
 
 
 def until(condition, seconds=200):

@@ -276,7 +276,10 @@ class Worker:
                 lack if isinstance(lack, Cause) else Cause.REFUSED, used, case.count
             )
             is_over = not self.job.repeats or getattr(lack, "cause", "") in ("timeout", "card_lost")
-            if not (again := not is_over and another_run(shortage, grant, usage, number)):
+            if not (
+                again := not is_over
+                and another_run(shortage, protocol.Demand(), grant, usage, number)
+            ):
                 return self.daemon.judge.failed(self, lack)
             self.is_again, number = True, number + 1
             grant = yield from self._acquire(changed(case.as_call(), demand=again.demand))

@@ -63,9 +63,7 @@ def test_a_test_that_needed_a_card_to_itself_is_tried_again_in_time():
 def test_each_librarys_words_are_found_however_deep_they_lie(text):
     group, outer = Exception("tasks"), KeyError("its own")
     group.exceptions, outer.__context__ = (TypeError(), RuntimeError(text)), group
-    found = shortage.text_of(
-        pytest.TestReport("t", ("", 0, ""), {}, "failed", None, "call"), outer, True
-    )
+    found = shortage.text_of(outer, [])
     assert shortage.ran_out(found) or shortage.found_too_little(found, [])
     assert not (shortage.ran_out(str(outer)) or shortage.found_too_little(str(outer), []))
 

@@ -128,7 +128,7 @@ def leftovers_are_forgotten(patch):
 
 
 def nobody_sheds(patch):
-    patch.setattr(deadlock, "next_to_shed", lambda requests: None)
+    patch.setattr(deadlock, "next_to_shed", lambda *requests: None)
 
 
 def any_wait_is_a_deadlock(patch):
@@ -241,7 +241,7 @@ PLANTED = [
     (every_context_is_admitted, "cached_models", "a test was refused"),
     (no_newcomer_is_admitted, 3, "a card lies idle: "),
     (no_newcomer_is_admitted, "beside_a_long_test", "a card lies idle"),
-    (what_is_too_big_is_granted, 1, "was refused"),
+    (what_is_too_big_is_granted, 1, "too big was granted"),
     (cards_are_renumbered, 5, "not cuda:0"),
     (new_suites_are_taken_to_be_small, "new_projects", "ran out of memory twice"),
     (leftovers_are_forgotten, "leaky_suites", "ran out of memory twice"),

@@ -88,7 +88,7 @@ def measure(tenant: Tenant, lease: Lease) -> Measurement:
     else:
         is_named = any(holding.sampled_bytes for holding in tenant.holdings.values())
         is_whole = is_seen and is_named and (peak > 0 or not lease.kind.is_work)
-    leftover = max((found.leftover_bytes for found in lease.before.values()), default=0)
+    kept = max((found.kept_bytes for found in lease.before.values()), default=0)
     left = _left_bytes(tenant, lease)
     return Measurement(
         peak_bytes=peak,
@@ -96,7 +96,7 @@ def measure(tenant: Tenant, lease: Lease) -> Measurement:
         is_counted=is_counted,
         is_whole=is_whole,
         overrun=_overrun(lease, certain, is_counted),
-        total_bytes=peak + leftover if leftover > TOLERANCE_BYTES else 0,
+        total_bytes=peak + kept if kept > TOLERANCE_BYTES else 0,
         leaves_bytes=left if left > TOLERANCE_BYTES else 0,
     )
 

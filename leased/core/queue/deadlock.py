@@ -227,7 +227,8 @@ def shedding_may_help(state: State, request: Request, outside: Bytes) -> bool:
 
 
 def _has_unnamed(tenant: Tenant) -> bool:
-    return any(holding.share.guessed_bytes for holding in tenant.holdings.values())
+    """Whether it may hold more than anybody knows of."""
+    return not tenant.is_metered and any(h.share.guessed_bytes for h in tenant.holdings.values())
 
 
 def can_shed(request: Request, level: Shed) -> bool:
@@ -237,9 +238,11 @@ def can_shed(request: Request, level: Shed) -> bool:
         return False
     if level is Shed.FIXTURES:
         return any(_has_unnamed(tenant) or any(f.bytes.values()) for f in tenant.footprint.fixtures)
-    return level is Shed.CACHES or (request.test is None and bool(tenant.colleagues()))
+    is_spare = request.test is None and bool(tenant.colleagues()) and not tenant.serves
+    return level is Shed.CACHES or is_spare
 
 
-def next_to_shed(requests: list[Request]) -> tuple[Request, Shed] | None:
-    levels = Shed.CACHES, Shed.FIXTURES, Shed.PROCESS
-    return next(((r, level) for level in levels for r in requests if can_shed(r, level)), None)
+def next_to_shed(requests: list[Request], failing: list[Request]) -> tuple[Request, Shed] | None:
+    """Only those that are otherwise `failing` lose their fixtures."""
+    levels = (Shed.CACHES, requests), (Shed.FIXTURES, failing), (Shed.PROCESS, requests)
+    return next(((r, level) for level, among in levels for r in among if can_shed(r, level)), None)

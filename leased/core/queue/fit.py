@@ -8,7 +8,7 @@ from typing import NamedTuple
 from leased.core import ledger
 from leased.core.metering.figures import NOISE_BYTES
 from leased.core.needs import Need, Test
-from leased.core.queue import deadlock, growth, limits, placement
+from leased.core.queue import deadlock, growth, limits, placement, ports
 from leased.core.queue.patience import Patience
 from leased.core.queue.reservations import Reservations
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Request, State, Tenant
@@ -81,6 +81,9 @@ class Round:
         homes = patience.awaited_homes(request) if is_patient else []
         for test, need in request.options:
             if need.count < least_cards:
+                continue
+            if need.port_turn and ports.may_be_in_use(self.state, request, test, need, self.now):
+                reasons.append(Blocked.PORT)
                 continue
             if need.count == 0:
                 return Choice(test, need, [])

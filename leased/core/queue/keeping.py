@@ -44,6 +44,8 @@ def following(request: Request, test: Test, need: Need, memory_bytes: int) -> It
 
 
 def _may_follow(tenant: Tenant, test: Test, need: Need, cards: int, memory_bytes: int) -> bool:
+    if need.port_turn:
+        return False
     if not (need.count or cards):
         return need.source == "learned" or test.demand.count == 0
     if need.count > cards or need.exclusive or need.leaves_bytes:

@@ -11,7 +11,7 @@ def need_of(tenant: Tenant, test: Test, repeats: bool) -> Need:
     default, project, cards = tenant.default, tenant.project, len(tenant.order)
     need = project.need(test, default, cards, repeats and tenant.is_metered)
     if need.total_bytes and need.source == "learned" and not is_counted(tenant, test.name):
-        need = _with_missing_leftovers(need, tenant)
+        need = _with_missing_leftovers(need, tenant, test)
     ranks = min(tenant.joined.hello.ranks, cards)
     return need._replace(count=ranks) if 0 < need.count < ranks else need
 
@@ -22,9 +22,9 @@ def is_counted(tenant: Tenant, name: str) -> bool:
     return bool(tenant.is_metered and record and record.is_counted)
 
 
-def _with_missing_leftovers(need: Need, tenant: Tenant) -> Need:
+def _with_missing_leftovers(need: Need, tenant: Tenant, test: Test) -> Need:
     """A test that cannot grow gets room for what it once found there. That may have been a pool."""
-    present = max(map(ledger.leftover_bytes, tenant.holdings.values()), default=0)
+    present = max((ledger.kept_bytes(h, test) for h in tenant.holdings.values()), default=0)
     missing = need.total_bytes - present
     if missing <= need.bytes + TOLERANCE_BYTES:
         return need

@@ -15,8 +15,8 @@ from leased.core.state import FRESH_SECONDS, Blocked, Card, Request, State
 from leased.terms import Shed
 
 OPTIONAL_PATIENCE_SECONDS = 0.2
-# After waiting this long for others' fixtures, a request has them torn down.
-FIXTURE_PATIENCE_SECONDS = 300.0
+# Tearing down a fixture loses its state, so a request has that done only as its time runs out.
+FIXTURE_PATIENCE_SHARE = 0.8
 # Admission is dear to decide, and seldom changes. So most passes look only at the first few.
 HELD_BACK_LOOKED_AT = 6
 # While every card is taken whole, the same goes for those who wait far back in the queue.
@@ -65,9 +65,14 @@ def serve(state: State, now: float, unstick: bool, thorough: bool) -> Iterator[S
             if is_late or _gives_up(state, request, now):
                 yield request, Refuse("timeout", explain.waited(state, request, now, "waited"))
             elif found is Blocked.RESIDENTS:
-                impatient |= now - request.arrived_at > FIXTURE_PATIENCE_SECONDS
+                impatient |= _is_running_out(request, now)
     if unstick:
         yield from _unstick(round_)
+
+
+def _is_running_out(request: Request, now: float) -> bool:
+    limit = request.deadline - request.arrived_at
+    return now - request.arrived_at > limit * FIXTURE_PATIENCE_SHARE
 
 
 def _gives_up(state: State, request: Request, now: float) -> bool:
@@ -146,7 +151,8 @@ def _unstick(round_: Round) -> Iterator[Step]:
     ]
     victim = deadlock.to_refuse(state, stuck) if stuck else None
     is_cheap = victim and victim.growth and victim.growth.call.repeats
-    if step := deadlock.next_to_shed(shedders):
+    must_lose = [r for r in shedders if r in stuck or _is_running_out(r, now)]
+    if step := deadlock.next_to_shed(shedders, must_lose):
         yield step
     elif estimated and not is_cheap:  # estimates err high
         yield estimated[0], MakeDo()

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from leased.core.needs import Need
 from leased.core.state import Card, State, Tenant
+from leased.units import advertised_bytes
 
 
 def numbering(state: State, tenant: Tenant, now: float) -> list[Card]:
@@ -75,21 +76,29 @@ def order_after(tenant: Tenant, first: Sequence[Card]) -> list[Card]:
 
 
 def homes(tenant: Tenant, cards: Sequence[Card]) -> Sequence[Card]:
-    """Those of `cards` that hold the job's largest test, or else are the largest."""
-    largest_card = max((card.capacity_bytes for card in cards), default=0)
-    if all(card.capacity_bytes == largest_card for card in cards):
+    """Those of `cards` that can be the tenant's first.
+
+    A suite keeps to the kind that it would have alone, since its tests may skip on another, unless
+    it is known to need a larger one. A command can have any that holds its project's largest.
+    """
+    if len({(card.name, card.capacity_bytes) for card in cards}) < 2:
         return cards
-    plan, largest = tenant.job.plan, tenant.project.facts.largest_bytes
+    hello, plan, largest = tenant.joined.hello, tenant.job.plan, tenant.project.facts.largest_bytes
     if plan:
-        sizes = [need.bytes for need in plan.largest_needs()]
-        largest = None if plan.has_unknown else max(sizes, default=0)
-    wanted = largest_card if largest is None else largest + 2 * tenant.project.context_bytes
-    return [card for card in cards if card.capacity_bytes >= min(wanted, largest_card)]
+        largest = max((need.bytes for need in plan.largest_needs()), default=0)
+    biggest = max(cards, key=lambda card: card.capacity_bytes)
+    wanted = min((largest or 0) + 2 * tenant.project.context_bytes, biggest.capacity_bytes)
+    usual = next((card for card in cards if card.uuid in hello.cards[:1]), biggest)
+    if usual.capacity_bytes >= wanted and (hello.job_id or largest is None):
+        return [
+            c for c in cards if (c.name, c.capacity_bytes) == (usual.name, usual.capacity_bytes)
+        ]
+    return [card for card in cards if card.capacity_bytes >= wanted]
 
 
 def holds(card: Card, need: Need) -> bool:
     """Whether the card ever could. An estimate that is too large gets the whole card instead."""
-    return need.bytes <= card.size_bytes or need.source != "declared"
+    return need.source != "declared" or need.bytes <= advertised_bytes(card.size_bytes)
 
 
 def candidates(tenant: Tenant, need: Need) -> list[Card]:
@@ -102,8 +111,10 @@ def candidates(tenant: Tenant, need: Need) -> list[Card]:
         if not c.lost
     ]
     large_enough = [card for card in cards if need.bytes <= card.size_bytes]
-    if need.source == "declared" or len(large_enough) >= need.count:
+    if len(large_enough) >= need.count:
         return large_enough
+    if need.source == "declared":
+        return [card for card in cards if holds(card, need)]
     largest = sorted(cards, key=lambda card: -card.size_bytes)[: need.count]
     return [card for card in cards if card in largest]
 

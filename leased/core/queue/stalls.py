@@ -6,7 +6,7 @@ from leased.core.queue.fit import Caution, Choice, Round
 from leased.core.state import Blocked, Card, Request
 from leased.terms import SMALLEST_CONTEXT_BYTES
 
-UNSURE = (Blocked.SAMPLE, Blocked.DRIVER, Blocked.SHEDDING, Blocked.PLAN)
+UNSURE = (Blocked.SAMPLE, Blocked.DRIVER, Blocked.SHEDDING, Blocked.PLAN, Blocked.PORT)
 OUTSIDE_PATIENCE_SECONDS = 3.0
 
 

@@ -22,9 +22,7 @@ def grant(step: Step, request: Request, choice: Choice) -> None:
     before = {}
     for uuid, holding in tenant.holdings.items():
         resident = max(holding.share.resident_bytes, holding.floor_bytes)
-        before[uuid] = Before(
-            ledger.kept_bytes(holding, test), resident, ledger.leftover_bytes(holding)
-        )
+        before[uuid] = Before(ledger.kept_bytes(holding, test), resident)
         if not holding.lease:
             holding.sampled_bytes = 0
     is_plain = test.kind.is_work and not terms.exclusive and len(cards) == need.count

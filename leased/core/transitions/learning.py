@@ -63,6 +63,12 @@ def learn_from_run(step: Step, tenant: Tenant, lease: Lease, used: Measurement) 
         facts = facts._replace(context_bytes=max(facts.context_bytes, job.context_bytes))
     if lease.activity.picks_cards is not None:
         facts = facts._replace(worker_card="nth" if lease.activity.picks_cards else "first")
+    has_metered_child = any(h.estimated_bytes or h.child_bytes for h in lease.activity.held)
+    has_lost_child = lease.activity.children and not (used.is_counted or has_metered_child)
+    if tenant.is_metered and lease.teaches and has_lost_child:
+        facts = facts._replace(numbers="host")
+    elif lease.activity.goes_by_numbers and facts.numbers == "unknown":
+        facts = facts._replace(numbers="own")
     if record and lease.kind.is_work:
         facts = facts.with_largest(record.peak_bytes[-1])
     learn(step, project, facts, lease.name, record)

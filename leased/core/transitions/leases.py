@@ -6,7 +6,7 @@ from leased.core.lease import UNTOLD, Lease, Phase
 from leased.core.metering import runs, samples
 from leased.core.metering.figures import Measurement
 from leased.core.queue import keeping
-from leased.core.state import Tenant
+from leased.core.state import Blocked, Tenant
 from leased.core.transitions import grants, learning
 from leased.core.transitions.step import Step, measure_context
 from leased.protocol import Activity, Done, Recall, ReleaseCall, Usage
@@ -106,7 +106,7 @@ def _answer_if_sampled(step: Step, tenant: Tenant, lease: Lease) -> None:
                 holding.share, holding.card.use = samples.as_counted(holding)
         used = runs.measure(tenant, lease)
     if lease.owes_answer and (is_sampled or step.now - lease.told_at > ANSWER_SECONDS):
-        step.tell(tenant, outputs.usage(tenant, lease, used))
+        step.tell(tenant, outputs.usage(step.state, tenant, lease, used))
         step.put(lease.answer() if is_sampled else lease.give_up())
     if is_sampled and not lease.is_running:
         _close(step, tenant, lease, used)
@@ -122,6 +122,7 @@ def _close(step: Step, tenant: Tenant, lease: Lease, used: Measurement) -> None:
     del step.state.leases[lease.id]
     tenant.released_at = step.now
     step.save(tenant)
+    step.needs_scheduling |= any(r.blocked is Blocked.PORT for r in step.state.requests.values())
     if lease.cards:
         step.needs_scheduling = True
         grants.weigh(step, tenant.job)

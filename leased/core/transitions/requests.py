@@ -50,7 +50,8 @@ def requested(step: Step, event: events.Requested) -> None:
     )
     tenant.request = state.requests[request.id] = request
     test = request.test
-    if test and not (need := options.need_of(tenant, test, call.repeats)).count:
+    need = options.need_of(tenant, test, call.repeats) if test else None
+    if test and need and not (need.count or need.port_turn):
         return grants.grant(step, request, Choice(test, need, []))  # it need not queue
     step.needs_scheduling = True
     if stale := [c.uuid for c in tenant.order if c.use.sampled_at < request.sample_after]:
@@ -64,7 +65,7 @@ def _note_call(step: Step, tenant: Tenant, call: AcquireCall) -> None:
     fits = any(declared <= card.size_bytes for card in tenant.order)
     if fits and project.facts.largest_bytes is not None and not call.startup:
         learning.learn(step, project, project.facts.with_largest(declared))
-    tenant.footprint.fixtures, tenant.can_shed = call.live, call.sheds
+    tenant.footprint.fixtures, tenant.can_shed, tenant.serves = call.live, call.sheds, call.serves
     step.note_held(tenant, call.held, call.epoch)
     for holding in tenant.holdings.values():
         if not holding.lease and holding.share.guessed_bytes:

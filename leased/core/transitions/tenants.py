@@ -90,7 +90,7 @@ def left(step: Step, event: events.Left) -> None:
     if job.uploader is tenant:
         job.uploader, job.draft = None, []
     if not (job.workers or job.supervisors):
-        job.plan = None
+        job.plan, step.state.job_ended_at = None, step.now
         job.user.jobs.remove(step.state.jobs.pop(job.key))
         tenant.project.unseed(job.key)
     for holding in tenant.holdings.values():
