@@ -124,6 +124,12 @@ class Footprint:
         children = _children()
         return children[0] or children != self._children_at_start
 
+    @property
+    def may_have_missed(self) -> bool:
+        """Whether a process of the test's may have gone to the driver without the meter."""
+        has_metered_child = any(reading.most_child_contexts for reading in self.readings().values())
+        return not self._page or (self.had_children() and not has_metered_child)
+
     def has_pytorch_run_out(self) -> bool:
         """Since `begin`, even if the test caught the error."""
         now = self._counters().items()

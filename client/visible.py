@@ -1,8 +1,10 @@
 """What a tenant's variables tell it and its children: the cards, the meter, and a lease's port."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 
+from leased.client import children
 from leased.client.cards import VISIBLE, Cards
 from leased.client.environment import Environment
 from leased.client.meter.page import Page
@@ -20,6 +22,7 @@ class Visible:
         self.environment, self._for_lease = Environment(), Environment()
         self.cards: Cards | None = None
         self.page: Page | None = None
+        self._undo = contextlib.ExitStack()
         self.has_launcher = "RANK" in os.environ and "MASTER_PORT" in os.environ
 
     def show(self, tenant: int, order: Sequence[str]) -> None:
@@ -40,6 +43,7 @@ class Visible:
         if self.page and self.cards and self.cards.renumber(order):
             self.page.number(self.cards.local)
             self.environment.set(OWN_NUMBERS, "1")
+            self._undo.callback(children.watch(self.page.files.folder, self.cards.local))
 
     def enter(self, tenant: int, grant: Grant, only_leased: bool) -> int:
         """Set up the variables for a lease. Returns a port of its own."""
@@ -62,4 +66,5 @@ class Visible:
 
     def close(self) -> None:
         self.leave()
+        self._undo.close()
         self.environment.restore()

@@ -25,5 +25,5 @@ def load() -> Any:
             "pip install --force-reinstall nvidia-ml-py"
         ) from None
     with contextlib.suppress(OSError, AttributeError):  # inside a lease, it must see other jobs too
-        ctypes.CDLL("libnvidia-ml.so.1").leased_view_use_page(b"")
+        ctypes.CDLL("libnvidia-ml.so.1").leased_view_end()
     return module

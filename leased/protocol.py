@@ -241,6 +241,7 @@ class Usage(Message):
     alone: bool | None = None
     denial: Refusal | None = None
     other_jobs: bool = False
+    was_full: bool = False
 
 
 class StatusCall(Message):

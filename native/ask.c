@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/time.h>
 #include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
@@ -41,6 +42,7 @@ static const int ENDING_SIGNALS[] = {SIGINT, SIGTERM};
 static struct sigaction programs_handlers[2];
 static _Atomic int interruptions;
 static int waiting_threads;
+static struct itimerval paused_alarm; /* one with no handler, which would end the process */
 
 static void on_signal(int number, siginfo_t *details, void *context) {
     const struct sigaction *theirs = &programs_handlers[number == ENDING_SIGNALS[0] ? 0 : 1];
@@ -53,6 +55,10 @@ static void on_signal(int number, siginfo_t *details, void *context) {
 
 static void watch_signals(void) {
     if (waiting_threads++ > 0) return;
+    struct sigaction on_alarm;
+    sigaction(SIGALRM, NULL, &on_alarm);
+    paused_alarm = (struct itimerval){0};
+    if (on_alarm.sa_handler == SIG_DFL) setitimer(ITIMER_REAL, &(struct itimerval){0}, &paused_alarm);
     for (int at = 0; at < 2; at++) {
         struct sigaction found;
         sigaction(ENDING_SIGNALS[at], NULL, &found);
@@ -67,6 +73,7 @@ static void watch_signals(void) {
 
 static void unwatch_signals(void) {
     if (--waiting_threads > 0) return;
+    if (timerisset(&paused_alarm.it_value)) setitimer(ITIMER_REAL, &paused_alarm, NULL);
     for (int at = 0; at < 2; at++) {
         struct sigaction found;
         sigaction(ENDING_SIGNALS[at], NULL, &found);

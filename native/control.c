@@ -40,6 +40,7 @@ EXPORT void leased_meter_guard(const char *socket, const char *key, uint64_t sil
     page->is_guarded = true;
 }
 
+EXPORT void leased_meter_note_job(uint32_t pid) { page->job_pid = pid; }
 EXPORT void leased_meter_unguard(void) { page->is_guarded = false; }
 
 EXPORT void leased_meter_set_terms(uint64_t timeout_ms, uint64_t impatient_ms, bool repeats) {

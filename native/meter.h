@@ -64,7 +64,7 @@ typedef struct {
     /* For the tenant's whole life: */
     _Atomic uint64_t waited_ms, waited_until_ms;
     _Atomic uint8_t roles[MAX_SLOTS];
-    _Atomic uint32_t pids[MAX_SLOTS], tenant_pid;
+    _Atomic uint32_t pids[MAX_SLOTS], tenant_pid, job_pid; /* the last is xdist's controller */
     /* The cards by the tenant's own numbers. With none, it goes by the host's. */
     _Atomic uint32_t numbered_count;
     char numbered[MAX_CARDS][UUID_BYTES];

@@ -16,6 +16,12 @@ def probe_all(manager: object) -> None:
     probe(Feature.SECOND_RUNS, "pluggy", manager, "_inner_hookexec")
 
 
+def dispatcher(manager: Any) -> Callable[[Call], object]:
+    """What makes a call of a hook with one result, past any later `intercept`."""
+    dispatch = manager._inner_hookexec
+    return lambda call: dispatch(*call, True)
+
+
 def intercept(manager: Any, edit: Callable[[Call], Call | None]) -> Callable[[], None]:
     """`edit` changes each call of a hook, or stops it with None. Returns the function that undoes this."""
     dispatch = manager._inner_hookexec

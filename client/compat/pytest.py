@@ -71,6 +71,17 @@ def definitions_in(info: Any) -> list[Any]:
     return [overridden[-1] for overridden in info.name2fixturedefs.values()]
 
 
+def has_fixture_with_request(item: pytest.Item) -> bool:
+    """Whether a fixture that ends with the test, and is not pytest's own, can reach its item."""
+    info = fixture_info(item)
+    return any(
+        found.scope == "function"
+        and "request" in found.argnames
+        and not str(getattr(found.func, "__module__", "")).startswith("_pytest.")
+        for found in (definitions_in(info) if info else ())
+    )
+
+
 def requested_names(item: pytest.Item) -> Iterable[str]:
     """With those that the test has asked for by name."""
     return getattr(getattr(item, "_request", None), "fixturenames", ())

@@ -81,6 +81,10 @@ class Page:
         for uuid in cards:
             self._native.leased_meter_number_next(uuid.encode())
 
+    def note_job(self, pid: int) -> None:
+        """The view also lists what descends from this process."""
+        self._native.leased_meter_note_job(pid)
+
     def note_visible(self, text: str) -> None:
         self._native.leased_meter_note_visible(text.encode())
 

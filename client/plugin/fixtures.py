@@ -15,6 +15,7 @@ from leased.client.plugin.shield import shielded
 from leased.client.unmocked import perf_counter
 from leased.protocol import Fixture
 
+__tracebackhide__ = True
 COSTLY_SECONDS = 0.02
 _SCOPE_NODES: dict[str, Any] = {
     "class": pytest.Class,

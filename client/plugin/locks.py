@@ -4,70 +4,62 @@ Many suites lock the card themselves, and xdist's workers lock what one builds f
 holder may need the waiter's room, and each would then wait for the other.
 """
 
-import contextlib
 import errno
-import fcntl
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from leased.client.unmocked import monotonic
 
-POLLING_SECONDS = 0.5  # libraries wait by trying again. One who tries for this long is waiting
+__tracebackhide__ = True
+POLLING_SECONDS = 0.5  # libraries wait by trying again. One that tries for this long is waiting
+
+Aside = Callable[[], AbstractContextManager[None]]
 
 
-class Locks:
-    def __init__(self, aside: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-        """The lease is given up for as long as `aside` is entered."""
-        self._aside, self._waiting = aside, contextlib.ExitStack()
-        self._polling_since: float | None = None
-        self._is_aside = False
-        self._originals = {"flock": fcntl.flock, "lockf": fcntl.lockf}
-        vars(fcntl).update({name: self._watched(call) for name, call in self._originals.items()})
+def watch(aside: Aside) -> Callable[[], None]:
+    """The lease is given up inside `aside`. Returns the function that undoes this."""
+    import fcntl  # not on Windows, where the plugin loads and does nothing
 
-    def _watched(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def lock(file: object, operation: int, *rest: int) -> Any:
-            __tracebackhide__ = True
-            if (
-                operation & fcntl.LOCK_UN
-                or threading.current_thread() is not threading.main_thread()
-            ):
-                return original(file, operation, *rest)
-            try:
-                result = original(file, operation | fcntl.LOCK_NB, *rest)
-            except OSError as error:
-                if error.errno not in (errno.EAGAIN, errno.EACCES):
-                    raise
-                self._polling_since = self._polling_since or monotonic()
-                if operation & fcntl.LOCK_NB:
-                    if monotonic() - self._polling_since > POLLING_SECONDS:
-                        self._step_aside()
-                    raise
-            else:
-                self.come_back()
-                return result
-            self._step_aside()
-            result = original(file, operation, *rest)
-            self.come_back()
+    originals: dict[str, Any] = {"flock": fcntl.flock, "lockf": fcntl.lockf}
+    vars(fcntl).update({name: _Lock(call, fcntl, aside) for name, call in originals.items()})
+    return lambda: vars(fcntl).update(originals)
+
+
+class _Lock:
+    """Stands for one of fcntl's functions. Like them, and unlike Python's own, it binds to no instance."""
+
+    def __init__(self, original: Callable[..., object], fcntl: Any, aside: Aside) -> None:
+        functools.update_wrapper(self, original)
+        self._original, self._fcntl, self._aside = original, fcntl, aside
+        self._refused_since = 0.0
+
+    def __call__(self, file: object, operation: int, *rest: int) -> object:
+        at_once = self._fcntl.LOCK_NB
+        if (
+            operation & self._fcntl.LOCK_UN
+            or threading.current_thread() is not threading.main_thread()
+        ):
+            return self._original(file, operation, *rest)
+        try:
+            result = self._original(file, operation | at_once, *rest)
+        except OSError as error:
+            is_taken = error.errno in (errno.EAGAIN, errno.EACCES)
+            if is_taken and operation & at_once:
+                self._let_others_by()
+            if operation & at_once or not is_taken:
+                raise
+        else:
+            self._refused_since = 0.0
             return result
+        with self._aside():
+            return self._original(file, operation, *rest)
 
-        return lock
-
-    def _step_aside(self) -> None:
-        if not self._is_aside:
-            self._is_aside = True
-            self._waiting.enter_context(self._aside())
-
-    def come_back(self) -> None:
-        self._is_aside, self._polling_since = False, None
-        self._waiting.close()
-
-    def give_up(self) -> None:
-        """The test has ended, so it needs its lease no more."""
-        self._is_aside, self._polling_since = False, None
-        self._waiting.pop_all()
-
-    def uninstall(self) -> None:
-        vars(fcntl).update(self._originals)
+    def _let_others_by(self) -> None:
+        """It may never try again, so it cannot stay without a lease."""
+        self._refused_since = self._refused_since or monotonic()
+        if monotonic() - self._refused_since > POLLING_SECONDS:
+            with self._aside():
+                pass

@@ -8,6 +8,7 @@ import pytest
 from leased.client.footprint import Footprint, may_serve
 from leased.client.leasing import Waiter
 from leased.client.plugin.fixtures import WideFixtures
+from leased.client.plugin.timers import Timers
 from leased.client.tenant import Tenant
 from leased.client.unmocked import monotonic
 from leased.protocol import AcquireCall, Grant, Refusal
@@ -36,12 +37,13 @@ class Queueing(Waiter):
         tenant: Tenant,
         footprint: Footprint,
         fixtures: WideFixtures,
+        timers: Timers,
         timeout: float,
         send_seeds: Callable[[], None],
     ) -> None:
         self._config, self._tenant, self._footprint = config, tenant, footprint
         self._fixtures, self._timeout_seconds, self._send_seeds = fixtures, timeout, send_seeds
-        self._timeouts_in_a_row = 0
+        self._timers, self._timeouts_in_a_row = timers, 0
         self._has_freed = self._is_within_test = False
         self._send_plan: Callable[[], None] = lambda: None
         self._should_stop: Callable[[], bool] = lambda: False
@@ -56,7 +58,8 @@ class Queueing(Waiter):
         if self._has_freed:  # the daemon must look again at what this process holds
             call, self._has_freed = changed(call, shed=Shed.CACHES), False
         began_at, self._should_stop = monotonic(), should_stop
-        reply = self._tenant.leasing.acquire(call, self._timeout_seconds, self)
+        with self._timers.stopped():
+            reply = self._tenant.leasing.acquire(call, self._timeout_seconds, self)
         if isinstance(reply, Refusal):
             self.note_end(reply)
         return Answer(reply, monotonic() - began_at)

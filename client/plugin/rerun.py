@@ -1,14 +1,16 @@
 """Running a test again, so that it finds itself as it was and is reported once."""
 
 from collections import Counter
+from typing import Any
 
 import pytest
 
 from leased.client.compat import pluggy
-from leased.client.compat.pytest import forget_run, function_and_instance
+from leased.client.compat.pytest import forget_run, function_and_instance, has_fixture_with_request
 
 _BEFORE_TEARDOWN = ("setup", "subtest", "call")
 _MAKE_REPORTS = ("_pytest.", "leased.")  # the only plugins that see a discarded run's
+_SKIPPED = ("leased.", "_pytest.unittest", "_pytest.skipping")  # they would change a stand-in
 
 
 class AsFound:
@@ -47,6 +49,7 @@ class Mute:
     def __init__(self, config: pytest.Config, reported: Counter[str]) -> None:
         self.discarding = True
         self._reported, self._repeats = reported, Counter[str]()
+        self._dispatch = pluggy.dispatcher(config.pluginmanager)
         self.end = pluggy.intercept(config.pluginmanager, self._filter)
 
     def discard(self) -> None:
@@ -71,6 +74,22 @@ class Mute:
         if name == "pytest_runtest_teardown":  # wide fixtures must go on
             return call._replace(arguments={**arguments, "nextitem": arguments["item"].parent})
         if name == "pytest_runtest_makereport":
-            own = [i for i in implementations if i.function.__module__.startswith(_MAKE_REPORTS)]
+            self._show_stand_in(call)
+            own = [i for i in implementations if _module_of(i).startswith(_MAKE_REPORTS)]
             return call._replace(implementations=own)
         return None if name in ("pytest_runtest_logfinish", "pytest_exception_interact") else call
+
+    def _show_stand_in(self, call: pluggy.Call) -> None:
+        """A fixture may read the report that a hook has left on its item, as it cleans up.
+
+        So where one can, the other plugins are shown a phase that has passed.
+        """
+        item, when = call.arguments["item"], call.arguments["call"].when
+        if when != "teardown" and has_fixture_with_request(item):
+            passed = pytest.CallInfo.from_call(lambda: None, when)
+            others = [i for i in call.implementations if not _module_of(i).startswith(_SKIPPED)]
+            self._dispatch(pluggy.Call(call.hook, others, {"item": item, "call": passed}))
+
+
+def _module_of(implementation: Any) -> str:
+    return str(getattr(implementation.function, "__module__", ""))

@@ -213,14 +213,17 @@ class Run:
             return None
         if met_cap or (ran_out and self.is_capped and not self._page):
             return None if self._is_strict else Shortage(Cause.REFUSED)
+        is_blind = bool(text) and footprint.may_have_missed
         if Refuser.DAEMON in refusers:
             cause = Cause.REFUSED
-        elif ran_out or Refuser.DRIVER in refusers:
+        elif Refuser.DRIVER in refusers:
             cause = Cause.RAN_OUT
-        elif shortage.found_too_little(text, wordings):
-            cause = Cause.TOO_LITTLE
         elif has_waited and error is not None:
             cause = Cause.WAITED
+        elif ran_out:
+            cause = Cause.RAN_OUT
+        elif shortage.has_wording(text, wordings) or (is_blind and shortage.found_too_little(text)):
+            cause = Cause.TOO_LITTLE
         elif shortage.found_port_in_use(text) and not self._leasing.has_ranks:
             return Shortage(Cause.PORT)
         else:
@@ -229,7 +232,12 @@ class Run:
         used = {h.card: h.peak_bytes for h in self.activity().held if h.card in order}
         cards = (order.index(uuid) + 1 for uuid, size in used.items() if size or uuid in refused)
         capacity = max(self._tenant.card(uuid).capacity_bytes for uuid in self.grant.order)
-        return Shortage(cause, min(max(used.values(), default=0), capacity), max(cards, default=0))
+        return Shortage(
+            cause,
+            least_bytes=min(max(used.values(), default=0), capacity),
+            cards=max(cards, default=0),
+            is_hearsay=cause is Cause.RAN_OUT and not (refusers or is_blind),
+        )
 
     def cap_note(self) -> str:
         """What to say of a run that has met a cap."""

@@ -10,7 +10,7 @@ import pytest
 from leased.client import compat
 from leased.client.footprint import Footprint
 from leased.client.leasing import Waiter
-from leased.client.plugin import rerun, shield
+from leased.client.plugin import locks, rerun, shield
 from leased.client.plugin.attempts import Attempts
 from leased.client.plugin.declarations import NO_GPU, Declarations, name_of
 from leased.client.plugin.fixtures import WideFixtures
@@ -24,6 +24,8 @@ from leased.client.unmocked import monotonic
 from leased.errors import LeasedError, Unreachable
 from leased.protocol import AcquireCall, Activity, Demand, Grant, Refusal, Usage
 from leased.structs import changed
+
+__tracebackhide__ = True
 
 
 @shield.shielded
@@ -39,14 +41,12 @@ class Runner:
         self._config, self._options, self._declarations = config, options, declarations
         self.tenant, self.leasing, self.footprint = tenant, tenant.leasing, Footprint(tenant)
         self.fixtures = WideFixtures(self.footprint, self._sampled_bytes)
-        parts = self.footprint, self.fixtures
-        self.queueing = Queueing(config, tenant, *parts, options.timeout, send_seeds)
         self.timers = Timers(tenant.page)
-        from leased.client.plugin.locks import Locks  # not on Windows, where the plugin is idle
-
-        # Without the meter, nothing would hold a test that went on while it had stepped aside.
-        may_step_aside = tenant.page and not tenant.leasing.has_ranks
-        self.locks = Locks(self._aside) if may_step_aside else None
+        parts = self.footprint, self.fixtures, self.timers
+        self.queueing = Queueing(config, tenant, *parts, options.timeout, send_seeds)
+        # Without the meter, nothing would hold a test whose lease was not granted again.
+        if tenant.page and not tenant.leasing.has_ranks:
+            config.add_cleanup(locks.watch(self._aside))
         self.startup: tuple[AcquireCall, Grant] | None = None  # the lease for its collection
         self.is_dispatched = self._forks_tests = False
         self.summary = Summary(options.report, tenant.leasing.notices)
@@ -164,8 +164,8 @@ class Runner:
         assert discarded.again
         demand = discarded.again.demand
         try:
-            with self.timers.stopped(give_back_seconds=monotonic() - discarded.began_at):
-                answer = self._wait(attempts.item, demand, self._run_is_stopping)
+            self.timers.give_back(monotonic() - discarded.began_at)
+            answer = self._wait(attempts.item, demand, self._run_is_stopping)
         except Retire:
             return attempts.refused(
                 "the run stopped while this test waited to run again.", "stopped"
@@ -225,8 +225,6 @@ class Runner:
         # A worker may have to wait for its next test, and must not do so under a lease.
         follows = nextitem is not None and not hasattr(self._config, "workerinput")
         with shield.contained():
-            if self.locks:
-                self.locks.give_up()
             try:
                 if attempts.run and not self.tenant.is_forked:
                     next_name = None
@@ -260,15 +258,20 @@ class Runner:
         call, grant = current
         with contextlib.suppress(LeasedError):  # the next request reports it
             self.tenant.release(grant, "unused", self.footprint.activity({}), forget=True)
-        yield
-        with contextlib.suppress(LeasedError), self.timers.stopped():
-            reply, seconds = self.queueing.wait_within_test(call)
-            if isinstance(reply, Grant):  # or else the meter has its next allocation wait
-                self.tenant.enter(reply)
-                if self.run:
-                    self.run.resume(reply, seconds)
-                else:
-                    self.startup = call, reply
+        try:
+            yield
+        finally:
+            with contextlib.suppress(LeasedError):
+                self._come_back(call)
+
+    def _come_back(self, call: AcquireCall) -> None:
+        reply, seconds = self.queueing.wait_within_test(call)
+        if isinstance(reply, Grant):  # or else the meter has its next allocation wait
+            self.tenant.enter(reply)
+            if self.run:
+                self.run.resume(reply, seconds)
+            else:
+                self.startup = call, reply
 
     def send_release(self) -> None:
         if not self.tenant.is_forked:

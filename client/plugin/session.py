@@ -102,6 +102,8 @@ class Session:
         ranks = None if inherited or self._supervises or is_nested else launch.find()
         local = cards.Local(*inherited["local"]) if inherited else None
         tenant = Tenant(hello, require, local, ranks)
+        if inherited and tenant.page:
+            tenant.page.note_job(inherited["pid"])
         if shared := tenant.link.welcome.shared:
             self._shared = describe(tenant, shared, 0.0, 0)
             capacity = tenant.card(shared.cards[0]).capacity_bytes
@@ -165,8 +167,6 @@ class Session:
     def _end_startup(self, outcome: str) -> None:
         if self.runner and self.runner.startup:
             (_, grant), self.runner.startup = self.runner.startup, None
-            if self.runner.locks:
-                self.runner.locks.give_up()
             footprint = self.runner.footprint
             footprint.hand_back()
             self.runner.leasing.meet()
@@ -177,8 +177,6 @@ class Session:
         if self.runner:
             with shield.contained():
                 self.runner.footprint.allocator.uninstall()
-                if self.runner.locks:
-                    self.runner.locks.uninstall()
             if self._stays:  # its server stays metered
                 atexit.register(self.runner.tenant.close)
             else:
@@ -210,7 +208,7 @@ class Session:
             from leased.client.plugin.xdist_controller import Controller
 
             local = runner.tenant.local._replace(is_checked=True, fallback=runner.tenant.fallback)
-            inherited = {"job_id": self._job_id, "local": local}
+            inherited = {"job_id": self._job_id, "local": local, "pid": os.getpid()}
             runner.tenant.visible.environment.set(_FROM_CONTROLLER, json.dumps(inherited))
             config.pluginmanager.register(Controller(config, runner.summary, runner.tenant))
 

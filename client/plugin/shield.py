@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import pytest
 
+__tracebackhide__ = True
 T = TypeVar("T")
 
 bugs: list[str] = []

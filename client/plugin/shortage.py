@@ -4,6 +4,8 @@ import fnmatch
 import re
 from collections.abc import Iterator, Sequence
 
+from leased.client.ports import own_ports
+
 _OUT_OF_MEMORY = re.compile(
     r"(cuda|gpu|device)\W.{0,80}out[ _]of[ _]memory|out[ _]of[ _]memory.{0,80}\b(cuda|gpu)"
     r"|OutOfMemoryError|_ALLOC_FAILED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
@@ -50,14 +52,21 @@ def ran_out(text: str) -> bool:
 
 
 def found_port_in_use(text: str) -> bool:
-    return bool(_PORT_IN_USE.search(text))
+    """Unless the error names the port, and this very process has it."""
+    lines = [line for line in text.splitlines() if _PORT_IN_USE.search(line)]
+    named = {int(number) for line in lines for number in re.findall(r"\b\d{4,5}\b", line)}
+    return bool(lines) and not (named and named & own_ports())
 
 
-def found_too_little(text: str, own_wordings: Sequence[str]) -> bool:
+def found_too_little(text: str) -> bool:
     """Some code looks at the card's free memory first."""
-    lines = [_plain(line) for line in text.splitlines()] if own_wordings else []
-    patterns = [f"*{_plain(words).replace('[', '[[]')}*" for words in own_wordings]
-    return bool(_TOO_LITTLE_FREE.search(text)) or any(fnmatch.filter(lines, p) for p in patterns)
+    return bool(_TOO_LITTLE_FREE.search(text))
+
+
+def has_wording(text: str, wordings: Sequence[str]) -> bool:
+    lines = [_plain(line) for line in text.splitlines()] if wordings else []
+    patterns = (f"*{_plain(words).replace('[', '[[]')}*" for words in wordings)
+    return any(fnmatch.filter(lines, pattern) for pattern in patterns)
 
 
 def _plain(text: str) -> str:

@@ -16,6 +16,8 @@ from leased.client.meter.page import Page
 from leased.client.plugin.shield import shielded
 from leased.client.unmocked import monotonic
 
+__tracebackhide__ = True
+NOTICED_SECONDS = 0.02  # a shorter wait is only the time that an answer takes
 LEAST_SECONDS = 0.25  # the meter adds to a wait that goes on several times in this
 
 
@@ -28,16 +30,23 @@ class Timers:
         self._alarm: tuple[object, Any] = None, None  # our handler, and the suite's behind it
 
     @contextlib.contextmanager
-    def stopped(self, give_back_seconds: float = 0.0) -> Iterator[None]:
-        """Around a wait in Python. A second run is also given back the time of the first."""
+    def stopped(self) -> Iterator[None]:
+        """Around a wait in Python. An alarm with no handler cannot be set again, so it is paused."""
         self._defer_all()
-        self._stopped_seconds += give_back_seconds
+        is_fatal = signal.getsignal(signal.SIGALRM) == signal.SIG_DFL
+        paused = signal.setitimer(signal.ITIMER_REAL, 0) if is_fatal else (0, 0)
         self._stopped_at = monotonic()
         try:
             yield
         finally:
             self._stopped_seconds += monotonic() - self._stopped_at
             self._stopped_at = 0.0
+            if paused[0]:
+                signal.setitimer(signal.ITIMER_REAL, *paused)
+
+    def give_back(self, seconds: float) -> None:
+        """The time of a run that is discarded."""
+        self._stopped_seconds += seconds
 
     def _waited_seconds(self) -> float:
         waiting = monotonic() - self._stopped_at if self._stopped_at else 0.0
@@ -50,7 +59,7 @@ class Timers:
         def owed_seconds() -> float:
             nonlocal paid
             before, paid = paid, self._waited_seconds()
-            return max(paid - before, LEAST_SECONDS) if paid > before else 0
+            return max(paid - before, LEAST_SECONDS) if paid - before > NOTICED_SECONDS else 0
 
         return owed_seconds
 
@@ -68,7 +77,6 @@ class Timers:
         owed_seconds = self._new_account()
 
         def handler(*arguments: object) -> None:
-            __tracebackhide__ = True
             if owed := owed_seconds():
                 signal.setitimer(signal.ITIMER_REAL, owed, signal.getitimer(signal.ITIMER_REAL)[1])
             else:

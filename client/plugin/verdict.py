@@ -24,6 +24,7 @@ class Shortage(NamedTuple):
     cause: Cause
     least_bytes: int = 0  # what the test is known to need
     cards: int = 0
+    is_hearsay: bool = False  # only its error says so, and the meter has seen no refusal
 
 
 class Again(NamedTuple):
@@ -42,6 +43,8 @@ def another_run(
     is_ours = shortage.cause in (Cause.REFUSED, Cause.WAITED)
     was_alone = grant.alone if usage.alone is None else usage.alone
     if number >= MAX_RUNS or (was_alone and not is_ours):
+        return None
+    if shortage.is_hearsay and not usage.was_full:
         return None
     is_last = number == MAX_RUNS - 1
     has_had_room = grant.exclusive and shortage.least_bytes <= grant.memory_bytes

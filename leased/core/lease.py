@@ -62,6 +62,7 @@ class Lease:
     grown_at: float = 0.0
     denial: Refusal | None = None  # the first growth that it was refused
     was_crowded: bool = False  # it has not had its cards as on an idle host
+    was_full: bool = False  # nearly, so what the meter does not count may have been refused
     was_unseen: bool = False  # for a time, there were no samples
     # From the tenant's last measure or release:
     told_at: float = 0.0

@@ -68,6 +68,7 @@ def usage(state: State, tenant: Tenant, lease: Lease, used: Measurement) -> Usag
         overrun=used.overrun,
         data_bytes={uuid: holding.share.data_bytes for uuid, holding in tenant.holdings.items()},
         denial=lease.denial,
+        was_full=lease.was_full,
         other_jobs=len(state.jobs) > 1 or state.job_ended_at > lease.granted_at,
     )
 

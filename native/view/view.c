@@ -36,6 +36,7 @@ static volatile char real_path[PATH_BYTES] = "@DRIVER-PATH@", inherited_path[PAT
 
 static void *real;
 static _Atomic(Page *) shown;
+static _Atomic bool has_ended;
 
 static int no_such_call(void) { return NO_SUCH_CALL; }
 static void *real_entry(const char *name) {
@@ -44,9 +45,15 @@ static void *real_entry(const char *name) {
 }
 #define REAL(name, parameters) ((int(*) parameters)real_entry(name))
 
-/* With a path that is no page's, the process sees the cards as they are. An earlier page stays mapped,
-   since another thread may be reading it. */
+/* leased's own programs must see the cards as they are. */
+EXPORT void leased_view_end(void) {
+    has_ended = true;
+    shown = NULL;
+}
+
+/* An earlier page stays mapped, since another thread may be reading it. */
 EXPORT void leased_view_use_page(const char *path) {
+    if (has_ended) return;
     Page *mapped = MAP_FAILED;
     int file = open(path, O_RDWR | O_CLOEXEC);
     if (file >= 0 && lseek(file, 0, SEEK_END) == (off_t)sizeof(Page))
@@ -110,19 +117,19 @@ static bool read_family(unsigned id, unsigned *process, unsigned *parent) {
     return group && above && sscanf(group + 6, "%u", process) == 1 && sscanf(above + 6, "%u", parent) == 1;
 }
 
-/* Whether it has a slot on the page, or descends from the tenant. */
-static bool is_own(const Page *own, unsigned id) {
+/* Whether it has a slot on the page, or descends from the tenant or from `job_pid`. */
+static bool is_own(const Page *own, unsigned job_pid, unsigned id) {
     unsigned process;
     for (bool is_listed = true; id > 0 && read_family(id, &process, &id); is_listed = false) {
-        if (process == own->tenant_pid) return true;
+        if (process == own->tenant_pid || process == job_pid) return true;
         for (uint32_t slot = 0; is_listed && slot < own->slot_count; slot++)
             if (own->roles[slot] != SLOT_IS_FREE && own->pids[slot] == process) return true;
     }
     return false;
 }
 
-/* Makes the real call `name`, whose entries have `size` bytes each, and keeps the tenant's own. */
-static int list_own(const char *name, size_t size, Handle handle, unsigned *count, void *entries) {
+/* Makes the real call `name`, whose entries have `size` bytes each, and keeps the job's or the tenant's. */
+static int list_own(const char *name, size_t size, bool of_job, Handle handle, unsigned *count, void *entries) {
     int (*list)(Handle, unsigned *, void *) = real_entry(name);
     Page *own = shown;
     if (!count || !card_for(own, handle)) return list(handle, count, entries);
@@ -131,7 +138,7 @@ static int list_own(const char *name, size_t size, Handle handle, unsigned *coun
     char *all = malloc(MOST_PROCESSES * size);
     int error = all ? list(handle, &listed, all) : NO_MEMORY;
     for (unsigned at = 0; !error && at < listed; at++) {
-        if (!is_own(own, *(unsigned *)(all + at * size))) continue;
+        if (!is_own(own, of_job ? own->job_pid : 0, *(unsigned *)(all + at * size))) continue;
         if (entries && kept < *count) memcpy((char *)entries + kept * size, all + at * size, size);
         kept++;
     }
@@ -143,7 +150,7 @@ static int list_own(const char *name, size_t size, Handle handle, unsigned *coun
 }
 
 #define LISTING(name, size) \
-    EXPORT int name(Handle handle, unsigned *count, void *entries) { return list_own(#name, size, handle, count, entries); }
+    EXPORT int name(Handle handle, unsigned *count, void *entries) { return list_own(#name, size, true, handle, count, entries); }
 #define LISTINGS(name)                  \
     LISTING(name, FIRST_PROCESS_BYTES)  \
     LISTING(name##_v2, sizeof(Process)) \
@@ -158,8 +165,10 @@ LISTINGS(nvmlDeviceGetGraphicsRunningProcesses)
 static uint64_t used_alone(const Page *own, const Card *card, Handle handle) {
     Process found[2 * MAX_SLOTS];
     unsigned computing = MAX_SLOTS, drawing = MAX_SLOTS;
-    if (nvmlDeviceGetComputeRunningProcesses_v3(handle, &computing, found) != SUCCESS) computing = 0;
-    if (nvmlDeviceGetGraphicsRunningProcesses_v3(handle, &drawing, found + computing) != SUCCESS) drawing = 0;
+    if (list_own("nvmlDeviceGetComputeRunningProcesses_v3", sizeof *found, false, handle, &computing, found))
+        computing = 0;
+    if (list_own("nvmlDeviceGetGraphicsRunningProcesses_v3", sizeof *found, false, handle, &drawing, found + computing))
+        drawing = 0;
     uint64_t listed = 0, counted = 0;
     for (unsigned at = 0; at < computing + drawing; at++) {
         bool is_repeat = false; /* a process that does both has its whole size in each list */

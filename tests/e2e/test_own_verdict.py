@@ -120,6 +120,34 @@ def test_other_plugins_see_one_run(unmetered):
     )
 
 
+def test_a_fixture_that_reads_its_tests_report_still_cleans_up(unmetered):
+    unmetered.write(
+        conftest="""
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_makereport(item):
+            report = yield
+            setattr(item, "rep_" + report.when, report)
+            return report
+
+        @pytest.fixture
+        def folder(request):
+            os.mkdir("work"); yield
+            say("failed", request.node.rep_call.failed); os.rmdir("work")
+    """,
+        test_it=f"{SMALL}\ndef test_it(folder): tensor(2)",
+    )
+    assert "1 run again" in unmetered.pytest().has(passed=1).output
+    assert unmetered.said("failed") == ["False", "False"]
+
+
+def test_a_fixtures_error_shows_no_frame_of_leased(host):
+    host.write(
+        conftest="@pytest.fixture(scope='module')\ndef broken(): raise KeyError",
+        test_it="def test_it(broken): pass",
+    )
+    assert "client/" not in host.pytest().has(error=1).output
+
+
 WATCHDOG = """
     import signal, threading
 
@@ -131,17 +159,19 @@ WATCHDOG = """
 
     @pytest.fixture(autouse=True)
     def alarm():
-        signal.signal(signal.SIGALRM, lambda *_: os._exit(98)); signal.alarm(3)
+        if "HANDLER" in os.environ: signal.signal(signal.SIGALRM, lambda *_: os._exit(98))
+        signal.alarm(3)
         yield
         signal.alarm(0)
 """
 
 
+@pytest.mark.parametrize("handler", [1, None], ids=["handled", "fatal"])
 @pytest.mark.parametrize("meter", ["on", "off"], ids=["growth", "second run"])
-def test_a_watchdog_stands_still_while_its_test_waits(host, meter):
+def test_a_watchdog_stands_still_while_its_test_waits(host, meter, handler):
     host.write(conftest=WATCHDOG, test_it=f"{SMALL}\ndef test_it(): use(16)")
     other = host.holding("neighbour", "12GiB", holds=12)
-    job = host.pytest("--junitxml=j.xml", env={"LEASED_METER": meter})
+    job = host.pytest("--junitxml=j.xml", env={"LEASED_METER": meter, "HANDLER": handler})
     until(lambda: host.waits("test_it")["waited_seconds"] > 3.5)
     host.release("neighbour")
     other.ends()
@@ -238,6 +268,24 @@ def test_suites_with_a_lock_of_their_own_take_turns(host, takes, at_import):
     assert len(set(host.said("order")[:3])) == 1
 
 
+def test_a_test_that_gives_up_on_a_lock_still_has_its_lease(host):
+    host.write(
+        test_it="""
+        import fcntl, time
+
+        @pytest.mark.gpu(memory="9GiB")
+        def test_it():
+            with open("lock", "w") as held, open("lock") as other:
+                fcntl.flock(held, fcntl.LOCK_EX)
+                for _ in range(8):
+                    with pytest.raises(BlockingIOError): fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    time.sleep(0.1)
+            assert [h["memory_bytes"] >> 30 for h in status()["cards"][0]["holders"]] == [9]
+    """
+    )
+    host.pytest().has(passed=1)
+
+
 @pytest.mark.parametrize("scope", ["function", "module"])
 def test_two_jobs_that_bind_one_port_both_pass(make_host, scope):
     host = make_host("2x24GiB")
@@ -274,6 +322,20 @@ def test_a_port_that_is_in_use_with_no_other_job_is_the_tests_own_failure(host):
     host.write(test_it="def test_it(): say('ran'); raise OSError(98, 'Address already in use')")
     host.pytest().has(failed=1)
     assert len(host.said("ran")) == 1
+
+
+def test_a_port_that_the_suite_itself_has_left_open_is_its_own_failure(host):
+    host.write(
+        test_it=f"""
+        import socket
+        def bind(): say("ran"); return socket.create_server(("127.0.0.1", {free_port()}))
+        def test_leaks(): cycle = [bind()]; cycle.append(cycle)
+        def test_binds(): bind()
+    """
+    )
+    host.holding("neighbour", "1GiB")
+    host.pytest().has(passed=1, failed=1)
+    assert len(host.said("ran")) == 2
 
 
 def test_a_test_that_must_be_alone_waits_for_other_jobs_servers(host):

@@ -131,7 +131,12 @@ def test_on_mixed_cards_a_job_starts_where_its_largest_test_fits(make_host):
     for _ in range(2):
         host.pytest("test_mixed.py").has(passed=2)
         host.pytest("test_light.py", "--leased-project=light").has(passed=1)
-    assert host.said("card") == ["(1,)", "(0,)"]  # the largest until the project is known
+    assert host.said("card") == ["(1,)", "(1,)"]  # as it would be alone
+    for _ in range(2):
+        host.ctl(
+            "run", "--project=own", "--name=x", "python", "-c", "from suitekit import *; use(1)"
+        )
+    assert host.counters()[0]["contexts"] == 1  # a command may have any kind, once it is known
     assert host.refused() == 0
 
 

@@ -87,7 +87,7 @@ def test_too_big_for_the_host_is_a_skip_or_with_strict_an_error(host):
         @pytest.mark.gpu(memory="80GiB")
         def test_huge(): assert False
 
-        @pytest.mark.multi_gpu
+        @pytest.mark.multi_gpu(2)
         def test_two(): assert False
     """
     )

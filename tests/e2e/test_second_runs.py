@@ -188,5 +188,5 @@ def test_a_second_run_is_reported_beside_pytest_retry(host):
     """
     )
     job = host.pytest("-p", "pytest_retry.retry_plugin", "--retries=1", "--junitxml=j.xml")
-    assert job.outcomes() == {"passed": 2, "retried": 2}, job.output
+    assert job.outcomes() == {"passed": 2, "retried": 1}, job.output
     assert len(ElementTree.parse(host.suite / "j.xml").findall(".//testcase")) == 2

@@ -113,10 +113,11 @@ def test_beside_others_an_assertion_stands_and_a_test_need_not_back_off(host):
     "failure",
     [
         "raise TypeError('on a first call')",
-        "raise BaseExceptionGroup('tasks', [KeyError(1)])",
+        "raise RuntimeError('CUDA out of memory')",
+        "raise ValueError('not enough GPU memory')",
         f"{IN_CHILD}; assert False, 'the server has exited: see its log'",
     ],
-    ids=["error", "group", "server"],
+    ids=["error", "ran out", "too little", "server"],
 )
 def test_a_failure_beside_others_stands_where_nothing_was_denied(host, failure):
     host.write(test_it=f"{ENGINE}\n    @small\n    def test_it(): say('ran'); use(1); {failure}")
@@ -125,7 +126,8 @@ def test_a_failure_beside_others_stands_where_nothing_was_denied(host, failure):
     assert len(host.said("ran")) == 1
 
 
-def test_a_test_that_finds_too_little_free_gets_a_card_and_is_remembered(host):
+def test_a_test_that_finds_too_little_free_gets_a_card_and_is_remembered(unmetered):
+    host = unmetered
     host.write(
         test_it=f"""{ENGINE}
     @small
@@ -204,7 +206,8 @@ def test_second_runs_can_be_limited_and_no_new_test_then_fails(unmetered):
     assert "is not one of off, any" in host.pytest("--leased-reruns=-1").ends(4).output
 
 
-def test_exitfirst_stops_a_worker_that_waits_to_run_a_test_again(host):
+def test_exitfirst_stops_a_worker_that_waits_to_run_a_test_again(unmetered):
+    host = unmetered
     host.write(
         test_it="""
         @pytest.mark.gpu(memory="2GiB")

@@ -169,19 +169,39 @@ def test_a_suite_that_goes_by_numbers_finds_its_own_card_at_0(make_host, workers
     assert host.refused() == 0
 
 
-def test_a_project_whose_child_loses_the_meter_keeps_the_hosts_numbers(make_host):
+def test_a_child_that_loses_the_meter_stays_on_its_jobs_card(make_host):
     host = make_host("2x24GiB")
+    path = host.env["LD_LIBRARY_PATH"]
     host.write(
         child="with raw(10): status()",
         test_it=f"""{LOOKS}
-    @pytest.mark.gpu(memory="11GiB")
-    def test_it():
-        by_nvml()
-        env = {{**os.environ, "LD_LIBRARY_PATH": {host.env["LD_LIBRARY_PATH"]!r}}}
-        subprocess.run([sys.executable, "child.py"], env=env, check=True)
+    pytestmark = pytest.mark.gpu(memory="11GiB")
+    def test_looks(): by_nvml()
+    def test_python():
+        subprocess.run([sys.executable, "child.py"], env={{**os.environ, "LD_LIBRARY_PATH": {path!r}}}, check=True)
+    def test_shell(): assert not os.system(f"LD_LIBRARY_PATH={path} {{sys.executable}} child.py")
     """,
     )
-    host.pytest().has(passed=1)
+    host.pytest("-k", "looks").has(passed=1, deselected=2)
     host.holding("neighbour", "20GiB", holds=20, env={"CUDA_VISIBLE_DEVICES": 0})
-    host.pytest().has(passed=1)
+    host.pytest("-k", "python").has(passed=1, deselected=2)
+    host.pytest().has(passed=3)  # the project now has the host's numbers
     assert host.refused() == 0
+
+
+def test_a_worker_is_shown_the_server_of_its_controller(host):
+    host.write(
+        server="keep(2); say('up', os.getpid()); hear('never')",
+        conftest="""
+        def pytest_configure(config):
+            if not hasattr(config, "workerinput"):
+                config.add_cleanup(subprocess.Popen([sys.executable, "server.py"]).kill); hear("up")
+    """,
+        test_it=f"""{LOOKS}
+    def test_it():
+        [card] = smi()
+        assert card["pids"] == [int(said("up")[0])] and 2400 < card["used"] < 2700
+    """,
+    )
+    host.holding("neighbour", "5GiB", holds=5)
+    host.pytest("-n1").has(passed=1)

@@ -17,7 +17,6 @@ atexit.register(_KEPT.close)
 
 if threshold := os.environ.get("KIT_GC_THRESHOLD"):
     gc.set_threshold(int(threshold))
-    atexit.register(gc.freeze)
 
 
 def until(condition, seconds=200):

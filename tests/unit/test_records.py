@@ -64,8 +64,8 @@ def test_each_librarys_words_are_found_however_deep_they_lie(text):
     group, outer = Exception("tasks"), KeyError("its own")
     group.exceptions, outer.__context__ = (TypeError(), RuntimeError(text)), group
     found = shortage.text_of(outer, [])
-    assert shortage.ran_out(found) or shortage.found_too_little(found, [])
-    assert not (shortage.ran_out(str(outer)) or shortage.found_too_little(str(outer), []))
+    assert shortage.ran_out(found) or shortage.found_too_little(found)
+    assert not (shortage.ran_out(str(outer)) or shortage.found_too_little(str(outer)))
 
 
 SLURM = {"SLURM_LOCALID": "1", "SLURM_JOB_ID": "7"}

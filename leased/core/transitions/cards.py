@@ -20,6 +20,7 @@ from leased.core.transitions import leases
 from leased.core.transitions.step import Step, measure_context
 from leased.units import MAX_BYTES, MIB
 
+FULL_SHARE = 0.9
 DRIFT_BYTES = 8 * MIB  # of the driver's own tables
 
 
@@ -47,6 +48,8 @@ def sampled(step: Step, sample: Sample) -> None:
             continue
         if not lease.was_crowded and ledger.is_crowded(tenant, card, strangers, step.now):
             lease = step.put(replace(lease, was_crowded=True))
+        if not lease.was_full and sample.used_bytes > card.size_bytes * FULL_SHARE:
+            lease = step.put(replace(lease, was_full=True))
         if sample.began_at - max(last_at, lease.granted_at) > UNSEEN_SECONDS:
             lease = step.put(replace(lease, was_unseen=True))
         if tenant.reuse.may_go_on and keeping.shows_too_much(tenant, lease):
