@@ -232,6 +232,10 @@ class Host:
         plugins = ["-p", "no:cacheprovider", *(["-p", "leased.client"] if plugin else [])]
         if any(str(word).startswith("-n") for word in arguments):
             plugins += ["-p", "xdist.plugin"]
+        if (
+            "-W" not in arguments
+        ):  # its last collection of garbage is a quarter of a short job's time
+            plugins += ["-p", "no:unraisableexception"]
         if self.junit:
             plugins.append(f"--junitxml={self.signals / f'junit-{len(self._processes)}.xml'}")
         return self.start(*wrapper, sys.executable, "-m", "pytest", *plugins, *arguments, **options)

@@ -217,7 +217,9 @@ def test_connections_and_waiters_are_limited_for_each_user(host):
                     print(json.dumps(call), file=line, flush=True)
                 return json.loads(line.readline())
         for _ in range({handler.MAX_WAITING_PER_USER}):
-            connect({{"hello": {{}}}}, {{"acquire": {{}}}})
+            connect({{"hello": {{}}}})
+        for line in lines:
+            line.sendall(b'{{"acquire": {{}}}}\\n')
         until(lambda: len(status()["waiting"]) == {handler.MAX_WAITING_PER_USER})
         say("waiting")
         hear("go on")

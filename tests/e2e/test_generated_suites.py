@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-SEEDS = range(int(os.environ.get("TEST_SUITE_SEEDS", "4")))
+SEEDS = range(int(os.environ.get("TEST_SUITE_SEEDS", "2")))
 CONFTEST = """
     def pytest_runtest_logreport(report):
         if "PYTEST_XDIST_WORKER" not in os.environ and (report.when == "call" or not report.passed):

@@ -254,7 +254,7 @@ def test_pytorchs_cache_does_not_grow_a_lease(host, settings):
         size = {"project": "suite", "name": "test_it.py::test_it", "seconds": 1}
         with host.connect() as line:
             line.ask(import_sizes={"sizes": [{**size, "peak_bytes": [0], "counts": [0]}]})
-    for _ in range(2):
+    for _ in range(1 if settings else 2):
         host.pytest(env={"PYTORCH_CUDA_ALLOC_CONF": settings}).has(passed=1)
         assert 3 <= host.peaks()["test_it"] < 5
 

@@ -191,11 +191,9 @@ def test_a_failed_or_skipped_run_never_lowers_a_size(host):
 def test_new_tests_share_the_card_on_their_first_run(host):
     host.write(
         test_ops="""
-        import torch
-
         @pytest.mark.parametrize("n", range(6))
         def test_op(n, gpu_lease):
-            weights = tensor(1)
+            use(1)
             say("leased", gpu_lease.memory_bytes >> 30)
             meet("pair", 2)
     """
@@ -500,10 +498,8 @@ def test_a_new_test_in_a_forked_child_is_not_held_to_an_estimate(host):
     host.write(
         conftest=FORKED,
         test_it="""
-        import torch
-
-        def test_small(): tensor(0.5)
-        def test_large(): tensor(18)
+        def test_small(): use(0.5)
+        def test_large(): use(18)
     """,
     )
     host.holding("neighbour", "1GiB")

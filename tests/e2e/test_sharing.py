@@ -77,7 +77,7 @@ def test_an_unmarked_suite_starts_small_and_has_its_size_once_learned(card):
     card.write(
         test_plain=f"""
         def test_plain(gpu_lease):
-            weights = tensor({size})
+            keep({size})
             say("leased", gpu_lease.memory_bytes)
             if os.environ.get("TOGETHER"):
                 meet("both", 2)

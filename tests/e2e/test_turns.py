@@ -7,8 +7,6 @@ import pytest
 from harness import until
 
 SHORT = """
-    import torch
-
     @pytest.mark.gpu(memory="15GiB")
     @pytest.mark.parametrize("n", range({count}))
     def test_it(n, gpu_lease, request):
@@ -19,9 +17,10 @@ SHORT = """
 UNTIL_TOLD = 'request.session.shouldstop = bool(said("enough")) and "enough"'
 
 
-@pytest.mark.parametrize("workers", [[], ["-n2"]])
-def test_short_tests_share_a_lease_and_are_each_learned_and_reported(host, workers):
-    host.write(test_it=SHORT.format(count=200, then="").replace("15GiB", "5GiB"))
+@pytest.mark.parametrize(("workers", "takes"), [([], "tensor"), (["-n2"], "use")])
+def test_short_tests_share_a_lease_and_are_each_learned_and_reported(host, workers, takes):
+    suite = SHORT.format(count=200, then="").replace("15GiB", "5GiB").replace("tensor", takes)
+    host.write(test_it=suite)
     for _ in range(2):
         (host.signals / "ports").write_text("")
         host.pytest(*workers).has(passed=200)
@@ -71,7 +70,7 @@ def test_a_new_test_shares_its_card_only_if_the_meter_will_hold_it(host, default
 
 
 def test_a_new_test_gets_no_estimate_where_it_could_not_run_again(host):
-    host.write(test_it="import torch\ndef test_small(): tensor(1)\ndef test_large(): tensor(18)")
+    host.write(test_it="def test_small(): use(1)\ndef test_large(): use(18)")
     host.pytest("test_it.py::test_small").has(passed=1)
     host.holding("neighbour", "1GiB")
     job = host.pytest("--pdb")
@@ -81,7 +80,7 @@ def test_a_new_test_gets_no_estimate_where_it_could_not_run_again(host):
 
 
 def test_a_new_test_far_above_its_estimate_hurts_nobody_and_passes(host):
-    host.write(test_it="import torch\ndef test_small(): tensor(1)\ndef test_large(): tensor(18)")
+    host.write(test_it="def test_small(): use(1)\ndef test_large(): use(18)")
     host.pytest("test_it.py::test_small").has(passed=1)
     host.holding("neighbour", "8GiB", holds=7)
     job = host.pytest()

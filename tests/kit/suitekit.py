@@ -6,6 +6,7 @@ import gc
 import json
 import os
 import socket
+import sys
 import time
 from pathlib import Path
 
@@ -17,6 +18,7 @@ atexit.register(_KEPT.close)
 
 if threshold := os.environ.get("KIT_GC_THRESHOLD"):
     gc.set_threshold(int(threshold))
+    atexit.register(lambda: "torch" in sys.modules and gc.freeze())  # so that it exits faster
 
 
 def until(condition, seconds=200):
