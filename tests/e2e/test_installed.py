@@ -61,6 +61,7 @@ def install(folder, *requirements):
         folder / "bin/python",
         "install",
         "-q",
+        "--no-compile",
         *requirements,
         umask=0o022,
     )
