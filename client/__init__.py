@@ -4,7 +4,8 @@ with leased.client.lease(memory="8GiB") as lease:
     ...
 """
 
-from leased.client.api import Lease, lease
+from leased.client.api import lease
+from leased.client.block import Lease
 from leased.errors import LeasedError
 
 __all__ = ["Lease", "LeasedError", "lease"]

@@ -80,14 +80,14 @@ class Cards:
         self._has_picked: bool | None = None
         self.unmanaged: list[str] = []  # they have yet to answer the daemon, and stay visible
         self.is_given = False  # a launcher has chosen them for this process alone
-        self.allowed = self._named(os.environ[VISIBLE]) if VISIBLE in os.environ else local
+        self.allowed = self.named(os.environ[VISIBLE]) if VISIBLE in os.environ else local
         if not self.allowed:
             raise BadInput(
                 f"{VISIBLE}={os.environ[VISIBLE]!r} names none of this host's {len(local)} cards: "
                 "write indexes or UUIDs, as `nvidia-smi -L` shows them"
             )
 
-    def _named(self, text: str) -> list[str]:
+    def named(self, text: str) -> list[str]:
         """As CUDA does, stop at the first name that is not a card."""
         if _names_mig():
             return self.local
@@ -149,14 +149,14 @@ class Cards:
         if started is not None:
             return started
         if self._is_chosen():
-            return self._named(os.environ.get(VISIBLE, "")) or self.allowed * self.is_given
+            return self.named(os.environ.get(VISIBLE, "")) or self.allowed * self.is_given
         return self._shown if self.has_own_numbers else None
 
     def _started(self) -> list[str] | None:
         try:
             return self._driver.devices()
         except cuda.CudaError:  # CUDA has read the variable, and cannot say what it found
-            return self._named(os.environ[VISIBLE]) if VISIBLE in os.environ else self.local
+            return self.named(os.environ[VISIBLE]) if VISIBLE in os.environ else self.local
 
     def _is_chosen(self) -> bool:
         """Whether the variable is the program's own, and so not ours to write."""

@@ -58,6 +58,7 @@ class Leasing:
     has_ranks = False
     leads = True  # it speaks to the daemon
     can_repeat = True
+    is_outlived = False  # other ranks still work under its lease
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -183,7 +184,7 @@ class Leasing:
         """The run's use so far, if its outcome is in doubt."""
         return self.measure(activity()) if in_doubt else Usage()
 
-    def meet(self, failed: bool = False) -> None:
+    def meet(self, patience_seconds: float | None = None) -> None:
         """Wait until all ranks are at this point, since they share the meter's figures."""
 
     def agree(self, wish: T | None) -> T | None:

@@ -43,12 +43,18 @@ class Link:
                 line.connect(os.fsencode(log_socket(self.daemon.socket)))
                 socket.send_fds(line, [self.welcome.token.encode()], [self._log])
 
-    def name_heir(self) -> None:
+    def join_as_command(self) -> None:
         """In a forked child: keep the lease for this process if its parent is killed."""
         with contextlib.suppress(ConnectionLost, LeasedError):
             connection = Connection(self.daemon.socket, LEAST_SILENCE_SECONDS)
             with contextlib.closing(connection):
-                connection.greet(HelloCall(key=self.hello.key, heir=True))
+                connection.greet(HelloCall(key=self.hello.key, joins_as="command"))
+
+    def revive_daemon(self) -> None:
+        """Start the user's own daemon again if it has gone, since the meter cannot."""
+        if self.daemon.is_personal and not self.daemon.is_running():
+            with contextlib.suppress(LeasedError):
+                self.say_hello(self.hello)
 
     def ask(self, call: Call, answer: type[T]) -> T:
         return self.converse(lambda connection: connection.ask(call, answer))

@@ -17,7 +17,7 @@ from leased.client.meter.page import Page
 from leased.client.origin import origin
 from leased.client.unmocked import getpid
 from leased.client.visible import OWN_NUMBERS, Visible
-from leased.errors import NoDriver, Unreachable
+from leased.errors import LeasedError, NoDriver, Unreachable
 from leased.processes import leave_farewell
 from leased.protocol import (
     AcquireCall,
@@ -64,17 +64,16 @@ class Tenant:
                 "LEASED_SOCKET is not set. Start it (systemctl start leased), or mount its folder."
             )
         self._pid, self.cuda, self.visible = getpid(), Cuda(), Visible()
+        parent = _enclosing_tenant()
         self.local = local or _look_for_cards(daemon)
         self.link = Link(daemon)
         self._own = Leasing(self.link)
         self.leasing: Leasing | Ranks = self._own
         self.page: Page | None = None
         self.fallback = ""  # why it has no meter
-        parent = os.environ.get("LEASED_TENANT", "")
-        number = int(parent) if parent.isdecimal() and len(parent) < 19 else 0
         try:
             self._join(
-                changed(hello, key=os.urandom(16).hex(), parent=number, origin=origin()), launch
+                changed(hello, key=os.urandom(16).hex(), parent=parent, origin=origin()), launch
             )
         except BaseException:
             self.close()
@@ -112,7 +111,7 @@ class Tenant:
         else:
             link.say_hello(hello)
             if link.welcome.shared:  # the meter of the lease that it runs in counts it
-                return
+                return self._enter_shared(link.welcome.shared, link.welcome.meter_folder)
             self._start_meter(self._is_too_late())
         visible.page = self.page
         is_suite = hello.job_id and not (ranks or hello.supervisor)
@@ -124,6 +123,16 @@ class Tenant:
                 hello.worker,
                 link.welcome.picks_cards,
             )
+
+    def _enter_shared(self, lease: Grant, meter_folder: str) -> None:
+        """Put back the variables that a wrapper such as tox has dropped."""
+        if meter_folder and not self._is_too_late():
+            with contextlib.suppress(Unmetered, OSError):
+                if os.stat(meter_folder).st_uid == os.getuid():
+                    install.load(Files(meter_folder, ""))
+                    self.visible.show_meter(meter_folder)
+        if self.visible.cards:
+            self.visible.environment.set_default(cards.VISIBLE, ",".join(lease.order))
 
     def _is_too_late(self) -> bool:
         """Whether libraries may have taken the driver's own entries already."""
@@ -151,7 +160,12 @@ class Tenant:
             if files:
                 install.remove(files)
         self.link.say_hello(
-            changed(self.link.hello, metered=bool(self.page), fallback=self.fallback)
+            changed(
+                self.link.hello,
+                metered=bool(self.page),
+                fallback=self.fallback,
+                meter_folder=self.page.files.folder if self.page else "",
+            )
         )
         return self.page.files if self.page else None, self.fallback
 
@@ -200,15 +214,33 @@ class Tenant:
     def card(self, uuid: str) -> Card:
         return next(card for card in self.link.welcome.cards if card.uuid == uuid)
 
+    def leave_children(self) -> None:
+        """Once its lease is over: any that still use a card stay metered, as this tenant."""
+        has_children = self.page and any(r.child_contexts for r in self.page.read().values())
+        if has_children and self.leasing.leads:
+            with contextlib.suppress(LeasedError):
+                self.link.say_hello(changed(self.link.hello, leaves_children=True))
+
     def close(self) -> None:
-        if self._own.may_hold and not self.is_forked:  # or a new daemon would adopt the lease
-            leave_farewell(self.link.hello.key)
-        if self.page:
+        is_outlived = self.link.hello.leaves_children or self.leasing.is_outlived
+        if self._own.may_hold and not (self.is_forked or is_outlived):
+            leave_farewell(self.link.hello.key)  # or a new daemon would adopt the lease
+        if self.page and not is_outlived:
             self.page.close()
         if not isinstance(self.leasing, Leasing):
             self.leasing.close()
         self.link.close()
         self.visible.close()
+
+
+def _enclosing_tenant() -> int:
+    """The number of the tenant that this process runs in, if its variables tell."""
+    if "LEASED_TENANT" not in os.environ and (usher := os.environ.get("LEASED_CTEST")):
+        from leased.client.ctest.door import knock
+
+        return knock(usher)
+    number = os.environ.get("LEASED_TENANT", "")
+    return int(number) if number.isdecimal() and len(number) < 19 else 0
 
 
 def _look_for_cards(daemon: Daemon) -> cards.Local:

@@ -33,10 +33,13 @@ class Visible:
         for name, value in NO_PREALLOCATION.items():
             self.environment.set_default(name, value)
         if self.page:
-            self.page.note_visible(os.environ.get(VISIBLE, ""))
-            folder, path = self.page.files.folder, os.environ.get(LIBRARY_PATH, "")
-            if not path.startswith(folder):  # an empty entry would stand for the current folder
-                self.environment.set(LIBRARY_PATH, ":".join(filter(None, [folder, path])))
+            self.page.note_visible(os.environ.get(VISIBLE, ""), order)
+            self.show_meter(self.page.files.folder)
+
+    def show_meter(self, folder: str) -> None:
+        path = os.environ.get(LIBRARY_PATH, "")
+        if not path.startswith(folder):  # an empty entry would stand for the current folder
+            self.environment.set(LIBRARY_PATH, ":".join(filter(None, [folder, path])))
 
     def take_own_numbers(self, order: Sequence[str]) -> None:
         """From now on, the first of these is card 0, to CUDA, to NVML and in the variable."""

@@ -53,10 +53,22 @@ def owner_of(process: Process) -> int | None:
         return None
 
 
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdecimal()]
+
+
+def environment_of(pid: int) -> dict[str, str]:
+    """The variables that it was started with. Empty if we may not read them."""
+    try:
+        entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+    except OSError:
+        return {}
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+
+
 def with_descendants(ancestors: Sequence[Process]) -> list[Process]:
     roots = {ancestor.pid for ancestor in ancestors}
-    pids = (int(name) for name in os.listdir("/proc") if name.isdecimal())
-    lines = (list(lineage(pid)) for pid in pids if pid != os.getpid() and pid not in roots)
+    lines = (list(lineage(pid)) for pid in all_pids() if pid != os.getpid() and pid not in roots)
     return [*ancestors, *(line[0] for line in lines if any(p.pid in roots for p in line))]
 
 

@@ -27,14 +27,16 @@ class HelloCall(Message):
     default: Demand | None = None
     parent: int = 0
     supervisor: bool = False
-    heir: bool = False
     worker: int | None = None
     ranks: int = 0
-    rank: bool = False
     origin: Origin | None = None
     protocol: int = 0
     metered: bool = False
     fallback: str = ""
+    meter_folder: str = ""
+    joins_as: str = ""
+    leaves_children: bool = False
+    may_use_any: bool = False
 
 
 class Origin(Message):
@@ -62,6 +64,7 @@ class Welcome(Message):
     protocol: int = 0
     lacks_cards: bool = False
     own_numbers: bool = False
+    meter_folder: str = ""
 
 
 class Demand(Message):
@@ -269,6 +272,7 @@ class Process(Message):
     pid: int = 0
     command: str = ""
     used_bytes: int | None = None
+    start_ticks: int = 0
 
 
 class Holder(Message):
@@ -287,7 +291,6 @@ class Holder(Message):
     exclusive: bool = False
     overrun: bool = False
     processes: Sequence[Process] = ()
-    start_ticks: int = 0
     metered: bool = False
     fallback: str = ""
 

@@ -15,8 +15,8 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { LOOK_MS = 50, LINE_BYTES = 512 };
-enum Answer { UNANSWERED, GROWN, REFUSED, OUTDATED };
+enum { LOOK_MS = 50, LINE_BYTES = 512, PROTOCOL = 1 /* as in leased/terms.py */ };
+enum Answer { UNANSWERED, GROWN, REFUSED, TOO_BIG, OUTDATED };
 
 /* One growth. It has copies of what it needs from the page, which it reads only with the lock. */
 typedef struct {
@@ -53,7 +53,7 @@ static void on_signal(int number, siginfo_t *details, void *context) {
         theirs->sa_handler(number);
 }
 
-static void watch_signals(void) {
+void watch_signals(void) {
     if (waiting_threads++ > 0) return;
     struct sigaction on_alarm;
     sigaction(SIGALRM, NULL, &on_alarm);
@@ -71,7 +71,7 @@ static void watch_signals(void) {
     }
 }
 
-static void unwatch_signals(void) {
+void unwatch_signals(void) {
     if (--waiting_threads > 0) return;
     if (timerisset(&paused_alarm.it_value)) setitimer(ITIMER_REAL, &paused_alarm, NULL);
     for (int at = 0; at < 2; at++) {
@@ -108,23 +108,43 @@ static bool holds_less(const Growth *growth) {
     return has_fallen;
 }
 
-static int send_call(const Growth *growth) {
-    char call[2 * LINE_BYTES];
-    int length = snprintf(call, sizeof call, "%s,\"waited_ms\":%" PRIu64 "}}\n", growth->opening,
-                          now_ms() - growth->began_at_ms);
+/* Returns the connection, or -1. */
+static int send_line(const struct sockaddr_un *daemon, const char *call) {
     int line = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (line < 0) return -1;
-    if (connect(line, (const struct sockaddr *)&growth->daemon, sizeof growth->daemon) == 0 &&
-        send(line, call, (size_t)length, MSG_NOSIGNAL) == length)
+    if (connect(line, (const struct sockaddr *)daemon, sizeof *daemon) == 0 &&
+        send(line, call, strlen(call), MSG_NOSIGNAL) == (ssize_t)strlen(call))
         return line;
     close(line);
     return -1;
+}
+
+static struct sockaddr_un daemon_address(void) {
+    struct sockaddr_un daemon = {.sun_family = AF_UNIX};
+    memcpy(daemon.sun_path, page->socket, sizeof daemon.sun_path - 1);
+    return daemon;
+}
+
+void join_tenant(void) {
+    char call[LINE_BYTES];
+    struct sockaddr_un daemon = daemon_address();
+    snprintf(call, sizeof call, "{\"hello\":{\"key\":\"%.47s\",\"joins_as\":\"child\",\"protocol\":%d}}\n", page->key,
+             PROTOCOL);
+    int line = send_line(&daemon, call);
+    if (line >= 0) close(line);
+}
+
+static int send_call(const Growth *growth) {
+    char call[2 * LINE_BYTES];
+    snprintf(call, sizeof call, "%s,\"waited_ms\":%" PRIu64 "}}\n", growth->opening, now_ms() - growth->began_at_ms);
+    return send_line(&growth->daemon, call);
 }
 
 static enum Answer read_reply(Growth *growth, const char *reply) {
     if (sscanf(reply, "{\"grown\": {\"limit_bytes\": %" SCNu64 ", \"epoch\": %" SCNu32, &growth->limit_bytes,
                &growth->epoch) == 2)
         return GROWN;
+    if (strstr(reply, "{\"refusal\": {\"cause\": \"too_big\"") == reply) return TOO_BIG;
     return strstr(reply, "{\"waiting\"") == reply ? UNANSWERED : REFUSED;
 }
 
@@ -164,11 +184,10 @@ static enum Answer converse(Growth *growth) {
 
 /* The rest of the limit is given up first. If the growth must wait, another may need just that. */
 static Growth begin_growth(int device, Card *card, uint64_t more_bytes, uint64_t began_at_ms) {
-    Growth growth = {.daemon.sun_family = AF_UNIX, .device = device, .began_at_ms = began_at_ms};
+    Growth growth = {.daemon = daemon_address(), .device = device, .began_at_ms = began_at_ms};
     growth.interruptions_before = interruptions;
     growth.heard_at_ms = growth.counted_until_ms = now_ms();
     growth.silence_ms = page->has_given_up ? 1000 : page->silence_ms;
-    memcpy(growth.daemon.sun_path, page->socket, sizeof growth.daemon.sun_path - 1);
     uint32_t epoch = new_epoch();
     Held held = lower_limit(card, epoch);
     growth.held_bytes = total_bytes(card, held);
@@ -200,5 +219,6 @@ bool ask(int device, uint64_t more_bytes, uint64_t began_at_ms) {
         set_limit(card, growth.epoch, growth.limit_bytes);
     else
         page->has_given_up = true;
+    if (answer != GROWN && answer != TOO_BIG && page->test_pid) end_refused_test();
     return answer == GROWN;
 }

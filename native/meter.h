@@ -6,6 +6,7 @@
    entries.c  what this process holds, by address
    count.c    adds an allocation to the tenant's count, if the limit allows
    ask.c      asks the daemon for a higher limit
+   ctest.c    gets a test of ctest's its lease, when it starts CUDA
    numbers.c  the tenant's own numbers for the cards
    page.c     the file that all of a tenant's processes share
    control.c  what the tenant itself calls, through client/meter/page.py
@@ -18,7 +19,7 @@
 #include "driver.h"
 
 enum { MAX_CARDS = 64, MAX_SLOTS = 256, PAGE_FORMAT = 1, MIB = 1 << 20, PATH_BYTES = 1024, UUID_BYTES = 48 };
-enum { NO_DEVICE = -1 };
+enum { NO_DEVICE = -1, LIST_BYTES = MAX_CARDS * UUID_BYTES };
 #define NO_LIMIT (UINT64_C(1) << 50)
 
 /* A limit carries the epoch in which it was set. Lowering one begins a new epoch, and the daemon is
@@ -68,8 +69,12 @@ typedef struct {
     /* The cards by the tenant's own numbers. With none, it goes by the host's. */
     _Atomic uint32_t numbered_count;
     char numbered[MAX_CARDS][UUID_BYTES];
-    char visible[4 * MAX_CARDS];  /* CUDA_VISIBLE_DEVICES, as the tenant has set it */
+    char visible[LIST_BYTES];     /* CUDA_VISIBLE_DEVICES, as the tenant has set it */
+    char order[LIST_BYTES];       /* the UUIDs for a process that lacks that variable */
     _Atomic bool goes_by_numbers; /* a program has chosen a card by its number, for CUDA or NVML */
+    /* Where the tenant is a test of ctest's: its process, and how its CUDA programs have exited. */
+    _Atomic uint32_t test_pid;
+    _Atomic bool has_good_exit, has_bad_exit;
     Card cards[MAX_CARDS];
 } Page;
 
@@ -85,6 +90,8 @@ void lock(void);
 void unlock(void);
 bool use_page(const char *path, bool is_new);
 bool find_page(void); /* a child's is its tenant's */
+void copy_inherited_path(char path[PATH_BYTES]);
+bool take_page(const char *path); /* as a child, in place of the inherited one */
 Card *card_of(int device); /* NULL if it is not metered */
 void publish(int device, uint64_t data_bytes, bool has_context);
 void clear_dead_slots(void);
@@ -109,6 +116,13 @@ void publish_all(void);
 /* ask.c. It is called with the lock, which it gives up while it waits. */
 bool ask(int device, uint64_t more_bytes, uint64_t began_at_ms);
 uint64_t now_ms(void);
+void join_tenant(void); /* tells the daemon that this process is the tenant's, without waiting */
+void watch_signals(void); /* with the lock, for as long as a thread waits */
+void unwatch_signals(void);
+
+/* ctest.c */
+void meet_keeper(const char *visible); /* without the lock */
+void end_refused_test(void);
 
 /* entries.c. The caller has the lock. */
 enum Kind { PLAIN, PHYSICAL, MAPPING, POOL };

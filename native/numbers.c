@@ -10,7 +10,6 @@
 #include <string.h>
 
 static const char VISIBLE[] = "CUDA_VISIBLE_DEVICES";
-enum { LIST_BYTES = MAX_CARDS * UUID_BYTES };
 
 /* Without the variable, every card is visible. As in the driver, the list ends at a name that is none. */
 static void translate(const char *given, char uuids[LIST_BYTES]) {
@@ -49,15 +48,22 @@ int cuInit(unsigned flags) {
     if (has_started) return driver.cuInit(flags);
     char uuids[LIST_BYTES];
     pthread_mutex_lock(&starting);
-    lock();
     const char *given = getenv(VISIBLE);
+    if (!has_started) meet_keeper(given);
+    lock();
     bool is_first = !has_started && find_page();
     bool is_numbered = is_first && page->numbered_count > 0;
     if (is_first && given && given[0] >= '0' && given[0] <= '9' && strcmp(given, page->visible) != 0)
         page->goes_by_numbers = true;
-    if (is_numbered) translate(given, uuids);
+    /* A wrapper may have dropped the variable, and a test of ctest's began before it had its cards. */
+    bool is_ordered = is_first && page->is_guarded && page->order[0] &&
+                      (!given || (page->test_pid && strcmp(given, page->visible) == 0));
+    if (is_numbered)
+        translate(given, uuids);
+    else if (is_ordered)
+        snprintf(uuids, sizeof uuids, "%s", page->order);
     unlock();
-    int error = is_numbered ? start_with(uuids, flags) : driver.cuInit(flags);
+    int error = is_numbered || is_ordered ? start_with(uuids, flags) : driver.cuInit(flags);
     has_started = true;
     pthread_mutex_unlock(&starting);
     return error;
@@ -71,5 +77,9 @@ EXPORT void leased_meter_number_next(const char *uuid) {
     page->numbered_count++;
 }
 
-EXPORT void leased_meter_note_visible(const char *text) { snprintf(page->visible, sizeof page->visible, "%s", text); }
+EXPORT void leased_meter_note_visible(const char *text, const char *order) {
+    snprintf(page->visible, sizeof page->visible, "%s", text);
+    snprintf(page->order, sizeof page->order, "%s", order);
+}
+
 EXPORT int leased_meter_goes_by_numbers(void) { return page->goes_by_numbers; }

@@ -75,6 +75,7 @@ static void claim_slot(void) {
         slot = number;
         slot_file = file;
         slot_mapping = mmap(NULL, 1, PROT_READ, MAP_SHARED, file, 0);
+        if (role == SLOT_OF_CHILD && page->is_guarded) join_tenant();
         return;
     }
     close(file);
@@ -160,13 +161,22 @@ bool use_page(const char *path, bool is_new) {
     return true;
 }
 
-bool find_page(void) {
-    if (!has_looked_for_page) {
-        has_looked_for_page = true;
-        for (int at = 0; at < PATH_BYTES - 1; at++) page_path[at] = inherited_path[at];
-        page = map_page(page_path, false);
-    }
+void copy_inherited_path(char path[PATH_BYTES]) {
+    for (int at = 0; at < PATH_BYTES; at++) path[at] = inherited_path[at];
+}
+
+bool take_page(const char *path) {
+    has_looked_for_page = true;
+    snprintf(page_path, sizeof page_path, "%s", path);
+    page = map_page(page_path, false);
     return page != NULL;
+}
+
+bool find_page(void) {
+    if (has_looked_for_page) return page != NULL;
+    char path[PATH_BYTES];
+    copy_inherited_path(path);
+    return take_page(path);
 }
 
 /* ---- Cards */

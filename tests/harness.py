@@ -198,8 +198,9 @@ class Host:
             self._rig.communicate()
         log = self.daemon.output if self.daemon else ""
         for folder in self.root.glob("leased-meter-*/*"):  # of jobs that were killed
-            Path("/dev/shm", folder.name).unlink(missing_ok=True)
-        shutil.rmtree(self.root)
+            for path in Path("/dev/shm").glob(f"{folder.name}*"):
+                path.unlink(missing_ok=True)
+        shutil.rmtree(self.root, ignore_errors=True)  # ctest's usher may be tidying up too
         assert "Traceback" not in log, log
 
     def start(self, *command, env=None, cwd=None, **options):

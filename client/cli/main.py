@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its own work, so that the others start fast."""
 
+import functools
 import sys
 from pathlib import Path
 from typing import Any, TypeVar
@@ -71,6 +72,16 @@ def run(command: tuple[str, ...], **options: Any) -> None:
     from leased.client.cli.run import run_under_lease
 
     run_under_lease(list(command), **options)
+
+
+@main.command(hidden=True)
+@click.option("--project", default="")
+@click.option("--timeout", default="1h")
+def ctest(project: str, timeout: str) -> None:
+    """Lease the tests of the ctest that calls this. examples/leased.cmake does so."""
+    from leased.client.ctest.usher import start
+
+    start(project.strip(), parse_duration(timeout))
 
 
 class _ListsByDefault(click.Group):
@@ -189,12 +200,16 @@ def resume(card: str) -> None:
 @click.argument("number", metavar="ID", type=click.IntRange(0, 2**63))
 @click.option("--reason", default="", metavar="TEXT", help="For the job's log.")
 def cancel(number: int, reason: str) -> None:
-    """Refuse a waiting request, or end the process that holds a lease."""
+    """Refuse a waiting request, or end the processes that hold a lease."""
     from leased.client.cli.cancel import end_holder
 
+    look = functools.partial(_call, protocol.StatusCall(), protocol.Status)
+    before = look()
     reply = _call(protocol.CancelCall(id=number, reason=wire_name(reason.strip())), object)
     click.echo(
-        end_holder(reply) if isinstance(reply, protocol.Holder) else f"Refused request {number}."
+        end_holder(reply, before, look)
+        if isinstance(reply, protocol.Holder)
+        else f"Refused request {number}."
     )
 
 

@@ -9,10 +9,11 @@ import subprocess
 import sys
 from typing import NoReturn
 
-from leased.client.api import holding
+from leased.client.block import hello_for, holding
 from leased.client.demand import demand_of
 from leased.client.link import Link
-from leased.errors import LeasedError
+from leased.client.ranks import launch
+from leased.errors import Refused
 from leased.text import printable
 from leased.units import parse_duration
 
@@ -42,8 +43,9 @@ def run_under_lease(
         _complain(f"{command[0]}: {'cannot be executed' if exists else 'command not found'}")
         sys.exit(CANNOT_EXECUTE if exists else NOT_FOUND)
     name = name.strip() or shlex.join(command)
+    hello = hello_for(project.strip(), priority)
     with holding(
-        name, demand, timeout_seconds, project=project.strip(), priority=priority, for_child=True
+        name, demand, timeout_seconds, hello, for_child=True, ranks=launch.find()
     ) as block:
         if announce:
             _complain("the lease is granted")
@@ -51,6 +53,8 @@ def run_under_lease(
         block.outcome = "failed" if status else "passed"
     if block.overrun:
         _complain(f"the command {block.overrun}")
+    if block.harm and not status:
+        raise Refused(f"the command's status of 0 does not count: {block.harm}")
     if status < 0:  # end as it did
         with contextlib.suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)
@@ -66,7 +70,7 @@ def _run(command: list[str], link: Link | None) -> int:
 
     def in_child() -> None:
         if link:
-            link.name_heir()
+            link.join_as_command()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     try:
@@ -77,9 +81,8 @@ def _run(command: list[str], link: Link | None) -> int:
     while True:
         received = signal.sigtimedwait(awaited, LOOK_SECONDS)
         if received is None:
-            if link and link.daemon.is_personal and not link.daemon.is_running():
-                with contextlib.suppress(LeasedError):  # start another, for the command's meter
-                    link.say_hello(link.hello)
+            if link:
+                link.revive_daemon()
         elif received.si_signo == signal.SIGCHLD:
             if child.poll() is not None:
                 return child.returncode

@@ -43,15 +43,18 @@ def template(kind: str = "meter") -> bytes:
         raise Unmetered(f"this installation was built without a meter for {machine}") from None
 
 
-def write(driver: str, nvml: str = "") -> Files:
-    """The arguments are the real libraries' paths. Without NVML, there is no view."""
+def write(driver: str, nvml: str = "", door: str = "") -> Files:
+    """The first two are the real libraries' paths. Without NVML, there is no view.
+
+    With `door`, the meter asks for its page at the socket whose path is the page's with that ending.
+    """
     meter, alias, view = template(), template("alias"), template("view")
     try:
         base = _base_folder()
         _remove_abandoned(base)
         folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=base))
         files = Files(str(folder), str(PAGES / folder.name))
-        (folder / LIBRARY).write_bytes(_with_paths(meter, driver, files.page))
+        (folder / LIBRARY).write_bytes(_with_paths(meter, driver, files.page + door))
         (folder / "libcuda.so").write_bytes(alias)  # Numba asks for this name first
         if nvml:
             (folder / NVML).write_bytes(_with_paths(view, nvml, files.page))
@@ -84,8 +87,9 @@ def _base_folder() -> Path:
 
 def remove(files: Files) -> None:
     shutil.rmtree(files.folder, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        os.unlink(files.page)
+    for path in Path(files.page), *PAGES.glob(f"{Path(files.page).name}.*"):  # with any doors
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def _remove_abandoned(base: Path) -> None:

@@ -85,8 +85,19 @@ class Page:
         """The view also lists what descends from this process."""
         self._native.leased_meter_note_job(pid)
 
-    def note_visible(self, text: str) -> None:
-        self._native.leased_meter_note_visible(text.encode())
+    def note_visible(self, text: str, order: Sequence[str]) -> None:
+        """`text` is CUDA_VISIBLE_DEVICES. A child that has lost that variable gets `order`."""
+        if self._is_own:
+            self._native.leased_meter_note_visible(text.encode(), ",".join(order).encode())
+
+    def note_test(self, pid: int) -> None:
+        """The tenant is this test of ctest's, which a refusal must end."""
+        self._native.leased_meter_note_test(pid)
+
+    @property
+    def has_passed(self) -> bool:
+        """Whether that test's CUDA programs have exited, and all with 0."""
+        return bool(self._native.leased_meter_has_passed())
 
     @property
     def goes_by_numbers(self) -> bool:

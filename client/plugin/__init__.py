@@ -7,7 +7,7 @@ from collections.abc import Generator
 
 import pytest
 
-from leased.client.api import Lease
+from leased.client.block import Lease
 from leased.client.plugin import hookspecs, options
 from leased.client.plugin.declarations import MARKERS
 from leased.client.plugin.session import Session

@@ -17,6 +17,8 @@ from leased.protocol import Demand, Refusal, Usage
 from leased.terms import TOLERANCE_BYTES
 from leased.units import format_duration, format_size
 
+# A rank that has failed may have left the others in a collective, which only its going on can end.
+AFTER_FAILURE_SECONDS = 30.0
 _DISCARDED, _FORKED = "leased runs it again", "leased_forked"
 
 
@@ -142,7 +144,8 @@ class Attempts:
         # Ranks must all ask at one point of a run, and once.
         if not (run.again or (leasing.has_ranks and (self._has_voted or self.in_body))):
             self._has_voted = True
-            leasing.meet(error is not None and not isinstance(error, pytest.skip.Exception))
+            has_failed = error is not None and not isinstance(error, pytest.skip.Exception)
+            leasing.meet(AFTER_FAILURE_SECONDS if has_failed else None)
             run.again = leasing.agree(self._wish(run, error))
             if run.again:
                 self._mute = self._mute or rerun.Mute(self.item.config, self.reported)

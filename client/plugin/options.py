@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from leased.client.api import MODES
+from leased.client.block import MODES
 from leased.defaults import parse_default
 from leased.errors import BadInput
 from leased.protocol import Demand

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import pytest
 
-from leased.client.api import Lease, describe
+from leased.client.block import Lease, describe
 from leased.client.compat.pytest import printed, requested_names
 from leased.client.demand import has_size
 from leased.client.footprint import Footprint

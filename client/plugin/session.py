@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from leased.client import cards, compat, naming
-from leased.client.api import Lease, describe
+from leased.client.block import Lease, describe
 from leased.client.compat import pluggy
 from leased.client.compat import pytest as private_pytest
 from leased.client.demand import beyond
@@ -98,8 +98,8 @@ class Session:
             supervisor=self._supervises,
             worker=int(worker) if inherited and worker.isdecimal() else None,
         )
-        require, is_nested = chosen.mode == "require", "LEASED_TENANT" in os.environ
-        ranks = None if inherited or self._supervises or is_nested else launch.find()
+        require = chosen.mode == "require"
+        ranks = None if inherited or self._supervises else launch.find()
         local = cards.Local(*inherited["local"]) if inherited else None
         tenant = Tenant(hello, require, local, ranks)
         if inherited and tenant.page:
@@ -109,7 +109,8 @@ class Session:
             capacity = tenant.card(shared.cards[0]).capacity_bytes
             self._beyond_shared = lambda demand: beyond(demand, shared, capacity)
             self._header = [f"leased: sharing lease {shared.lease}, inside which this run started"]
-            return tenant.close()
+            config.add_cleanup(tenant.close)
+            return tenant.link.close()
         sizes = (tenant.card(uuid).capacity_bytes for uuid in tenant.link.welcome.order)
         self._declarations.capacities = sorted(sizes, reverse=True)
         self._header = _header(tenant, project)

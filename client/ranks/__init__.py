@@ -1,1 +1,1 @@
-"""One pytest for each rank. A host's ranks go through their tests in step, as one tenant."""
+"""One pytest or command for each rank. A host's ranks go through their tests in step, as one tenant."""

@@ -14,6 +14,7 @@ from leased.errors import LeasedError
 from leased.processes import digest
 
 MEETING_SECONDS = 30.0
+START_SECONDS = 1.0  # by then, a launcher has started all its processes
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -31,14 +32,20 @@ class Group:
         """Waits for the others. `peers` is empty if none came."""
         self.rank = launch.rank
         self._address = f"\0leased-ranks-{os.getuid()}-{digest(launch.name)}"
-        self._deadline = monotonic() + MEETING_SECONDS
+        self._launch, self._began_at = launch, monotonic()
         self.peers: list[Connection] = []
         self._last_steps: dict[Connection, str] = {}
-        while not self.peers and monotonic() < self._deadline:
+        while not self.peers and self._may_come():
             try:
                 self.peers = self._call_first() if self.rank else self._gather(launch.size - 1)
             except OSError:  # rank 0 is not there yet, or another run of this name is meeting
                 sleep(0.02)
+
+    def _may_come(self) -> bool:
+        waited = monotonic() - self._began_at
+        return waited < MEETING_SECONDS and (
+            waited < START_SECONDS or self._launch.may_have_others()
+        )
 
     def _call_first(self) -> list[Connection]:
         with socket.socket(socket.AF_UNIX) as line:
@@ -47,12 +54,12 @@ class Group:
 
     def _gather(self, count: int) -> list[Connection]:
         peers: list[Connection] = []
-        with socket.socket(socket.AF_UNIX) as door, contextlib.suppress(TimeoutError):
+        with socket.socket(socket.AF_UNIX) as door:
             door.bind(self._address)
             door.listen(count)
-            while len(peers) < count:
-                door.settimeout(max(self._deadline - monotonic(), 0.001))
-                with door.accept()[0] as line:
+            door.settimeout(START_SECONDS / 4)
+            while len(peers) < count and self._may_come():
+                with contextlib.suppress(TimeoutError), door.accept()[0] as line:
                     peers += _if_ours(line)
         return peers
 
@@ -95,9 +102,21 @@ class Group:
                 while self._last_steps.get(peer) != step:
                     self._last_steps[peer] = peer.recv()[0]
 
+    def have_all_left(self) -> bool:
+        return all(map(_has_hung_up, self.peers))
+
     def close(self) -> None:
         for peer in self.peers:
             peer.close()
+
+
+def _has_hung_up(peer: Connection) -> bool:
+    try:
+        while peer.poll():
+            peer.recv()
+    except (EOFError, OSError):
+        return True
+    return False
 
 
 def _if_ours(line: socket.socket) -> list[Connection]:

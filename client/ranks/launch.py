@@ -1,22 +1,45 @@
-"""What a launcher's variables say of this process's place among its ranks."""
+"""This process's place among its ranks, from a launcher's variables and from the process tree."""
 
 import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-# For each launcher: the rank on this host, how many are here, and how many there are in all.
-_LAUNCHERS = (
-    ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE"),  # torchrun, accelerate, deepspeed
-    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"),
-    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_SIZE"),  # MPICH, Intel MPI
-    ("MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_SIZE"),
-    ("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE", "SLURM_STEP_NUM_TASKS"),
-    ("LOCAL_RANK", "", "WORLD_SIZE"),  # a script's own loop
-    ("RANK", "", "WORLD_SIZE"),
+from leased.client.cards import VISIBLE
+from leased.processes import all_pids, environment_of, lineage
+
+
+class _Launcher(NamedTuple):
+    """The names of a launcher's variables."""
+
+    rank: str  # on this host
+    size: str  # on this host. Without it, all are here
+    world: str
+    run: tuple[str, ...] = ()  # these tell one run from another. Without them, the tree does
+
+
+_TORCH_RUN, _MPI_RUN = (
+    ("TORCHELASTIC_RUN_ID", "MASTER_PORT"),
+    ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
 )
-_RUN_NAMES = ("TORCHELASTIC_RUN_ID", "MASTER_PORT", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
-_STEP_NAMES = ("SLURM_JOB_ID", "SLURM_STEP_ID")
+_SLURM = _Launcher(
+    "SLURM_LOCALID",
+    "SLURM_STEP_TASKS_PER_NODE",
+    "SLURM_STEP_NUM_TASKS",
+    ("SLURM_JOB_ID", "SLURM_STEP_ID"),
+)
+_LAUNCHERS = (
+    _Launcher("LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE", _TORCH_RUN),  # torchrun, accelerate
+    _Launcher("LOCAL_RANK", "LOCAL_SIZE", "WORLD_SIZE", _TORCH_RUN),  # DeepSpeed
+    _Launcher(
+        "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE", _MPI_RUN
+    ),
+    _Launcher("MPI_LOCALRANKID", "MPI_LOCALNRANKS", "PMI_SIZE"),  # MPICH, Intel MPI
+    _Launcher("MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_SIZE"),
+    _SLURM,
+    _Launcher("LOCAL_RANK", "", "WORLD_SIZE", _TORCH_RUN),  # a script's own loop
+    _Launcher("RANK", "", "WORLD_SIZE", _TORCH_RUN),
+)
 _THIS_HOST = ("127.0.0.1", "localhost", "::1", "")
 
 
@@ -25,29 +48,79 @@ class Launch(NamedTuple):
     size: int
     spans_hosts: bool
     name: str  # the same for all its ranks, and for no other run's
+    variables: _Launcher
+
+    def may_have_others(self) -> bool:
+        """False once the launcher's other processes here have all ended, so that none can come.
+
+        A shell in a Slurm step has a rank's variables, though the step's other tasks are over.
+        """
+        names = self.variables
+        if not (names.size and _find_launcher(names).pid) or names.run == _TORCH_RUN:
+            return True  # they may be started one by one, or be out of sight
+        rank = os.environ[names.rank]
+        return any(
+            found.get(names.rank, rank) != rank
+            and all(found.get(name) == os.environ.get(name) for name in (names.size, *names.run))
+            for found in map(environment_of, all_pids())
+        )
 
 
 def find(environment: Mapping[str, str] = os.environ) -> Launch | None:
-    """None for a process that is the only rank on its host."""
+    """None for a process that is the only rank on its host, or runs inside a lease.
 
-    def number(name: str) -> int | None:
-        text = environment.get(name, "").strip()
-        if name == "SLURM_STEP_TASKS_PER_NODE":
-            text = _tasks_here(text, number("SLURM_NODEID") or 0)
-        return int(text) if text.isdecimal() and len(text) < 8 else None
-
-    for rank_name, size_name, world_name in _LAUNCHERS:
-        rank, world = number(rank_name), number(world_name)
-        size = number(size_name) if size_name else world
-        address = environment.get("MASTER_ADDR", "").strip().lower()
-        if rank_name == "RANK" and address not in (*_THIS_HOST, os.uname().nodename.lower()):
-            continue  # the others may all be elsewhere
-        if rank is not None and size:
-            names = [environment.get(name, "") for name in (*_RUN_NAMES, *_STEP_NAMES)]
-            is_named = any(names[: len(_RUN_NAMES)]) or rank_name == "SLURM_LOCALID"
-            name = "/".join(names) if is_named else f"children of {os.getppid()}"
-            return Launch(rank, size, (world or size) > size, name) if rank < size > 1 else None
+    Launchers may run inside each other. The one that is nearest in the process tree counts.
+    """
+    if "LEASED_TENANT" in environment or "LEASED_CTEST" in environment:
+        return None
+    told = [names for names in _LAUNCHERS if _number(environment, names.rank) is not None]
+    told.sort(key=lambda names: _find_launcher(names, environment).distance)
+    is_alone_here = False  # says a nearer launcher, so a bare WORLD_SIZE counts other hosts' ranks
+    for names in told:
+        rank, size = _place(names, environment)
+        if rank < size > 1 and (names.size or not is_alone_here):
+            run = "/".join(environment.get(name, "") for name in names.run)
+            name = run if run.strip("/") else f"under {_find_launcher(names, environment).pid}"
+            world = _number(environment, names.world) or size
+            return Launch(rank, size, world > size, name, names)
+        is_alone_here |= size == 1
     return None
+
+
+def _place(names: _Launcher, environment: Mapping[str, str]) -> tuple[int, int]:
+    """The rank on this host, and how many are here. The second is 0 if that is not told."""
+    rank = _number(environment, names.rank) or 0
+    size = _number(environment, names.size or names.world) or 0
+    address = environment.get("MASTER_ADDR", "").strip().lower()
+    if names.rank == "RANK" and address not in (*_THIS_HOST, os.uname().nodename.lower()):
+        return rank, 0  # the others may all be elsewhere
+    has_one_card = "," not in environment.get(VISIBLE, ",")
+    overall = _number(environment, "RANK")
+    if names.size == "LOCAL_WORLD_SIZE" and has_one_card and size and overall is not None:
+        return overall % size, size  # under --virtual-local-rank, every LOCAL_RANK is 0
+    return rank, size
+
+
+class _Ancestor(NamedTuple):
+    distance: int
+    pid: int  # 0 if it is out of sight, as from a container
+
+
+def _find_launcher(names: _Launcher, environment: Mapping[str, str] = os.environ) -> _Ancestor:
+    """The nearest ancestor without this rank's variables. Those in between are wrappers."""
+    distance = 0
+    for distance, process in enumerate(lineage(os.getppid())):
+        found = environment_of(process.pid)
+        if any(found.get(name) != environment.get(name) for name in (names.rank, names.size)):
+            return _Ancestor(distance, process.pid)
+    return _Ancestor(distance + 1, 0)
+
+
+def _number(environment: Mapping[str, str], name: str) -> int | None:
+    text = environment.get(name, "").strip()
+    if name == _SLURM.size:
+        text = _tasks_here(text, _number(environment, "SLURM_NODEID") or 0)
+    return int(text) if text.isdecimal() and len(text) < 8 else None
 
 
 def _tasks_here(text: str, node: int) -> str:

@@ -1,7 +1,7 @@
 """One rank's part in its group's leases. Local rank 0 speaks to the daemon for them all.
 
 Ranks that fall out of step (one has failed and the others hang, or they run different tests) go
-their own ways, under one lease of whole cards for the rest of the run.
+their own ways, under one lease that lasts until the last of them has exited.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,9 +27,6 @@ from leased.protocol import (
     Usage,
 )
 from leased.structs import changed
-
-# A rank that has failed may have left the others in a collective, which only its going on can end.
-AFTER_FAILURE_SECONDS = 30.0
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -68,6 +65,7 @@ class Ranks:
         self._usage = Usage()
         self._call, self._timeout_seconds = AcquireCall(), 0.0
         self._is_apart = self._others_run_on = False
+        self._has_cards = False  # under a lease that has not been released
 
     @classmethod
     def gather(
@@ -90,7 +88,7 @@ class Ranks:
         if visible.cards:
             visible.cards.is_given = differ
         if group.rank:
-            link.say_hello(HelloCall(rank=True, key=key))
+            link.say_hello(HelloCall(joins_as="rank", key=key))
         return ranks
 
     def share(self, is_too_late: bool, start_meter: Callable[[bool], R]) -> R:
@@ -114,7 +112,9 @@ class Ranks:
 
     def _go_apart(self, last_word: object) -> None:
         group, self._is_apart, self.can_repeat = self._group, True, False
-        if self.leads:
+        if self._has_cards:  # others may be at work, so the lease must not end even for a moment
+            group.tell("apart", self._answer)
+        elif self.leads:
             self._own.release_later(ReleaseCall(outcome="unused"))
             self._own.send_release()
             count = min(len(group.peers) + 1, len(self._link.welcome.order))
@@ -151,7 +151,7 @@ class Ranks:
         cards, self._timeout_seconds = self._visible.cards, timeout_seconds
         view = (cards.visible(), cards.fixed() is not None) if cards else ([], False)
         if answer := self._in_step("acquire", _Request(waiter.complete(call), *view), for_all):
-            self._answer = answer
+            self._answer, self._has_cards = answer, isinstance(answer, Grant) and bool(answer.cards)
         if not self.leads:
             self._link.say_hello(self._link.hello)  # a new daemon must hear whose this process is
         return self._answer
@@ -175,8 +175,8 @@ class Ranks:
 
         return self._in_step("weigh", (activity(), in_doubt), for_all) or Usage()
 
-    def meet(self, failed: bool = False) -> None:
-        self._in_step("meet", None, lambda words: None, AFTER_FAILURE_SECONDS if failed else None)
+    def meet(self, patience_seconds: float | None = None) -> None:
+        self._in_step("meet", None, lambda words: None, patience_seconds)
 
     def agree(self, wish: T | None) -> T | None:
         return self._in_step("agree", wish, lambda wishes: next(filter(None, wishes), None))
@@ -187,6 +187,7 @@ class Ranks:
             return self._own.send_release()
 
         self._usage = self._in_step("release", call, for_all) or Usage()
+        self._has_cards &= self._is_apart
 
     def send_release(self) -> Usage:
         usage, self._usage = self._usage, Usage()
@@ -202,6 +203,10 @@ class Ranks:
         if self._is_apart and self._others_run_on:
             self._group.await_all("end")
         return None
+
+    @property
+    def is_outlived(self) -> bool:
+        return self.leads and self._is_apart and not self._group.have_all_left()
 
     def close(self) -> None:
         self._group.close()

@@ -114,6 +114,13 @@ class Withdrawn(NamedTuple):
     request: int
 
 
+class CutShort(NamedTuple):
+    """A lease's processes are about to be ended by force."""
+
+    lease: int
+    message: str
+
+
 class Cancelled(NamedTuple):
     request: int
     by: str
@@ -146,7 +153,7 @@ class Tick(NamedTuple):
 
 Event = (
     CardFound | Sample | CardLost | Drained | Joined | Adopted | Left | SizesRead | Seeded
-    | Planned | Requested | GrowthAsked | Withdrawn | Cancelled | Confirmed | WentOn | Measured
+    | Planned | Requested | GrowthAsked | Withdrawn | Cancelled | CutShort | Confirmed | WentOn | Measured
     | Released | Tick
 )  # fmt: skip
 

@@ -32,6 +32,7 @@ _TRANSITIONS: dict[type, Callable[[Step, Any], None]] = {
     events.Cancelled: requests.cancelled,
     events.Released: requests.released,
     events.GrowthAsked: growth.asked,
+    events.CutShort: leases.cut_short,
     events.Confirmed: leases.confirmed,
     events.WentOn: leases.went_on,
     events.Measured: leases.measured,

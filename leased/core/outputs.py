@@ -121,10 +121,9 @@ def lapsed(tenant: Tenant, lease: Lease) -> Action:
     return Log(f"lapsed: {explain.who(tenant)} has not taken up its lease for {title(lease.name)}")
 
 
-def evicted(state: State, lease: Lease, waiter: Request, now: float) -> Iterator[Action]:
-    text = explain.held_too_long(state, lease, waiter, now)
-    yield Log(f"ending {explain.who(state.tenants[lease.tenant])}: {text}")
-    yield events.Evict(lease.tenant, text)
+def evicted(tenant: Tenant, text: str) -> Iterator[Action]:
+    yield Log(f"ending {explain.who(tenant)}: {text}")
+    yield events.Evict(tenant.id, text)
 
 
 def owner(tenant: Tenant) -> events.Owner:

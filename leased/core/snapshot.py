@@ -70,7 +70,9 @@ class Snapshots:
             and owner.lease.need.count
             and owner.lease.kind.is_work
         ):
-            return outputs.grant(self._state, owner, owner.lease)
+            grant, hello = outputs.grant(self._state, owner, owner.lease), owner.joined.hello
+            sees_all = hello.job_id or hello.may_use_any
+            return grant if sees_all else changed(grant, order=grant.cards)
         return None
 
     def tenant_with(self, id_: int) -> int | None:

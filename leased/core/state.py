@@ -42,6 +42,7 @@ class Blocked(Enum):
     SHEDDING = "its own process to free memory"
     PLAN = "its job's list of tests"
     PORT = "other jobs to be done with a fixed port that it binds"
+    FIRST_RUN = "another new test to end, since each may need the other's card"
     CARD_LIMIT = "fewer leases on the card"
     USER_LIMIT = "its user to hold less, or others to stop waiting"
 

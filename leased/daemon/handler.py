@@ -155,16 +155,14 @@ class Handler:
                 for c in host.cards.values()
             ],
         )
-        if hello.heir:
-            self._tenants.name_heir(caller.uid, caller.pid, hello.key)
-        if hello.rank and (own := self._tenants.add_rank(caller.uid, caller.pid, hello.key)):
+        if hello.joins_as and (own := self._tenants.add_member(caller.uid, caller.pid, hello)):
             return changed(welcome, tenant=own, order=host.view.order(own))
-        if hello.observer or hello.heir or hello.rank:
+        if hello.observer or hello.joins_as:
             return welcome
         tenant = self._tenants.resume(caller.uid, hello) or caller.tenant
         if tenant not in host.lines:
             if shared := self._tenants.enclosing_lease(caller.uid, caller.pid, hello.parent):
-                return changed(welcome, shared=shared)
+                return changed(welcome, shared=shared[0], meter_folder=shared[1])
             tenant = self._tenants.join(caller.uid, caller.pid, hello)
         if caller.tenant != tenant:
             self._hang_up(caller)

@@ -21,7 +21,7 @@ from leased.daemon.users import user_name
 from leased.driver import find_card
 from leased.errors import BadInput, Denied, LeasedError
 from leased.protocol import Done, Sizes
-from leased.text import name_pattern
+from leased.text import name_pattern, printable
 from leased.units import parse_cards
 
 log = logging.getLogger(__name__)
@@ -91,10 +91,13 @@ class Operations:
             name = self._host.view.lease_name(call.id)
             text = f"{name} was cancelled by {by} as it ran{f': {reason}' if reason else '.'}"
             log.info("lease %d of %s: %s", call.id, user, text)
+            self._host.feed(events.CutShort(call.id, text))
+            processes = [
+                protocol.Process(pid=p.pid, command=printable(p.command), start_ticks=p.start_ticks)
+                for p in self._tenants.processes(tenant)
+            ]
             await self._host.logs.write(tenant, text)
-            yield protocol.Holder(
-                id=call.id, pid=owner.pid, user=user, start_ticks=owner.start_ticks
-            )
+            yield protocol.Holder(id=call.id, pid=owner.pid, user=user, processes=processes)
 
     async def sizes(self, caller: Caller, call: protocol.SizesCall) -> Replies:
         for page in self._store.sizes(_owner(caller, call.user), call.project):

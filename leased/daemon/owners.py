@@ -1,21 +1,40 @@
-"""Whose is a process that NVML lists? The nearest ancestor's that is a tenant."""
+"""Whose is a process that NVML lists? It belongs to the same tenant as its nearest known ancestor."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from leased.core.metering.figures import GpuProcess
+from leased.daemon.identity import Member
 from leased.processes import Process, lineage, read_process
 from leased.text import printable
 
 
 class Owners:
-    """The loop writes `tenant_of_pid`; the samplers' threads do the rest."""
+    """The loop says which processes are known, and the samplers' threads identify the rest."""
 
     def __init__(self) -> None:
         self.tenant_of_pid: dict[int, int] = {}
         self.uid_of_tenant: dict[int, int] = {}
+        self._members: dict[int, tuple[int, Member]] = {}  # by pid, each with its tenant
         # By card. It keeps a child with its tenant after the processes between them have died.
         self._known: dict[str, dict[int, GpuProcess]] = {}
+
+    def set_members(self, tenant: int, members: Sequence[Member]) -> None:
+        others = {pid: entry for pid, entry in self._members.items() if entry[0] != tenant}
+        self._members = others | {member.pid: (tenant, member) for member in members}
+
+    def tenant_of(self, process: Process) -> int:
+        """0 unless this very process is known."""
+        return self.tenant_of_pid.get(process.pid) or self._membership(process)[0]
+
+    def _membership(self, process: Process) -> tuple[int, str]:
+        tenant, member = self._members.get(process.pid, (0, None))
+        return (
+            (tenant, member.part)
+            if member and member.start_ticks == process.start_ticks
+            else (0, "")
+        )
 
     def identify(self, card: str, listed: dict[int, int | None]) -> list[GpuProcess]:
         """Without those that have died, whose memory the driver may list until it is free."""
@@ -31,12 +50,12 @@ class Owners:
         pid, parent, start_ticks, command = process
         if earlier and (earlier.pid, earlier.start_ticks) != (pid, start_ticks):
             earlier = None
-        tenant = self.tenant_of_pid.get(pid)
-        is_tenant = bool(tenant or (earlier and earlier.is_tenant))
+        tenant, is_rank = self.tenant_of(process), self._membership(process)[1] == "rank"
+        is_tenant = pid in self.tenant_of_pid or is_rank or bool(earlier and earlier.is_tenant)
         if not tenant and earlier and earlier.tenant:
             tenant = earlier.tenant
         if not tenant:
-            tenant = next(filter(None, (self.tenant_of_pid.get(p.pid) for p in lineage(parent))), 0)
+            tenant = next(filter(None, map(self.tenant_of, lineage(parent))), 0)
         if not tenant and not earlier:
             tenant = self._named_in_environment(pid)
         return GpuProcess(pid, printable(command), None, tenant, is_tenant, start_ticks)

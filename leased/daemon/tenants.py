@@ -5,15 +5,14 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from leased import structs
 from leased.core import events
 from leased.core.saved import Saved
-from leased.daemon import wire
 from leased.daemon.host import Host, Line
+from leased.daemon.identity import Identity
 from leased.daemon.owners import Owners
 from leased.daemon.users import user_name
 from leased.errors import BadInput, Denied
@@ -28,18 +27,9 @@ UNSEEN_SECONDS = 600.0
 
 
 @dataclass
-class Identity:
-    boot: str
-    uid: int
-    pid: int  # 0 if it is in a namespace that we cannot see
-    start_ticks: int  # 0 if /proc does not show it
-    key: str  # its digest
-    hello: HelloCall
-    heir: Sequence[int] | None = None  # a pid and its start, which keeps the lease if this one dies
+class _Watch:
+    """How the daemon hears that a tenant has gone."""
 
-
-@dataclass
-class _Member:
     identity: Identity
     pidfd: int | None = None
     connected: bool = False
@@ -53,77 +43,84 @@ def boot_id() -> str:
 class Tenants:
     def __init__(self, host: Host, owners: Owners) -> None:
         self._host, self._owners = host, owners
-        self._members: dict[int, _Member] = {}
+        self._watches: dict[int, _Watch] = {}
         self._boot = boot_id()
 
     def identity(self, tenant: int) -> Identity:
-        return self._members[tenant].identity
+        return self._watches[tenant].identity
 
     def processes(self, tenant: int) -> list[Process]:
-        """Its own, its ranks', and any others that hold its memory, such as a detached server."""
-        pids = [pid for pid, owner in self._owners.tenant_of_pid.items() if owner == tenant]
-        pids += self._host.view.gpu_pids(tenant)
-        return list(filter(None, map(read_process, dict.fromkeys(pids))))
+        self._note_children(tenant)
+        return self.identity(tenant).processes()
 
     def adopt_survivors(self) -> None:
         store = self._host.store
         for tenant, who, what in store.tenants():
             with store.database.decoding("tenants", id=tenant):
-                stored, saved = json.loads(who), structs.read(Saved, json.loads(what))
-                hello = wire.stored_hello(stored["hello"])
-                stored["hello"] = json.loads(structs.to_json(hello))
-                self._adopt(tenant, structs.read(Identity, stored), saved)
+                self._adopt(tenant, Identity.stored(who), structs.read(Saved, json.loads(what)))
         self.check()
 
     def _adopt(self, tenant: int, identity: Identity, saved: Saved) -> None:
-        lives = identity.boot == self._boot and (_may_live(identity) or _pass_on(identity))
+        lives = identity.boot == self._boot and (
+            identity.may_live() or identity.pass_on(has_lease=bool(saved.lease))
+        )
         if not (lives and self._has_cards(identity.hello)):
             return self._host.store.drop_tenant(tenant)
         self._host.new_id(above=max(tenant, saved.lease.id if saved.lease else 0))
-        member = self._admit(tenant, identity, events.Adopted(tenant, saved))
-        if not identity.start_ticks and member.pidfd is None:
-            member.expires_at = time.monotonic() + UNSEEN_SECONDS
+        watch = self._admit(tenant, identity, events.Adopted(tenant, saved))
+        if not identity.start_ticks and watch.pidfd is None:
+            watch.expires_at = time.monotonic() + UNSEEN_SECONDS
 
-    def name_heir(self, uid: int, pid: int, key: str) -> None:
-        tenant, process = self.with_key(uid, key), read_process(pid)
-        if tenant and process:
-            self.identity(tenant).heir = [pid, process.start_ticks]
+    def add_member(self, uid: int, pid: int, hello: HelloCall) -> int | None:
+        """Returns the tenant that the process is now part of."""
+        if (tenant := self.with_key(uid, hello.key)) and (process := read_process(pid)):
+            self._add(tenant, process, hello.joins_as)
+        return tenant
+
+    def _add(self, tenant: int, process: Process, part: str) -> None:
+        if self.identity(tenant).add(process, part):
             self._announce(tenant)
 
-    def add_rank(self, uid: int, pid: int, key: str) -> int | None:
-        if (tenant := self.with_key(uid, key)) and pid:
-            self._owners.tenant_of_pid[pid] = tenant
-        return tenant
+    def _note_children(self, tenant: int) -> None:
+        """Those that the samples show, since one without the meter does not say hello."""
+        for process in filter(None, map(read_process, self._host.view.gpu_pids(tenant))):
+            self._add(tenant, process, "child")
 
     def with_key(self, uid: int, key: str) -> int | None:
         wanted = uid, digest(key)
-        members = self._members.items() if key else ()
-        return next((id_ for id_, m in members if (m.identity.uid, m.identity.key) == wanted), None)
+        watchs = self._watches.items() if key else ()
+        return next((id_ for id_, m in watchs if (m.identity.uid, m.identity.key) == wanted), None)
 
     def resume(self, uid: int, hello: HelloCall) -> int | None:
         if tenant := self.with_key(uid, hello.key):
-            member = self._members[tenant]
-            member.connected, member.expires_at = True, float("inf")
-            member.identity.hello = changed(
-                member.identity.hello,
+            watch = self._watches[tenant]
+            watch.connected, watch.expires_at = True, float("inf")
+            watch.identity.hello = changed(
+                watch.identity.hello,
                 supervisor=hello.supervisor,
                 metered=hello.metered,
                 fallback=hello.fallback,
+                meter_folder=hello.meter_folder,
+                leaves_children=hello.leaves_children,
             )
             self._announce(tenant)
         return tenant
 
-    def enclosing_lease(self, uid: int, pid: int, parent: int) -> Grant | None:
-        """The lease inside which this process was started."""
-        ancestors = [self._owners.tenant_of_pid.get(process.pid) for process in lineage(pid)]
+    def enclosing_lease(self, uid: int, pid: int, parent: int) -> tuple[Grant, str] | None:
+        """The lease inside which this process was started, and its meter's folder."""
+        ancestors = [self._owners.tenant_of(process) for process in lineage(pid)]
         if self._owners.uid_of_tenant.get(parent) == uid:
             ancestors.append(parent)
-        staying = (t for t in ancestors if t and not self._has_left(self._members[t]))
-        return next(filter(None, map(self._host.view.shareable_lease, staying)), None)
+        for tenant in ancestors:
+            watch = self._watches.get(tenant)
+            lease = watch and not self._has_left(watch) and self._host.view.shareable_lease(tenant)
+            if watch and lease:
+                return lease, watch.identity.hello.meter_folder if watch.identity.uid == uid else ""
+        return None
 
     def join(self, uid: int, pid: int, hello: HelloCall) -> int:
-        own = sum(member.identity.uid == uid for member in self._members.values())
-        if own >= MAX_TENANTS_PER_USER or len(self._members) >= MAX_TENANTS:
+        own = sum(watch.identity.uid == uid for watch in self._watches.values())
+        if own >= MAX_TENANTS_PER_USER or len(self._watches) >= MAX_TENANTS:
             raise Denied(f"too many tenants: the limit is {MAX_TENANTS_PER_USER} for each user")
         if not self._has_cards(hello):
             managed = ", ".join(str(card.number) for card in self._host.cards.values())
@@ -142,8 +139,8 @@ class Tenants:
     def _has_cards(self, hello: HelloCall) -> bool:
         return not hello.cards or any(uuid in self._host.cards for uuid in hello.cards)
 
-    def _admit(self, tenant: int, identity: Identity, *then: events.Event) -> _Member:
-        member = self._members[tenant] = _Member(identity)
+    def _admit(self, tenant: int, identity: Identity, *then: events.Event) -> _Watch:
+        watch = self._watches[tenant] = _Watch(identity)
         self._host.lines.setdefault(
             tenant, Line("", identity.uid, identity.hello.project or "default")
         )
@@ -152,15 +149,16 @@ class Tenants:
             self._owners.tenant_of_pid[identity.pid] = tenant
             # Old kernels and some builds of Python have no pidfd. `check` finds those deaths.
             with contextlib.suppress(OSError, AttributeError):
-                member.pidfd = os.pidfd_open(identity.pid)
-                asyncio.get_running_loop().add_reader(member.pidfd, self.remove, tenant)
+                watch.pidfd = os.pidfd_open(identity.pid)
+                asyncio.get_running_loop().add_reader(watch.pidfd, self.remove, tenant)
         self._announce(tenant, *then)
-        return member
+        return watch
 
     def _announce(self, tenant: int, *then: events.Event) -> None:
         host, who = self._host, self.identity(tenant)
         line = host.lines[tenant]
         line.identity = structs.to_json(who)
+        self._owners.set_members(tenant, who.members)
         hello, facts = (
             changed(who.hello, project=line.project),
             host.store.facts(who.uid, line.project),
@@ -174,34 +172,36 @@ class Tenants:
 
     def hung_up(self, tenant: int) -> None:
         """A lease outlasts its connection for as long as we can see its process live."""
-        if member := self._members.get(tenant):
-            member.connected = False
-            watched = member.pidfd is not None or member.identity.start_ticks
-            if not (self._host.view.has_lease(tenant) and watched and _may_live(member.identity)):
+        if watch := self._watches.get(tenant):
+            watch.connected = False
+            watched = watch.pidfd is not None or watch.identity.start_ticks
+            if not (self._host.view.has_lease(tenant) and watched and watch.identity.may_live()):
                 self.remove(tenant)
 
     def check(self) -> None:
-        for tenant, member in list(self._members.items()):
-            died = member.pidfd is None and not _may_live(member.identity)
-            if died or time.monotonic() > member.expires_at or self._has_left(member):
+        for tenant, watch in list(self._watches.items()):
+            died = watch.pidfd is None and not watch.identity.may_live()
+            if died or time.monotonic() > watch.expires_at or self._has_left(watch):
                 self.remove(tenant)
+            else:
+                self._note_children(tenant)
 
-    def _has_left(self, member: _Member) -> bool:
-        return not member.connected and has_left_farewell(member.identity.pid, member.identity.key)
+    def _has_left(self, watch: _Watch) -> bool:
+        return not watch.connected and has_left_farewell(watch.identity.pid, watch.identity.key)
 
     def remove(self, tenant: int) -> None:
-        member = self._members.pop(tenant)
-        pid = member.identity.pid
-        if member.pidfd is not None:
-            asyncio.get_running_loop().remove_reader(member.pidfd)
-            os.close(member.pidfd)
-        for own in [own for own, owner in self._owners.tenant_of_pid.items() if owner == tenant]:
-            del self._owners.tenant_of_pid[own]
-        for other, sharing in self._members.items():  # pytest.main() inside a test, say
+        watch = self._watches.pop(tenant)
+        pid = watch.identity.pid
+        if watch.pidfd is not None:
+            asyncio.get_running_loop().remove_reader(watch.pidfd)
+            os.close(watch.pidfd)
+        self._owners.tenant_of_pid.pop(pid, None)
+        for other, sharing in self._watches.items():  # pytest.main() inside a test, say
             if pid and sharing.identity.pid == pid:
                 self._owners.tenant_of_pid[pid] = other
-        if self._host.view.has_lease(tenant) and _pass_on(member.identity):
-            self._admit(tenant, member.identity)
+        self._owners.set_members(tenant, ())
+        if watch.identity.pass_on(self._host.view.has_lease(tenant)):
+            self._admit(tenant, watch.identity)
         else:
             del self._host.lines[tenant], self._owners.uid_of_tenant[tenant]
             self._host.store.drop_tenant(tenant)
@@ -212,16 +212,3 @@ class Tenants:
 def _number(text: str) -> int:
     """The same under every daemon, and short in the history."""
     return int(digest(text)[:12], 16)
-
-
-def _pass_on(identity: Identity) -> bool:
-    """Put the heir in the process's place, if there is one and it lives."""
-    if identity.heir is None:
-        return False
-    (identity.pid, identity.start_ticks), identity.heir = identity.heir, None
-    return _may_live(identity)
-
-
-def _may_live(identity: Identity) -> bool:
-    process = read_process(identity.pid) if identity.start_ticks else None
-    return (process.start_ticks if process else 0) == identity.start_ticks

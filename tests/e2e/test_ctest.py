@@ -1,67 +1,204 @@
-"""The recipe in examples/leased.cmake, with real CMake."""
+"""The recipe in examples/leased.cmake, with real CMake. Each test keeps plain ctest's verdict."""
 
+import json
+import re
+import sys
+import textwrap
+
+import pytest
 from harness import GIB, REPOSITORY, needs, until
 
-PROJECT = """
-    cmake_minimum_required(VERSION 3.18)
-    project(solver NONE)
-    enable_testing()
-    add_test(NAME quoting COMMAND python ${CMAKE_SOURCE_DIR}/work.py 1 "a\\;b" "" "\\${x} ]]")
-    set_tests_properties(quoting PROPERTIES LABELS small)
-    add_subdirectory(large)
-"""
-LARGE = """
-    foreach(name one two)
-      add_test(NAME ${name} COMMAND python ${CMAKE_SOURCE_DIR}/work.py 14)
-    endforeach()
-    add_test(NAME hangs COMMAND sleep 600)
-    set_tests_properties(one two PROPERTIES TIMEOUT 8 LABELS large)
-    set_tests_properties(hangs PROPERTIES TIMEOUT 0.5)
+pytestmark = needs("cmake")
+RECIPE = f"-DCMAKE_PROJECT_INCLUDE={REPOSITORY}/examples/leased.cmake"
+# `py(NAME CODE)` adds a test that runs some Python, in which `|` separates statements.
+HEAD = f"""
+cmake_minimum_required(VERSION 3.19)
+project(solver NONE)
+include(CTest)
+function(py name code)
+  add_test(NAME "${{name}}" COMMAND {sys.executable} -S ${{CMAKE_SOURCE_DIR}}/work.py "${{code}}")
+endfunction()
 """
 WORK = """
-    import sys
+    import os, sys, time, rawcuda
     from suitekit import *
-    say("arguments", sys.argv[2:])
-    use(float(sys.argv[1]))
+    exec(sys.argv[1].replace("|", "\\n"))
 """
 
 
-@needs("cmake")
-def test_each_test_is_leased_its_wait_is_not_timed_and_its_size_carries_over(host):
-    host.write(**{"CMakeLists.txt": PROJECT, "large/CMakeLists.txt": LARGE, "work.py": WORK})
-    for folder in ("build", "other"):
-        recipe = f"-DCMAKE_PROJECT_INCLUDE={REPOSITORY}/examples/leased.cmake"
-        host.start("cmake", "-B", folder, recipe).ends()
-    output = host.start("ctest", "--test-dir", "build", "-j4").ends(8).output
-    assert "1 tests failed out of 4" in output and "hangs (Timeout)" in output
-    assert str(["a\\;b", "", "${x} ]]"]) in host.said("arguments")
-    assert {size["project"] for size in host.sizes().values()} == {"solver"}
+def configure(host, tests, folder="build", *options):
+    host.write(**{"CMakeLists.txt": HEAD + textwrap.dedent(tests), "work.py": WORK})
+    host.start("cmake", "-B", folder, *(options or [RECIPE])).ends()
 
+
+def ctest(host, *options, folder="build", **others):
+    return host.start("ctest", "--test-dir", folder, "--output-on-failure", *options, **others)
+
+
+def verdicts(job):
+    lines = re.findall(r"Test +#\d+: (.+?) \.\.+[ *]*([A-Za-z ]*[a-z])", job.ends(None).output)
+    return dict(lines)
+
+
+MIXED = r"""
+    add_test(NAME quoting COMMAND sh -c [[test "$1,$2,$3" = 'a;b,,${x}']] sh "a;b" "" "\${x}")
+    py("open[" "use(1)")
+    py(pattern "use(1)|print('OK')")
+    py(fails "use(1)|sys.exit(3)")
+    py(will_fail "use(1)|sys.exit(3)")
+    py(two_cards "rawcuda.device_count() == 2 or sys.exit(77)|keep(14, 0)|keep(14, 1)")
+    py(two_more "rawcuda.device_count() == 2 or sys.exit(77)|keep(14, 1)|keep(14, 0)")
+    py(hides "assert rawcuda.device_count() == 0")
+    py(own_path "use(3)")
+    py(hangs "time.sleep(600)")
+    py(hangs_on_card "use(1)|time.sleep(600)")
+    add_test(NAME unbuilt COMMAND ${CMAKE_BINARY_DIR}/missing)
+    set_tests_properties(pattern PROPERTIES PASS_REGULAR_EXPRESSION "^OK\n$")
+    set_tests_properties(will_fail unbuilt PROPERTIES WILL_FAIL ON)
+    set_tests_properties(two_cards two_more PROPERTIES SKIP_RETURN_CODE 77)
+    set_tests_properties(hides PROPERTIES ENVIRONMENT "A=b;CUDA_VISIBLE_DEVICES=")
+    set_tests_properties(own_path PROPERTIES ENVIRONMENT "LD_LIBRARY_PATH=$ENV{LD_LIBRARY_PATH}")
+    set_tests_properties(hangs hangs_on_card PROPERTIES TIMEOUT 1 WILL_FAIL ON)
+"""
+
+
+def test_every_test_has_the_verdict_of_plain_ctest(make_host):
+    host = make_host("2x24GiB")
+    configure(host, MIXED, "plain", "-DNO_RECIPE=1")
+    configure(host, MIXED)
+    alone = verdicts(ctest(host, folder="plain"))
+    assert {name: verdict for name, verdict in alone.items() if verdict != "Passed"} == {
+        "fails": "Failed", "hangs": "Timeout", "hangs_on_card": "Timeout", "unbuilt": "Not Run",
+    }  # fmt: skip
+    for _ in ("first", "learned"):
+        assert verdicts(ctest(host, "-j8")) == alone
+    sizes = host.sizes()
+    assert {size["project"] for size in sizes.values()} == {"solver"}
+    assert sizes["two_cards"]["counts"][-1] == 2 and sizes["own_path"]["peak_bytes"][-1] >= 3 * GIB
+    assert "open[" in sizes and not {"quoting", "hides"} & set(sizes)
+    assert not host.refused()
+    until(lambda: not list(host.root.glob("leased-meter-*/*")), "its files going")
+
+
+def test_a_wait_is_not_timed_a_size_carries_over_and_cpu_tests_never_wait(host):
+    tests = """
+        py(cpu "pass")
+        py(only_looks "rawcuda.device_count()")
+        add_subdirectory(large)
+    """
+    large = """
+        py(one "use(14)")
+        py(two "use(14)")
+        py(grows "use(14 if said('more') else 1)")
+        set_tests_properties(one grows PROPERTIES TIMEOUT 4)
+    """
+    host.write(**{"large/CMakeLists.txt": large})
+    for folder in ("build", "other"):
+        configure(host, tests, folder)
+    ctest(host).ends()
+    host.say("more")
     host.holding("neighbour", "15GiB")
-    job = host.start("ctest", "--test-dir", "other", "-j4", "-L", "large")
-    until(lambda: [w["waited_seconds"] > 9 for w in host.status()["waiting"]] == [True, True])
+    job = ctest(host, "-j4", "--timeout", "4", folder="other/large")
+    until(lambda: [w["waited_seconds"] > 4.5 for w in host.status()["waiting"]] == [True] * 3)
     assert 14 * GIB <= host.waits("one")["memory_bytes"] < 16 * GIB
+    ctest(host, "-R", "cpu|only_looks").ends()
     host.release("neighbour")
-    assert "0 tests failed out of 2" in job.ends().output
+    assert list(verdicts(job).values()) == ["Passed"] * 3
     assert not host.refused()
 
 
-@needs("cmake")
-def test_a_subfolder_is_leased_by_itself_and_its_programs_are_found_as_ctest_finds_them(host):
-    project = "cmake_minimum_required(VERSION 3.19)\nproject(solver NONE)\nenable_testing()\n"
-    tests = """
-        file(COPY unit DESTINATION . FILE_PERMISSIONS OWNER_READ OWNER_EXECUTE)
-        add_test(plain unit)
-        add_test(NAME "open[" COMMAND unit)
-        add_test(NAME unbuilt COMMAND ${CMAKE_BINARY_DIR}/missing)
-        set_tests_properties(unbuilt PROPERTIES WILL_FAIL ON)
+def test_a_test_that_is_refused_fails_whatever_its_properties(host):
+    tests = f"""
+        py(direct "use(1)")
+        py(grows "try: use(14 if said('more') else 1)|except MemoryError: sys.exit(77)")
+        add_test(NAME script COMMAND sh -c "{sys.executable} ${{CMAKE_SOURCE_DIR}}/work.py 'use(1)' || exit 1")
+        set_tests_properties(direct script PROPERTIES WILL_FAIL ON)
+        set_tests_properties(grows PROPERTIES SKIP_RETURN_CODE 77)
     """
-    files = {"CMakeLists.txt": project + "add_subdirectory(tests)", "tests/CMakeLists.txt": tests}
-    host.write(**files)
-    (host.suite / "tests/unit").write_text('#!/bin/sh\ntest -n "$LEASED_TENANT"\n')
-    recipe = f"-DCMAKE_PROJECT_INCLUDE={REPOSITORY}/examples/leased.cmake"
-    host.start("cmake", "-B", "build", recipe).ends()
-    for folder in ("build/tests", "build"):
-        output = host.start("ctest", "--test-dir", folder).ends(8).output
-        assert "1 tests failed out of 3" in output and "unbuilt (Not Run)" in output
-    assert set(host.sizes()) == {"plain", "open["}
+    configure(host, tests, "build", RECIPE, "-DLEASED_WAIT_SECONDS=1")
+    ctest(host, "-R", "grows").ends()
+    host.say("more")
+    host.holding("neighbour", "15GiB")
+    job = ctest(host, "-j3")
+    assert list(verdicts(job).values()) == ["Subprocess killed"] * 3
+    assert "neighbour" in job.output and "was refused GPU memory" in job.output
+
+
+@pytest.mark.parametrize(
+    "picks", ["keep(14, card)", "os.environ['CUDA_VISIBLE_DEVICES'] = str(card)|keep(14)"]
+)
+def test_resource_groups_are_leased_on_the_cards_that_ctest_gives(make_host, picks):
+    host = make_host("2x24GiB")
+    code = f"card = int(os.environ['CTEST_RESOURCE_GROUP_0_GPUS'][3])|{picks}|say('in')|hear('go')"
+    configure(host, f'py(a "{code}")\nset_tests_properties(a PROPERTIES RESOURCE_GROUPS "gpus:1")')
+    spec = {"version": {"major": 1, "minor": 0}, "local": [{"gpus": [{"id": "1"}]}]}
+    host.write(**{"cards.json": json.dumps(spec)})
+    job = ctest(host, "--resource-spec-file", host.suite / "cards.json")
+    host.hears("in")
+    assert [len(card["holders"]) for card in host.status()["cards"]] == [0, 1]
+    assert [card["contexts"] for card in host.counters()] == [0, 1]
+    host.say("go")
+    job.ends()
+
+
+@pytest.mark.parametrize("inherited", [None, "0,1"])
+def test_a_test_goes_to_the_free_card_and_cancel_ends_it(make_host, inherited):
+    host = make_host("2x24GiB")
+    configure(host, """py(a "keep(14)|say('in')|hear('never')")""")
+    host.holding("neighbour", "20GiB", holds=20, env={"CUDA_VISIBLE_DEVICES": "0"})
+    job = ctest(host, env={"CUDA_VISIBLE_DEVICES": inherited})
+    host.hears("in")
+    [holder] = host.status()["cards"][1]["holders"]
+    assert holder["used_bytes"] > 14 * GIB
+    host.ctl("cancel", holder["id"])
+    assert verdicts(job)["a"].startswith("Subprocess") and not host.refused()
+
+
+def test_a_fixtures_server_stays_metered_and_pytest_shares_its_tests_lease(host):
+    host.write(test_it="def test_it(): use(2)")
+    server = "os.fork() and sys.exit()|os.closerange(0, 3)|hear('start')|keep(1)|say('up')"
+    server += "|hear('grow')|use(14)|say('grown')"
+    tests = f"""
+        py(server "{server}")
+        py(client "say('start')|hear('up')|use(2)")
+        add_test(NAME suite COMMAND {sys.executable} -m pytest -p leased.client ${{CMAKE_SOURCE_DIR}}/test_it.py)
+        set_tests_properties(suite PROPERTIES PASS_REGULAR_EXPRESSION "sharing lease.*1 passed")
+    """
+    configure(host, tests)
+    ctest(host).ends()
+    host.holding("neighbour", "15GiB", holds=15)
+    host.say("grow")
+    assert host.waits("between tests")["grows"]
+    host.release("neighbour")
+    host.hears("grown")
+    assert not host.refused()
+
+
+@needs("valgrind")
+def test_memcheck_checks_the_test_itself(host):
+    program = "#include <stdlib.h>\nint main(void) { volatile char *p = malloc(4); p[4] = 1; }"
+    host.write(**{"unit.c": program})
+    host.start("cc", "unit.c", "-o", "unit").ends()
+    configure(host, "add_test(NAME unit COMMAND ${CMAKE_SOURCE_DIR}/unit)")
+    job = host.start("ctest", "-T", "memcheck", cwd=host.suite / "build", env={"LD_PRELOAD": None})
+    assert "IPW - 1" in job.ends().output or "Invalid" in job.output, job.output
+
+
+def test_without_a_meter_the_run_has_the_cards_to_itself(unmetered):
+    configure(unmetered, 'py(one "use(14)")\npy(two "use(14)")')
+    unmetered.holding("neighbour", "15GiB", holds=15)
+    job = ctest(unmetered, "-j2")
+    unmetered.waits("(ctest)")
+    ctest(unmetered, "-N").ends()
+    unmetered.release("neighbour")
+    assert list(verdicts(job).values()) == ["Passed"] * 2, job.output
+    assert not unmetered.refused()
+    until(lambda: not unmetered.holders())
+
+
+def test_it_steps_aside_without_a_gpu_and_never_runs_unguarded(make_host):
+    host = make_host(daemon=False)
+    configure(host, "add_test(NAME cpu COMMAND true)")
+    ctest(host, env={"CUDA_VISIBLE_DEVICES": ""}).ends()
+    job = ctest(host, env={"LEASED_RESTART_WAIT": "100ms"}).ends(None)
+    assert job.status and "no daemon answers" in job.output and not verdicts(job)

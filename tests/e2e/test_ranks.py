@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from harness import free_port, until
+from harness import GIB, free_port, needs, until
 
 SUITE = """
     import rawcuda
@@ -23,6 +23,14 @@ LAUNCHERS = {
     "srun, with a card for each task": lambda rank, run: {
         "SLURM_LOCALID": rank, "SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_JOB_ID": run,
         "SLURM_STEP_ID": 0, "CUDA_VISIBLE_DEVICES": 1 - rank,
+    },
+    "DeepSpeed on two hosts, in a Slurm step of one task": lambda rank, run: {
+        "LOCAL_RANK": rank, "LOCAL_SIZE": 2, "RANK": 2 + rank, "WORLD_SIZE": 4, "MASTER_PORT": run,
+        "SLURM_LOCALID": 0, "SLURM_STEP_TASKS_PER_NODE": "1(x2)",
+    },
+    "torchrun --virtual-local-rank": lambda rank, run: {
+        "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 2, "RANK": rank, "WORLD_SIZE": 2, "MASTER_PORT": run,
+        "CUDA_VISIBLE_DEVICES": rank,
     },
     "variables": lambda rank, run: {"RANK": rank, "WORLD_SIZE": 2, "MASTER_PORT": run},
 }  # fmt: skip
@@ -49,7 +57,9 @@ def test_each_rank_has_a_card_and_two_jobs_take_turns(make_host, launcher):
     assert {
         (size["counts"][-1], size["peak_bytes"][-1] >> 30) for size in host.sizes().values()
     } == {(2, 14)}
-    ports = {str(run) for run, _ in runs} if launcher == "variables" else {"None"}
+    ports = (
+        {str(run) for run, _ in runs} if "MASTER_PORT" in LAUNCHERS[launcher](0, 0) else {"None"}
+    )
     assert set(host.said("port")) == ports
     until(lambda: not host.holders())
 
@@ -130,7 +140,14 @@ def test_ranks_do_not_wait_for_one_that_has_died(make_host):
     host.env["DIES"] = "1"
     launch(host)[1][0].has(passed=2)
     host.env["DIES"] = "0"
-    assert "local rank 0 has left" in launch(host)[1][1].has(passed=1, error=1).output
+    launch(host)[1][1].has(passed=2)
+
+
+def test_a_rank_whose_first_has_left_without_a_lease_does_not_run_unguarded(make_host):
+    host = make_host("2x24GiB")
+    host.write(test_it="def test_fails(): assert os.environ['RANK'] == '1'\ndef test_next(): pass")
+    _, ranks = launch(host, each=(["-x"], []))
+    assert "local rank 0 has left" in ranks[1].has(passed=1, error=1).output
 
 
 def test_a_rank_goes_on_where_the_others_never_come(host):
@@ -139,3 +156,54 @@ def test_a_rank_goes_on_where_the_others_never_come(host):
     code += "import pytest; pytest.main(['-p', 'leased.client'])"
     job = host.start(sys.executable, "-c", code, env=LAUNCHERS["variables"](1, free_port()))
     assert "so this one leases by itself" in job.has(passed=1).output
+
+
+MPI = {
+    "MPICH": ("mpiexec.mpich", "MPI_LOCALRANKID"),
+    "Open MPI": (
+        "mpiexec.openmpi --allow-run-as-root --oversubscribe",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+    ),
+}
+
+
+@needs("mpiexec.mpich", "mpiexec.openmpi")
+@pytest.mark.parametrize("kind", MPI)
+@pytest.mark.parametrize("each", ["pytest", "leasectl run"])
+def test_real_mpi_launchers_with_a_wrapper(make_host, kind, each):
+    host, (launcher, variable) = make_host("2x24GiB"), MPI[kind]
+    host.write(
+        test_it=f"def test_it():\n with raw(14, int(os.environ['{variable}'])): meet(os.environ['JOB'], 2)"
+    )
+    command = [sys.executable, "-m", "pytest", "-p", "leased.client"]
+    if each == "leasectl run":
+        command = ["leasectl", "run", sys.executable, "-c", "import test_it; test_it.test_it()"]
+    command = [*launcher.split(), "-n", "2", "timeout", "600", *command]
+    for job in [host.start(*command, env={"JOB": job}) for job in "ab"]:
+        assert "by itself" not in job.ends().output
+    [size] = host.sizes().values()
+    assert (size["counts"][-1], size["peak_bytes"][-1] // GIB, host.refused()) == (2, 14, 0)
+
+
+def test_a_command_that_fails_does_not_wait_for_the_other_ranks(make_host):
+    host, run = make_host("2x24GiB"), free_port()
+    code = (
+        "if os.environ['RANK'] == '0': hear('in'); sys.exit(3)\nsay('in'); hear('go'); use(14, 1)"
+    )
+    wrapper = "leasectl", "run", "--memory=2GiB", "--"
+    ranks = [host.python(code, *wrapper, env=LAUNCHERS["variables"](n, run)) for n in (0, 1)]
+    ranks[0].ends(3)
+    host.holding("neighbour", "15GiB", holds=15, env={"CUDA_VISIBLE_DEVICES": 1})
+    host.say("go")
+    assert host.waits("python")["grows"]
+    host.release("neighbour")
+    ranks[1].ends()
+    assert not host.refused()
+
+
+def test_a_shell_in_a_slurm_step_is_no_rank(host):
+    host.write(test_it="def test_it(): use(1)")
+    code = "from leased.client.ranks import group; group.MEETING_SECONDS = 9999\n"
+    code += "import pytest; pytest.main(['-p', 'leased.client'])"
+    step = {"SLURM_LOCALID": 0, "SLURM_STEP_TASKS_PER_NODE": 4, "SLURM_JOB_ID": free_port()}
+    host.start("sh", "-c", '"$@"; true', "sh", sys.executable, "-c", code, env=step).has(passed=1)

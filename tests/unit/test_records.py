@@ -81,6 +81,25 @@ SLURM = {"SLURM_LOCALID": "1", "SLURM_JOB_ID": "7"}
         ({**SLURM, "SLURM_NTASKS": "4"}, None),  # a batch script, without srun
         ({"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "LocalHost"}, (1, 2, False)),
         ({"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "another.invalid"}, None),
+        (
+            {**SLURM, "SLURM_STEP_TASKS_PER_NODE": "2", "LOCAL_RANK": "2", "LOCAL_SIZE": "3"},
+            (2, 3, False),
+        ),
+        (
+            {
+                **SLURM,
+                "SLURM_LOCALID": "0",
+                "SLURM_STEP_TASKS_PER_NODE": "1",
+                "LOCAL_RANK": "1",
+                "LOCAL_WORLD_SIZE": "2",
+            },
+            (1, 2, False),
+        ),
+        (
+            {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "2", "RANK": "3", "CUDA_VISIBLE_DEVICES": "1"},
+            (1, 2, False),
+        ),
+        ({"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "2", "RANK": "3"}, (0, 2, False)),
         ({"LOCAL_RANK": "-1", "WORLD_SIZE": "x"}, None),
     ],
 )

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from leased import __version__, nvml
 from leased.client import cards
-from leased.client.api import mode
+from leased.client.block import mode
 from leased.client.cli import output
 from leased.client.cli.selftest.checks import Checks, Finding
 from leased.client.tenant import Tenant

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
 
 from leased.client import cards
-from leased.client.api import Block, holding
+from leased.client.block import Block, hello_for, holding
 from leased.client.cli.selftest.child import Child
 from leased.client.cli.selftest.subject import PROJECT
 from leased.client.discovery import Daemon
@@ -90,7 +90,7 @@ class Checks:
             f"selftest: {name}",
             Demand(memory_bytes=size, exclusive=exclusive),
             self._timeout,
-            project=PROJECT,
+            hello_for(PROJECT),
             for_child=True,
         ) as block:
             block.outcome = "unused"  # so that it counts as no request, and teaches nothing
@@ -108,7 +108,9 @@ class Checks:
     def _named_bytes(self, block: Block) -> int:
         """What the daemon puts down to the lease. On a busy host, only a second answer is new."""
         self._as_daemon_sees()
-        return sum(h.used_bytes or 0 for h in self._as_daemon_sees().holders if h.id == block.id)
+        return sum(
+            h.used_bytes or 0 for h in self._as_daemon_sees().holders if h.id == block.grant.lease
+        )
 
     def _meter(self) -> _Result:
         """Only once it has passed its own check does a child outgrow a lease."""
@@ -127,7 +129,7 @@ class Checks:
                 child.ask("enter")
                 child.ask("hold", HELD_BYTES, 0)
                 holders = self._as_daemon_sees().holders
-        size = sum(holder.memory_bytes for holder in holders if holder.id == block.id)
+        size = sum(holder.memory_bytes for holder in holders if holder.id == block.grant.lease)
         found = f"a lease of {format_size(HELD_BYTES // 4)} grew to {format_size(size)}"
         advice = "Set LEASED_METER=off, and report this with --json."
         has_grown = size > HELD_BYTES // 4 and (block.peak_bytes or 0) >= HELD_BYTES

@@ -10,7 +10,7 @@ import sys
 import time
 from typing import Any
 
-from leased.client.api import holding
+from leased.client.block import hello_for, holding
 from leased.client.compat.torch import Allocator
 from leased.client.cuda import Cuda
 from leased.errors import LeasedError
@@ -53,7 +53,7 @@ class Subject:
     def compete(self, size_bytes: int, lease_bytes: int, seconds: float, timeout: float) -> float:
         """Returns how long it waited."""
         demand = Demand(memory_bytes=lease_bytes)
-        with holding("selftest: competing job", demand, timeout, project=PROJECT) as block:
+        with holding("selftest: competing job", demand, timeout, hello_for(PROJECT)) as block:
             block.outcome = "unused"
             self.enter()
             self.hold(size_bytes, seconds)

@@ -85,6 +85,9 @@ class Round:
             if need.port_turn and ports.may_be_in_use(self.state, request, test, need, self.now):
                 reasons.append(Blocked.PORT)
                 continue
+            if growth.could_cross(self.state, tenant, need):
+                reasons.append(Blocked.FIRST_RUN)
+                continue
             if need.count == 0:
                 return Choice(test, need, [])
             if reasons and need.bytes >= most:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from leased.core import ledger
+from leased.core.needs import Need
 from leased.core.queue import placement
-from leased.core.state import Blocked, Card, Request, Tenant
+from leased.core.state import Blocked, Card, Request, State, Tenant
 
 CLIMB_SECONDS = 2.0  # a lease that has grown this recently is probably not done
 _RESERVING = (Blocked.MEMORY, Blocked.RESIDENTS, Blocked.TURN, Blocked.CARD_LIMIT)
@@ -69,3 +70,20 @@ def is_beside_overdue(cards: Sequence[Card], now: float) -> bool:
     """Whether another test there may be hung. No room is then kept for what its job may need."""
     holdings = (h for card in cards for h in card.holdings.values())
     return any(h.lease.is_overdue(now) for h in holdings if h.lease and not h.tenant.growths)
+
+
+def could_cross(state: State, tenant: Tenant, need: Need) -> bool:
+    """Whether this first run and another could each get a whole card, and then grow onto the other's.
+
+    Neither could run again, so a deadlock would fail one.
+    """
+
+    def is_open_ended(owner: Tenant, wanted: Need) -> bool:
+        is_new = wanted.source == "default" and wanted.exclusive
+        return owner.joined.hello.may_use_any and is_new and len(owner.order) > 1
+
+    return is_open_ended(tenant, need) and any(
+        lease.is_running and is_open_ended(state.tenants[lease.tenant], lease.need)
+        for lease in state.leases.values()
+        if set(lease.cards) & {card.uuid for card in tenant.order}
+    )

@@ -78,8 +78,8 @@ def order_after(tenant: Tenant, first: Sequence[Card]) -> list[Card]:
 def homes(tenant: Tenant, cards: Sequence[Card]) -> Sequence[Card]:
     """Those of `cards` that can be the tenant's first.
 
-    A suite keeps to the kind that it would have alone, since its tests may skip on another, unless
-    it is known to need a larger one. A command can have any that holds its project's largest.
+    A suite or a test of ctest's keeps to the kind that it would have alone, since it may skip on
+    another, unless it is known to need a larger one. A command can have any that holds its project's largest.
     """
     if len({(card.name, card.capacity_bytes) for card in cards}) < 2:
         return cards
@@ -89,7 +89,7 @@ def homes(tenant: Tenant, cards: Sequence[Card]) -> Sequence[Card]:
     biggest = max(cards, key=lambda card: card.capacity_bytes)
     wanted = min((largest or 0) + 2 * tenant.project.context_bytes, biggest.capacity_bytes)
     usual = next((card for card in cards if card.uuid in hello.cards[:1]), biggest)
-    if usual.capacity_bytes >= wanted and (hello.job_id or largest is None):
+    if usual.capacity_bytes >= wanted and (hello.job_id or hello.may_use_any or largest is None):
         return [
             c for c in cards if (c.name, c.capacity_bytes) == (usual.name, usual.capacity_bytes)
         ]

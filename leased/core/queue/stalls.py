@@ -6,7 +6,14 @@ from leased.core.queue.fit import Caution, Choice, Round
 from leased.core.state import Blocked, Card, Request
 from leased.terms import SMALLEST_CONTEXT_BYTES
 
-UNSURE = (Blocked.SAMPLE, Blocked.DRIVER, Blocked.SHEDDING, Blocked.PLAN, Blocked.PORT)
+UNSURE = (
+    Blocked.SAMPLE,
+    Blocked.DRIVER,
+    Blocked.SHEDDING,
+    Blocked.PLAN,
+    Blocked.PORT,
+    Blocked.FIRST_RUN,
+)
 OUTSIDE_PATIENCE_SECONDS = 3.0
 
 

@@ -1,5 +1,7 @@
 """A lease is confirmed, passed on to the next test, measured, released and closed."""
 
+from dataclasses import replace
+
 from leased.core import events, outputs
 from leased.core.events import SampleSoon
 from leased.core.lease import UNTOLD, Lease, Phase
@@ -9,7 +11,7 @@ from leased.core.queue import keeping
 from leased.core.state import Blocked, Tenant
 from leased.core.transitions import grants, learning
 from leased.core.transitions.step import Step, measure_context
-from leased.protocol import Activity, Done, Recall, ReleaseCall, Usage
+from leased.protocol import Activity, Done, Recall, Refusal, ReleaseCall, Usage
 from leased.structs import changed
 
 ANSWER_SECONDS = 2.0  # a tenant does not wait longer than this for a silent driver
@@ -21,6 +23,13 @@ def confirmed(step: Step, event: events.Confirmed) -> None:
     if tenant.lease and stands:
         step.put(tenant.lease.confirm())
     step.tell(tenant, Done(count=int(stands)))
+
+
+def cut_short(step: Step, event: events.CutShort) -> None:
+    """A process may answer SIGTERM by exiting as if it had passed, so the lease remembers."""
+    lease = step.state.leases[event.lease]
+    step.put(replace(lease, denial=Refusal(cause="cancelled", message=event.message)))
+    step.save(step.state.tenants[lease.tenant])
 
 
 def recall(step: Step, tenant: Tenant) -> None:
@@ -67,8 +76,11 @@ def release(step: Step, tenant: Tenant, call: ReleaseCall) -> None:
 
 def _released(step: Step, tenant: Tenant, lease: Lease, call: ReleaseCall) -> Lease:
     outcome = call.outcome or "passed"
+    is_cancelled = bool(lease.denial and lease.denial.cause == "cancelled")
+    if is_cancelled and outcome == "passed":
+        outcome = "died"
     is_of_unknown_test = lease.is_kept and tenant.reuse.following is None
-    misleads = call.forget or outcome == "unused" or is_of_unknown_test
+    misleads = call.forget or outcome == "unused" or is_of_unknown_test or is_cancelled
     teaches = not (misleads or step.state.rules.simulated)
     return lease.release(outcome, call.activity or UNTOLD, teaches, step.now)
 

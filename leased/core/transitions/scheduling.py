@@ -1,6 +1,6 @@
 """Carry out a pass over the queue, and what else the passing of time brings about."""
 
-from leased.core import events, outputs
+from leased.core import events, explain, outputs
 from leased.core.queue import keeping, limits, order
 from leased.core.queue.fit import Choice
 from leased.core.state import Blocked, Request
@@ -52,4 +52,6 @@ def ticked(step: Step, tick: events.Tick) -> None:
         step.save(holding.tenant)
     for lease, waiter in limits.over_max_hold(state, now):
         state.tenants[lease.tenant].evicted_at = now
-        step.actions += outputs.evicted(state, lease, waiter, now)
+        text = explain.held_too_long(state, lease, waiter, now)
+        leases.cut_short(step, events.CutShort(lease.id, text))
+        step.actions += outputs.evicted(state.tenants[lease.tenant], text)

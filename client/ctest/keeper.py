@@ -1,0 +1,117 @@
+"""The tenant for one test of ctest's: it waits for the lease, and holds it until the test ends."""
+
+import contextlib
+import os
+import re
+import select
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from leased.client.block import leased
+from leased.client.cards import VISIBLE, Local
+from leased.client.ctest.door import Caller
+from leased.client.ctest.running import RunningTest
+from leased.client.leasing import Waiter
+from leased.client.meter.page import Page
+from leased.client.tenant import Tenant
+from leased.errors import LeasedError, Refused
+from leased.processes import environment_of
+from leased.protocol import AcquireCall, Demand, HelloCall
+from leased.structs import changed
+from leased.text import wire_name
+
+LOOK_SECONDS = 0.05
+_GPU_RESOURCE = re.compile(r"CTEST_RESOURCE_GROUP_\d+_\w*(GPU|CUDA)\w*")
+
+
+class Terms(NamedTuple):
+    """What all the tests of a run have in common."""
+
+    hello: HelloCall
+    local: Local
+    timeout_seconds: float
+
+
+class Keeper(Waiter):
+    def __init__(self, test: RunningTest, door: socket.socket, terms: Terms) -> None:
+        self._test, self._door, self._terms = test, door, terms
+        self._began_at = time.monotonic()
+        self._inherited = os.environ.get(VISIBLE)  # as ctest has it
+        self._first = Caller(door)
+        self._reserved = _reserved_by_ctest(environment_of(self._first.pid))
+
+    def keep(self) -> None:
+        hello = changed(self._terms.hello, may_use_any=not self._reserved)
+        reason = "the test's lease has been ended."
+        try:
+            with contextlib.closing(Tenant(hello, local=self._terms.local)) as tenant:
+                if not tenant.page:
+                    raise Refused(f"the test cannot be metered: {tenant.fallback}")
+                self._hold(tenant, tenant.page)
+                tenant.leave_children()
+        except LeasedError as error:
+            reason = str(error)
+        finally:
+            self._test.fail(reason)  # unless it is over, as is usual
+
+    def _hold(self, tenant: Tenant, page: Page) -> None:
+        chosen, is_detached = self._chosen_cards(tenant), self._test.is_detached
+        count = len(chosen) if self._reserved and chosen[1:] else None
+        call = AcquireCall(
+            name=wire_name(self._test.name),
+            demand=Demand(count=0 if is_detached else count),
+            pinned_order=chosen and [*dict.fromkeys([*chosen, *tenant.link.welcome.order])],
+        )
+        with leased(tenant, call, self._terms.timeout_seconds, self, only_leased=False) as block:
+            self._show_cards(tenant, page, () if chosen else block.grant.order)
+            block.outcome = "unused"
+            if not is_detached:
+                self._serve(tenant, page)
+                block.outcome = "passed" if page.has_passed else "failed"
+        if is_detached:  # it only grows, since a lease could shut out the very tests that it serves
+            self._serve(tenant, page)
+
+    def still_waiting(self) -> None:
+        if not self._test.lives():
+            raise Refused("the test has ended")
+
+    def _chosen_cards(self, tenant: Tenant) -> list[str]:
+        """Those that the test names by number, and so must get, whichever are free."""
+        cards, visible = tenant.visible.cards, self._first.visible
+        if not cards:
+            return []
+        seen = cards.local if visible is None else cards.named(visible)
+        if visible != self._inherited:
+            return seen if visible is not None else seen[:1]
+        return list(dict.fromkeys(seen[number] for number in self._reserved if number < len(seen)))
+
+    def _show_cards(self, tenant: Tenant, page: Page, order: Sequence[str]) -> None:
+        """The test's variables were set before it had its cards, so the meter gives it `order`."""
+        page.note_test(self._test.process.pid)
+        page.note_visible(self._inherited or "", order)
+        if order and self._inherited is None and tenant.visible.cards:  # then NVML can agree
+            page.number(dict.fromkeys([*order, *tenant.visible.cards.local]))
+
+    def _serve(self, tenant: Tenant, page: Page) -> None:
+        """Until the test has ended."""
+        answer = page.files.page, tenant.link.welcome.tenant
+        waited_seconds, daemon = time.monotonic() - self._began_at, tenant.link.connection
+        self._first.answer(*answer)
+        awaited = [self._door.fileno()]
+        with contextlib.suppress(OSError, AttributeError):  # without a pidfd, its end is seen later
+            awaited.append(os.pidfd_open(self._test.process.pid))
+        while self._test.lives():
+            if awaited[0] in select.select(awaited, [], [], LOOK_SECONDS)[0]:
+                Caller(self._door).answer(*answer)
+            self._test.keep_time(waited_seconds + page.all_waits_seconds)
+            if not daemon or daemon.has_news():  # it has gone
+                tenant.link.revive_daemon()
+                daemon = tenant.link.connection
+
+
+def _reserved_by_ctest(environment: Mapping[str, str]) -> list[int]:
+    """The numbers of the cards that a test's RESOURCE_GROUPS have been given."""
+    groups = (text for name, text in sorted(environment.items()) if _GPU_RESOURCE.fullmatch(name))
+    return [int(number) for text in groups for number in re.findall(r"\bid:(\d{1,3}),", text)]

@@ -1,0 +1,64 @@
+"""A test that ctest is running: its name, its time limit, and the two ways to end it."""
+
+import contextlib
+import os
+import signal
+import stat
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from leased.processes import Process, lives, with_descendants
+from leased.text import printable
+
+# examples/leased.cmake sets these for each test, and has ctest watch for the line.
+NAME, TIMEOUT = "LEASED_TEST", "LEASED_TEST_TIMEOUT"
+TIME_IS_UP = "leased: the test's TIMEOUT has passed"
+HEEDING_SECONDS = 2.0  # for ctest to act on that line
+
+
+class RunningTest:
+    def __init__(
+        self, process: Process, environment: Mapping[str, str], is_detached: bool = False
+    ) -> None:
+        """A process that `is_detached` has outlived its test, as a fixture's server does."""
+        self.process, self.is_detached = process, is_detached
+        self.name = bytes.fromhex(environment.get(NAME, "")).decode(errors="replace")
+        limit = "" if is_detached else environment.get(TIMEOUT)
+        self._limit_seconds = float(limit or 0) or float("inf")
+        self._told_at: float | None = None
+
+    def lives(self) -> bool:
+        return lives(self.process)
+
+    def keep_time(self, waited_seconds: float = 0.0) -> None:
+        """Have ctest time it out once it has run for its TIMEOUT, not counting its waits.
+
+        ctest's own clock cannot be stopped, so that has been set to allow for the longest wait.
+        """
+        now = time.clock_gettime(time.CLOCK_BOOTTIME)
+        began_at = (self.process.start_ticks + 1) / os.sysconf("SC_CLK_TCK")
+        if self._told_at is None and now - began_at - waited_seconds > self._limit_seconds:
+            self._told_at = now
+            self._say(TIME_IS_UP)
+        elif self._told_at is not None and now - self._told_at > HEEDING_SECONDS:
+            self._kill()  # it has sent its output elsewhere
+
+    def fail(self, reason: str) -> None:
+        """ctest fails a test that is killed, where WILL_FAIL or a pattern could pass one that exits."""
+        self._say(f"leased: {printable(reason)}")
+        self._kill()
+
+    def _say(self, text: str) -> None:
+        for number in (2, 1):
+            path = Path(f"/proc/{self.process.pid}/fd/{number}")
+            with contextlib.suppress(OSError):
+                if self.lives() and stat.S_ISFIFO(path.stat().st_mode):
+                    with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as pipe:
+                        pipe.write(f"\n{text}\n".encode())
+                    return
+
+    def _kill(self) -> None:
+        for process in with_descendants([self.process]) if self.lives() else ():
+            with contextlib.suppress(OSError):
+                os.kill(process.pid, signal.SIGKILL)

@@ -1,0 +1,197 @@
+"""The process that stays beside one run of ctest. It tells examples/leased.cmake what to set."""
+
+import contextlib
+import fcntl
+import os
+import re
+import select
+import signal
+import socket
+import stat
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NoReturn
+
+from leased.client.block import hello_for, leased, mode
+from leased.client.ctest import running
+from leased.client.ctest.door import Caller, open_door
+from leased.client.ctest.keeper import LOOK_SECONDS, Keeper, Terms
+from leased.client.ctest.running import RunningTest
+from leased.client.leasing import Waiter
+from leased.client.meter import install
+from leased.client.tenant import NoGpu, Tenant
+from leased.client.visible import NO_PREALLOCATION
+from leased.errors import LeasedError, Refused
+from leased.processes import Process, all_pids, environment_of, lineage, lives, read_process
+from leased.protocol import AcquireCall, Demand
+from leased.text import printable
+
+USHER = "LEASED_CTEST"  # the path of its door
+_FRONT = ".door"
+_RUNS_NO_TEST = ("-N", "--show-only", "--print-labels")
+
+
+def start(project: str, timeout_seconds: float) -> None:
+    """Returns once the settings are printed, as CMake code. The usher goes on in a child."""
+    ctest = read_process(os.getppid())
+    assert ctest
+    done, doing = os.pipe()
+    _fork(lambda: _Usher(ctest, doing).attend(project, timeout_seconds))
+    os.close(doing)
+    os.read(done, 1)
+
+
+def _fork(work: Callable[[], None]) -> None:
+    def end(number: int, frame: object) -> NoReturn:
+        sys.exit()
+
+    if os.fork():
+        return
+    try:
+        signal.signal(signal.SIGTERM, end)
+        work()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+class _Usher(Waiter):
+    def __init__(self, ctest: Process, doing: int) -> None:
+        self._ctest, self._doing = ctest, doing
+        self._arguments = os.fsdecode(Path(f"/proc/{ctest.pid}/cmdline").read_bytes()).split("\0")
+        # By pid:
+        self._unkept: dict[int, RunningTest] = {}  # the tests that have not started CUDA
+        self._kept: set[int] = set()  # the others
+        self._strangers: set[int] = set()
+
+    def attend(self, project: str, timeout_seconds: float) -> None:
+        os.setsid()  # so that it can tidy up after a Ctrl-C
+        self._borrow_log()
+        is_nested = USHER in environment_of(self._ctest.pid)
+        os.environ.pop(USHER, None)  # ctest reads the recipe again for each step of a dashboard
+        try:
+            if (
+                is_nested
+                or mode() == "off"
+                or any(w.startswith(_RUNS_NO_TEST) for w in self._arguments)
+            ):
+                return self._settle("aside")
+            hello = hello_for(project)
+            with contextlib.closing(Tenant(hello, mode() == "require")) as tenant:
+                if tenant.link.welcome.shared:
+                    return self._settle("aside")
+                if not tenant.page:
+                    return self._lock(tenant, timeout_seconds)
+            self._usher(Terms(hello, tenant.local._replace(is_checked=True), timeout_seconds))
+        except NoGpu:
+            self._settle("aside")
+        except LeasedError as error:
+            self._settle("error", LEASED_ERROR=printable(str(error)))
+
+    def still_waiting(self) -> None:
+        if not lives(self._ctest):
+            raise Refused("ctest has ended")
+
+    def _borrow_log(self) -> None:
+        """Notices go to ctest's standard error. ctest waits for ours to close, and hides a test's."""
+        log = Path(f"/proc/{self._ctest.pid}/fd/2")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        with contextlib.suppress(OSError):
+            if not stat.S_ISREG(log.stat().st_mode):  # there, ctest would write over them
+                os.dup2(os.open(log, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY), 2)
+
+    def _settle(self, way: str, variables: Mapping[str, str] = {}, **settings: str) -> None:
+        """Answer the recipe: `variables` are for the tests' environment, and `settings` for it."""
+        named = {f"ENV{{{name}}}": value for name, value in variables.items()}
+        for name, value in {**named, **settings, "LEASED_WAY": way}.items():
+            escaped = re.sub(r'([\\"$])', r"\\\1", value)
+            os.write(1, os.fsencode(f'set({name} "{escaped}")\n'))
+        os.dup2(os.open(os.devnull, os.O_RDWR), 1)
+        os.dup2(1, 0)
+        os.close(self._doing)
+
+    def _lock(self, tenant: Tenant, timeout_seconds: float) -> None:
+        """Without a meter, the whole run has the cards to itself, and its tests take turns."""
+        self.tell(f"there is no meter: {printable(tenant.fallback)}. ctest gets whole cards.")
+        call = AcquireCall(name="(ctest)", demand=Demand(exclusive=True, all_cards=True))
+        with leased(tenant, call, timeout_seconds, self, only_leased=False) as block:
+            self._settle("locked", {"LEASED_TENANT": str(tenant.link.welcome.tenant)})
+            block.outcome = "unused"
+            while lives(self._ctest):
+                time.sleep(LOOK_SECONDS)
+
+    def _usher(self, terms: Terms) -> None:
+        files = install.write(terms.local.driver, terms.local.nvml, door=_FRONT)
+        try:
+            with open(files.page, "xb") as claim, open_door(Path(files.page + _FRONT)) as door:
+                fcntl.flock(claim, fcntl.LOCK_SH)  # or the files would be taken for abandoned
+                defaults = {k: v for k, v in NO_PREALLOCATION.items() if k not in os.environ}
+                self._settle(
+                    "metered",
+                    {**defaults, USHER: files.page + _FRONT},
+                    LEASED_FOLDER=files.folder,
+                    LEASED_USUAL_TIMEOUT=self._usual_timeout(),
+                )
+                signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+                while lives(self._ctest):
+                    if select.select([door], [], [], LOOK_SECONDS)[0]:
+                        self._show_in(door, files, terms)
+                    self._keep_time(files.page + _FRONT)
+        finally:
+            install.remove(files)
+
+    def _usual_timeout(self) -> str:
+        """For a test without the property. Empty where a preset or a script may have set another."""
+        words = " ".join(self._arguments)
+        found = re.search(r" --timeout[ =]([\d.]+)", words)
+        if not (found or re.search(r" (--preset|-S|--script)", words)):
+            with contextlib.suppress(OSError):
+                text = Path("DartConfiguration.tcl").read_text(errors="replace")
+                found = re.search(r"^TimeOut: *([\d.]+)", text, re.M)
+        return found[1] if found else ""
+
+    def _show_in(self, front: socket.socket, files: install.Files, terms: Terms) -> None:
+        """Send the caller on to its test's keeper, which is started if need be."""
+        caller = Caller(front)
+        line = list(lineage(caller.pid))
+        own = next((p for p in line if p.parent == self._ctest.pid or p.pid in self._kept), None)
+        if not (process := own or next(iter(line), None)):
+            return caller.answer("")
+        path = Path(f"{files.page}.{process.pid}")
+        if process.pid not in self._kept:
+            found = environment_of(process.pid)  # a program that lists its tests has no name
+            test = RunningTest(process, found, is_detached=not (own and running.NAME in found))
+
+            def keep() -> None:
+                caller.line.close()
+                front.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                try:
+                    Keeper(test, door, terms).keep()
+                finally:
+                    path.unlink(missing_ok=True)
+
+            self._unkept.pop(process.pid, None)
+            self._kept.add(process.pid)
+            with open_door(path) as door:
+                _fork(keep)
+        return caller.answer(path)
+
+    def _keep_time(self, door: str) -> None:
+        """For the tests that have no keeper to do that."""
+        pids = set(all_pids())
+        self._strangers &= pids
+        self._kept &= pids
+        self._unkept = {pid: test for pid, test in self._unkept.items() if pid in pids}
+        for pid in pids.difference(self._strangers, self._kept, self._unkept):
+            process = read_process(pid)
+            if not (process and process.parent == self._ctest.pid):
+                self._strangers.add(pid)
+            elif running.NAME in (found := environment_of(pid)) and found.get(USHER) == door:
+                self._unkept[pid] = RunningTest(process, found)
+        for test in self._unkept.values():
+            test.keep_time()
