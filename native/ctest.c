@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 static pid_t program_pid;
+static char kept_page[PATH_BYTES];
 
 /* ctest fails a test that is killed, where WILL_FAIL or a pattern could pass one that exits. */
 void end_refused_test(void) {
@@ -55,8 +56,12 @@ static void note_exit(int status, void *unused) {
     if (page && getpid() == program_pid) *(status ? &page->has_bad_exit : &page->has_good_exit) = true;
 }
 
+/* For a view that is loaded later. */
+EXPORT const char *leased_meter_kept_page(void) { return kept_page; }
+
 static void show_view(const char *path) {
-    void *view = dlopen("libnvidia-ml.so.1", RTLD_LAZY);
+    strcpy(kept_page, path);
+    void *view = dlopen("libnvidia-ml.so.1", RTLD_LAZY | RTLD_NOLOAD);
     void (*use)(const char *) = view ? dlsym(view, "leased_view_use_page") : NULL;
     dlerror();
     if (use) use(path);

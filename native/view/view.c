@@ -65,6 +65,11 @@ EXPORT void leased_view_use_page(const char *path) {
 __attribute__((constructor)) static void begin(void) {
     real = dlopen((const char *)real_path, RTLD_LAZY | RTLD_NOLOAD);
     leased_view_use_page((const char *)inherited_path);
+    /* A test of ctest's has its page only from the meter. */
+    void *meter = shown ? NULL : dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    const char *(*kept_page)(void) = meter ? dlsym(meter, "leased_meter_kept_page") : NULL;
+    dlerror();
+    if (kept_page) leased_view_use_page(kept_page());
 }
 
 /* The card's figures on the page. NULL if it is to be shown as it is. */

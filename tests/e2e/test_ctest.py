@@ -16,7 +16,7 @@ cmake_minimum_required(VERSION 3.19)
 project(solver NONE)
 include(CTest)
 function(py name code)
-  add_test(NAME "${{name}}" COMMAND {sys.executable} -S ${{CMAKE_SOURCE_DIR}}/work.py "${{code}}")
+  add_test(NAME "${{name}}" COMMAND {sys.executable} ${{CMAKE_SOURCE_DIR}}/work.py "${{code}}")
 endfunction()
 """
 WORK = """
@@ -141,13 +141,16 @@ def test_resource_groups_are_leased_on_the_cards_that_ctest_gives(make_host, pic
     job.ends()
 
 
+LOOKS = "say('in', n.nvmlDeviceGetMemoryInfo(n.nvmlDeviceGetHandleByIndex(0)).used >> 30)"
+
+
 @pytest.mark.parametrize("inherited", [None, "0,1"])
 def test_a_test_goes_to_the_free_card_and_cancel_ends_it(make_host, inherited):
     host = make_host("2x24GiB")
-    configure(host, """py(a "keep(14)|say('in')|hear('never')")""")
+    configure(host, f"""py(a "keep(14)|import pynvml as n|n.nvmlInit()|{LOOKS}|hear('never')")""")
     host.holding("neighbour", "20GiB", holds=20, env={"CUDA_VISIBLE_DEVICES": "0"})
     job = ctest(host, env={"CUDA_VISIBLE_DEVICES": inherited})
-    host.hears("in")
+    assert host.hears("in") == ["0" if inherited else "14"]  # the neighbour's memory is hidden
     [holder] = host.status()["cards"][1]["holders"]
     assert holder["used_bytes"] > 14 * GIB
     host.ctl("cancel", holder["id"])
