@@ -81,7 +81,9 @@ def holding(
     if mode() == "off":
         yield Block(Lease((), (), 0, 0.0, free_port(0)))
         return
-    with contextlib.closing(Tenant(hello, mode() == "require", launch=ranks)) as tenant:
+    with contextlib.closing(
+        Tenant(hello, timeout_seconds, mode() == "require", launch=ranks)
+    ) as tenant:
         if shared := tenant.link.welcome.shared:
             if complaint := beyond(demand, shared, tenant.card(shared.cards[0]).capacity_bytes):
                 Waiter().tell(f"{wire_name(name)} {complaint}")
@@ -133,6 +135,7 @@ def leased(
 
 
 def _release(tenant: Tenant, footprint: Footprint, block: Block) -> None:
+    tenant.link.hurry()
     footprint.hand_back()
     footprint.allocator.uninstall()
     # A launcher ends its other ranks only once it hears that this one has failed.

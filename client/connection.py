@@ -5,6 +5,7 @@ import json
 import os
 import select
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,7 +13,8 @@ from leased import structs
 from leased.client.unmocked import getpid
 from leased.errors import BY_NAME, Denied, LeasedError, Unreachable, other_protocol
 from leased.protocol import FIELD_OF, REPLIES, Call, Error, HelloCall, Recall, Reply, Welcome
-from leased.terms import PROTOCOL
+from leased.terms import NOTICE_SECONDS, PROTOCOL
+from leased.units import format_duration
 
 R = TypeVar("R")
 _encode = json.JSONEncoder(
@@ -26,7 +28,8 @@ class ConnectionLost(Exception):
 
 class Connection:
     def __init__(self, path: Path, silence_seconds: float) -> None:
-        self._path, self._silence_seconds = path, silence_seconds
+        self._path, self.silence_seconds = path, silence_seconds
+        self.tell: Callable[[str], None] = lambda text: None  # the user, of a long silence
         self._owner = getpid()
         self._buffer = b""
         self.recalled = 0  # the latest lease that the daemon has asked for
@@ -56,6 +59,7 @@ class Connection:
     def receive(self) -> Reply:
         while b"\n" not in self._buffer:
             try:
+                self._await_data()
                 data = self._socket.recv(65536)
             except OSError as error:
                 raise self._trouble(error) from None
@@ -75,6 +79,16 @@ class Connection:
         if isinstance(reply, Error):
             raise BY_NAME.get(reply.kind, LeasedError)(reply.message)
         return reply
+
+    def _await_data(self) -> None:
+        """A daemon that keeps its connection is alive, though its host may be thrashing."""
+        left = self.silence_seconds
+        while not self._poll.poll(min(left, NOTICE_SECONDS) * 1000):
+            if (left := left - NOTICE_SECONDS) <= 0:
+                raise TimeoutError
+            self.tell(
+                f"the daemon is silent, so this job waits for up to {format_duration(left)} more."
+            )
 
     def has_news(self) -> bool:
         """Whether the daemon has said anything unasked, or has gone."""
@@ -105,7 +119,7 @@ class Connection:
     def _trouble(self, error: OSError) -> Exception:
         if isinstance(error, TimeoutError):
             return Unreachable(
-                f"the daemon at {self._path} has said nothing for {self._silence_seconds:g}s. "
+                f"the daemon at {self._path} has said nothing for {format_duration(self.silence_seconds)}. "
                 "Restart it: systemctl restart leased"
             )
         return ConnectionLost(error.strerror)

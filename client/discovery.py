@@ -4,33 +4,69 @@ import contextlib
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from leased.client.connection import Connection, ConnectionLost
 from leased.client.unmocked import monotonic, sleep
 from leased.errors import BY_NAME, BadInput, CannotStart, LeasedError, Unreachable
+from leased.processes import digest
 from leased.rpc import paths
 from leased.units import format_duration, parse_duration
 
+RESTART_WAIT = "30s"
 RETRY_SECONDS = 0.05
 LEAST_SILENCE_SECONDS = 5.0  # the daemon speaks to a waiter every second
+PARTING_SECONDS = 3.0  # for the answer to a last release. A well daemon gives it within two
 IDLE_LIMIT = "5m"
 MAX_LOG_BYTES = 10 * 2**20
 
 
 class Daemon:
-    def __init__(self) -> None:
+    def __init__(self, limit_seconds: float = 0.0, name: str = "") -> None:
+        """One that is alive but silent is waited for up to `limit_seconds`, the job's time limit."""
         configured = paths.configured_socket()
-        self.is_personal = configured is None
-        self.socket = configured or _personal_socket()
+        self.is_personal, self.is_hurried = configured is None, False
+        self._state_dir, self._name = paths.user_state_dir() / name, name
+        self._limit_seconds = limit_seconds
+        self.socket = configured or self._personal_socket()
+        given = os.environ.get("LEASED_RESTART_WAIT", "").strip()
         try:
-            self.patience_seconds = parse_duration(os.environ.get("LEASED_RESTART_WAIT") or "30s")
+            self.patience_seconds = parse_duration(given or RESTART_WAIT)
         except BadInput as error:
             raise BadInput(f"LEASED_RESTART_WAIT: {error}") from None
-        self.silence_seconds = max(self.patience_seconds, LEAST_SILENCE_SECONDS)
+        least = LEAST_SILENCE_SECONDS if given else max(limit_seconds, LEAST_SILENCE_SECONDS)
+        self.silence_seconds = max(self.patience_seconds, least)
+        self._usual_seconds = self.patience_seconds, self.silence_seconds
         # Tests may change or clear the environment before the daemon has to be started again.
         self._environment = {k: v for k, v in os.environ.items() if k != "LEASED_TENANT"}
-        self._state_dir = paths.user_state_dir()
+
+    def hurry(self, is_hurried: bool) -> None:
+        self.is_hurried = is_hurried
+        self.patience_seconds, self.silence_seconds = self._usual_seconds
+        if is_hurried:
+            self.patience_seconds = min(self.patience_seconds, PARTING_SECONDS)
+            self.silence_seconds = PARTING_SECONDS
+
+    def for_cards(self, cards: Sequence[str]) -> "Daemon":
+        """The user's daemon for just these cards.
+
+        A daemon sees only the cards of the job that started it, as in a Slurm allocation. A job with
+        others needs a second one.
+        """
+        return Daemon(self._limit_seconds, f"cards-{digest(' '.join(sorted(cards)))[:8]}")
+
+    def has_others(self) -> bool:
+        """Whether this user has ever needed `for_cards`."""
+        return self.is_personal and any(self._state_dir.glob("cards-*"))
+
+    def _personal_socket(self) -> Path:
+        try:
+            return _socket_in_use(self._state_dir) or paths.user_socket(self._name)
+        except OSError as error:
+            raise CannotStart(
+                f"there is no place for a socket: {error}. Set XDG_RUNTIME_DIR."
+            ) from None
 
     def is_running(self) -> bool:
         return _answers(self.socket)
@@ -88,15 +124,6 @@ class Daemon:
             last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
             kind = next((k for k in BY_NAME.values() if k.exit_status == status), LeasedError)
             raise kind(f"cannot start a daemon for this user: {last_line.removeprefix('leased: ')}")
-
-
-def _personal_socket() -> Path:
-    try:
-        return _socket_in_use(paths.user_state_dir()) or paths.user_socket()
-    except OSError as error:
-        raise CannotStart(
-            f"there is no place for a socket: {error}. Set XDG_RUNTIME_DIR."
-        ) from None
 
 
 def _socket_in_use(state_dir: Path) -> Path | None:

@@ -71,6 +71,7 @@ class Leasing:
         self._kept: tuple[Grant, Connection | None] = Grant(), None
 
     def acquire(self, call: AcquireCall, timeout_seconds: float, waiter: Waiter) -> Grant | Refusal:
+        self._link.hurry(False)  # it may have seemed to be done, before a second run
         self._sequence, self.may_hold, began_at = self._sequence + 1, True, monotonic()
         previous, self._unsent_release, self.following = self._unsent_release, None, {}
         call = changed(

@@ -3,13 +3,13 @@
 import contextlib
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from leased.client.connection import Connection, ConnectionLost
 from leased.client.discovery import LEAST_SILENCE_SECONDS, Daemon
 from leased.client.unmocked import monotonic
-from leased.errors import LeasedError
+from leased.errors import LeasedError, Unreachable
 from leased.protocol import Call, HelloCall, Welcome
 from leased.rpc.paths import log_socket
 
@@ -22,6 +22,8 @@ class Link:
         self.hello, self.welcome = HelloCall(observer=True), Welcome()
         self.connection: Connection | None = None
         self.connections = 0  # how many it has made
+        self.is_busy = False  # in a call, which a signal's handler must not disturb
+        self._given_up = ""  # why, once it no longer tries
         try:
             self._log: int | None = os.dup(2)  # as it is now, before pytest captures it
         except OSError:
@@ -41,7 +43,8 @@ class Link:
             ):
                 line.settimeout(1)
                 line.connect(os.fsencode(log_socket(self.daemon.socket)))
-                socket.send_fds(line, [self.welcome.token.encode()], [self._log])
+                with _for_the_daemon(self._log) as log:
+                    socket.send_fds(line, [self.welcome.token.encode()], [log])
 
     def join_as_command(self) -> None:
         """In a forked child: keep the lease for this process if its parent is killed."""
@@ -56,17 +59,42 @@ class Link:
             with contextlib.suppress(LeasedError):
                 self.say_hello(self.hello)
 
+    def _tell(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            if self._log is not None:
+                os.write(self._log, f"leased: {text}\n".encode())
+
+    def hurry(self, is_hurried: bool = True) -> None:
+        """The work is done, so a daemon that is absent or silent is no longer waited for."""
+        self.daemon.hurry(is_hurried)
+        self._given_up = self._given_up if is_hurried else ""
+        if self.connection:
+            self.connection.silence_seconds = self.daemon.silence_seconds
+
     def ask(self, call: Call, answer: type[T]) -> T:
         return self.converse(lambda connection: connection.ask(call, answer))
 
     def converse(self, exchange: Callable[[Connection], T]) -> T:
         """`exchange` starts over if the daemon does."""
+        if self._given_up:
+            raise Unreachable(self._given_up)
+        was_busy, self.is_busy = self.is_busy, True
+        try:
+            return self._converse(exchange)
+        except Unreachable as error:
+            self._given_up = str(error) if self.daemon.is_hurried else ""
+            raise
+        finally:
+            self.is_busy = was_busy
+
+    def _converse(self, exchange: Callable[[Connection], T]) -> T:
         lost_at = 0.0
         while True:
             began_at = monotonic()
             try:
                 if self.connection is None:
                     self.connection = self.daemon.connect(lost_at or began_at)
+                    self.connection.tell = self._tell
                     self.connections += 1
                     self._greet(self.connection)
                     began_at = monotonic()
@@ -108,3 +136,18 @@ class Link:
             with contextlib.suppress(OSError):
                 os.close(self._log)
         self._log = None
+
+
+@contextlib.contextmanager
+def _for_the_daemon(log: int) -> Iterator[int]:
+    """The log's descriptor. For a pipe, one that only names it, so that `| tee` ends with this process."""
+    path, named = f"/proc/self/fd/{log}", None
+    with contextlib.suppress(OSError):
+        if os.readlink(path).startswith("pipe:"):
+            os.fchmod(log, 0o622)  # the daemon's user may open it. Others have no way to name it
+            named = os.open(path, os.O_PATH)
+    try:
+        yield log if named is None else named
+    finally:
+        if named is not None:
+            os.close(named)

@@ -1,7 +1,10 @@
 """The CI run that this process is part of, as its system's variables tell it."""
 
+import contextlib
+import json
 import os
 import re
+from pathlib import Path
 
 from leased.protocol import Origin
 from leased.text import wire_name
@@ -19,6 +22,7 @@ _SYSTEMS = (
      "{BUILD_URL}"),
     ("{SLURM_JOB_ID}", "", "", "", ""),
 )  # fmt: skip
+_UNNUMBERED = "?"
 _OWN = (
     "{LEASED_RUN_ID}",
     "{LEASED_COMMIT}",
@@ -30,6 +34,11 @@ _OWN = (
 
 def origin() -> Origin | None:
     known = {name: value.strip() for name, value in os.environ.items() if value.strip()}
+
+    if known.get("BUILDKITE_COMMIT", "").upper() == "HEAD":  # of a build that was started by hand
+        del known["BUILDKITE_COMMIT"]
+    if known.get("GITHUB_EVENT_NAME") == "pull_request_target":
+        known = _as_pull_request(known)
 
     def filled(patterns: str) -> str:
         for pattern in patterns.split("|"):
@@ -48,6 +57,16 @@ def origin() -> Origin | None:
         run_id=run_id,
         commit=commit,
         branch=branch,
-        pull_request=number[1] if number else "",
+        pull_request=number[1] if number else pull if pull == _UNNUMBERED else "",
         link=link,
     )
+
+
+def _as_pull_request(known: dict[str, str]) -> dict[str, str]:
+    """Under this event the variables describe the trunk, though the job may test a fork's code."""
+    told = {"GITHUB_REF": _UNNUMBERED, "GITHUB_SHA": ""}
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        pull = json.loads(Path(known["GITHUB_EVENT_PATH"]).read_bytes())["pull_request"]
+        told["GITHUB_REF"] = str(pull["number"])
+        told["GITHUB_SHA"] = str(pull["head"]["sha"])
+    return {name: value for name, value in (known | told).items() if value}

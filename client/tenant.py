@@ -3,12 +3,12 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from leased.client import cards
 from leased.client.cuda import Cuda, CudaError
-from leased.client.discovery import Daemon
+from leased.client.discovery import LEAST_SILENCE_SECONDS, Daemon
 from leased.client.leasing import Leasing, Waiter
 from leased.client.link import Link
 from leased.client.meter import check, install
@@ -48,6 +48,7 @@ class Tenant:
     def __init__(
         self,
         hello: HelloCall,
+        timeout_seconds: float,
         require: bool = False,
         local: cards.Local | None = None,
         launch: "Launch | None" = None,
@@ -57,7 +58,7 @@ class Tenant:
             raise NoGpu(f"leased manages GPUs on Linux only, and this is {sys.platform}")
         if cards.hidden_by_user():
             raise NoGpu(f"{cards.VISIBLE} hides every GPU")
-        daemon = Daemon()
+        daemon = Daemon(timeout_seconds)
         if require and daemon.is_personal:
             raise Unreachable(
                 "the mode is `require`, and no daemon is set up: /run/leased does not exist and "
@@ -66,7 +67,7 @@ class Tenant:
         self._pid, self.cuda, self.visible = getpid(), Cuda(), Visible()
         parent = _enclosing_tenant()
         self.local = local or _look_for_cards(daemon)
-        self.link = Link(daemon)
+        self.link = _link_for(daemon, self.local.cards)
         self._own = Leasing(self.link)
         self.leasing: Leasing | Ranks = self._own
         self.page: Page | None = None
@@ -154,7 +155,12 @@ class Tenant:
             files = install.write(self.local.driver, self.local.nvml)
             self.page = self._own.page = Page(files, self._capacities())
             daemon = self.link.daemon
-            self.page.guard(str(daemon.socket), self.link.hello.key, daemon.silence_seconds)
+            self.page.guard(
+                str(daemon.socket),
+                self.link.hello.key,
+                max(daemon.patience_seconds, LEAST_SILENCE_SECONDS),
+                daemon.silence_seconds,
+            )
         except Unmetered as reason:
             self.fallback = str(reason)
             if files:
@@ -241,6 +247,24 @@ def _enclosing_tenant() -> int:
         return knock(usher)
     number = os.environ.get("LEASED_TENANT", "")
     return int(number) if number.isdecimal() and len(number) < 19 else 0
+
+
+def _link_for(daemon: Daemon, own_cards: Sequence[str]) -> Link:
+    """To the daemon that has this process's cards."""
+    if daemon.has_others() and (other := daemon.for_cards(own_cards)).is_running():
+        return Link(other)
+    link = Link(daemon)
+    if daemon.is_personal and own_cards:
+        try:
+            link.converse(lambda connection: None)
+        except BaseException:
+            link.close()
+            raise
+        has_any = any(card.uuid in own_cards for card in link.welcome.cards)
+        if not (has_any or link.welcome.simulated or link.welcome.lacks_cards):
+            link.close()
+            return Link(daemon.for_cards(own_cards))
+    return link
 
 
 def _look_for_cards(daemon: Daemon) -> cards.Local:

@@ -30,11 +30,11 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: pytest -p leased.client -n 4 --leased-priority low --leased-timeout 4h
-      - name: Report on the last day
+      - name: Report on this repository's last day
         if: always()
         run: |
-          { echo '~~~~'; COLUMNS=160 leasectl report --since 1d; echo '~~~~'; } >> "$GITHUB_STEP_SUMMARY"
-          leasectl report --since 1d --html gpu-report.html
+          { echo '~~~~'; COLUMNS=160 leasectl report --project . --since 1d; echo '~~~~'; } >> "$GITHUB_STEP_SUMMARY"
+          leasectl report --project . --since 1d --html gpu-report.html
       - uses: actions/upload-artifact@v4
         if: always()
         with:

@@ -2,14 +2,11 @@
 
 import contextlib
 import os
-import signal
 import socket
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
-
-GRACE_SECONDS = 10.0
 
 
 class Process(NamedTuple):
@@ -45,12 +42,31 @@ def lives(process: Process) -> bool:
     return found is not None and found.start_ticks == process.start_ticks
 
 
+def seconds_since_start(process: Process) -> float:
+    """At the least, since its start is known only to a tick."""
+    started_at = (process.start_ticks + 1) / os.sysconf("SC_CLK_TCK")
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - started_at
+
+
 def owner_of(process: Process) -> int | None:
     """The real uid."""
     try:
         return int(Path(f"/proc/{process.pid}/status").read_bytes().split(b"\nUid:")[1].split()[0])
     except OSError:
         return None
+
+
+def shares_our_pids(pid: int) -> bool:
+    """False for a process in another pid namespace, as in a container, and for one that has ended."""
+
+    def depth(name: object) -> int:
+        status = Path(f"/proc/{name}/status").read_bytes()
+        return len(status.partition(b"\nNSpid:")[2].partition(b"\n")[0].split())
+
+    try:
+        return depth(pid) == depth("self")
+    except OSError:
+        return False
 
 
 def all_pids() -> list[int]:
@@ -70,18 +86,6 @@ def with_descendants(ancestors: Sequence[Process]) -> list[Process]:
     roots = {ancestor.pid for ancestor in ancestors}
     lines = (list(lineage(pid)) for pid in all_pids() if pid != os.getpid() and pid not in roots)
     return [*ancestors, *(line[0] for line in lines if any(p.pid in roots for p in line))]
-
-
-def end_all(processes: Sequence[Process]) -> bool:
-    """SIGTERM, and SIGKILL if that is not enough. Returns whether all have gone."""
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        for process in filter(lives, processes):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process.pid, number)
-        deadline = time.monotonic() + GRACE_SECONDS
-        while any(map(lives, processes)) and time.monotonic() < deadline:
-            time.sleep(0.02)
-    return not any(map(lives, processes))
 
 
 def digest(key: str) -> str:

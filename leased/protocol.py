@@ -36,6 +36,7 @@ class HelloCall(Message):
     meter_folder: str = ""
     joins_as: str = ""
     leaves_children: bool = False
+    interrupt_signal: int = 0
     may_use_any: bool = False
 
 
@@ -266,6 +267,7 @@ class Card(Message):
     holders: Sequence[Holder] = ()
     outside: Sequence[Process] = ()
     names_processes: bool = False
+    finishing: int = 0
 
 
 class Process(Message):
@@ -293,6 +295,7 @@ class Holder(Message):
     processes: Sequence[Process] = ()
     metered: bool = False
     fallback: str = ""
+    interrupt_signal: int = 0
 
 
 class Waiter(Message):
@@ -377,6 +380,8 @@ class ReportCall(Message):
     run_id: str = ""
     what_if: str = ""
     own_growth: bool = False
+    user: str = ""
+    project: str = ""
 
 
 class ReportGroup(Message):
@@ -389,6 +394,8 @@ class ReportGroup(Message):
     success_rate: float | None = None
     wait_median_seconds: float = 0.0
     wait_p95_seconds: float = 0.0
+    user: str = ""
+    project: str = ""
 
 
 class ReportBlock(Message):
@@ -399,6 +406,8 @@ class ReportBlock(Message):
     job: str = ""
     outcome: str = ""
     merged: int = 0
+    user: str = ""
+    project: str = ""
 
 
 class ReportCardUse(Message):
@@ -425,6 +434,8 @@ class ReportAccount(Message):
     gib_hours: float = 0.0
     leased_gib_hours: float = 0.0
     resident_gib_hours: float = 0.0
+    user: str = ""
+    project: str = ""
 
 
 class ReportRun(Message):
@@ -434,6 +445,8 @@ class ReportRun(Message):
     requests: int = 0
     waited_seconds: float = 0.0
     leased_gib_hours: float = 0.0
+    user: str = ""
+    project: str = ""
 
 
 class ReportRunJob(Message):
@@ -458,6 +471,7 @@ class ReportRunHolder(Message):
     run_id: str = ""
     name: str = ""
     waited_seconds: float = 0.0
+    project: str = ""
 
 
 class ReportRunDetail(Message):
@@ -473,13 +487,14 @@ class ReportGrowth(Message):
     after_bytes: int = 0
     commit: str = ""
     at: float = 0.0
+    user: str = ""
 
 
 class ReportTiming(Message):
     wait_median_seconds: float = 0.0
     wait_p95_seconds: float = 0.0
     waited_seconds: float = 0.0
-    job_seconds: float = 0.0
+    job_seconds: float | None = None
     refused: int = 0
 
 
@@ -489,6 +504,8 @@ class ReportForecast(Message):
     recorded: ReportTiming | None = None
     replayed: ReportTiming | None = None
     forecast: ReportTiming | None = None
+    user: str = ""
+    project: str = ""
 
 
 class ReportWhatIf(Message):
@@ -505,6 +522,7 @@ class ReportTest(Message):
     memory_bytes: int = 0
     peak_bytes: int = 0
     runs: int = 0
+    user: str = ""
 
 
 class Report(Message):

@@ -40,6 +40,8 @@ class Settings:
     context_bytes: int = DEFAULT_CONTEXT_BYTES
     listing_share: float = 0.035
     max_hold_seconds: float = math.inf
+    max_leftover_seconds: float = math.inf
+    container_operators: bool = False
     max_leases: float = math.inf
     default: Demand | None = None
     users: Mapping[str, UserLimits] = field(default_factory=dict)
@@ -47,7 +49,9 @@ class Settings:
     @property
     def limits(self) -> Limits:
         users = {name.lower(): limits for name, limits in self.users.items()}
-        return Limits(self.max_hold_seconds, self.max_leases, self.default, users)
+        return Limits(
+            self.max_hold_seconds, self.max_leases, self.default, users, self.max_leftover_seconds
+        )
 
     def unknown_users(self) -> Iterator[str]:
         """No error: a user who has been removed must not stop the daemon at its next start."""
@@ -204,6 +208,12 @@ def _max_hold(value: Any) -> float:
     return seconds
 
 
+def _yes_or_no(value: Any) -> bool:
+    if (word := str(value).strip().lower()) not in ("true", "false"):
+        raise BadInput("write true or false")
+    return word == "true"
+
+
 def _number(value: Any, least: float, most: float) -> float:
     text = as_text(value, "number")
     if not (re.fullmatch(r"\d*\.?\d+", text, re.ASCII) and least <= float(text) <= most):
@@ -254,6 +264,7 @@ _USER_KEYS: Keys = {
 }
 _KEYS: Keys = {
     "cards": ("cards", _cards),
+    "container_operators": ("container_operators", _yes_or_no),
     "context": ("context_bytes", _context),
     "default": ("default", parse_default),
     "headroom": ("headroom_bytes", _bytes),
@@ -262,6 +273,7 @@ _KEYS: Keys = {
     "listing_share": ("listing_share", _listing_share),
     "max_hold": ("max_hold_seconds", _max_hold),
     "max_leases_per_card": ("max_leases", _max_leases),
+    "max_leftover": ("max_leftover_seconds", _max_hold),
     "multi_gpu_environment": ("multi_gpu_environment", _environment),
     "users": ("users", _users),
 }

@@ -23,7 +23,7 @@ typedef struct {
     struct sockaddr_un daemon;
     char opening[LINE_BYTES];
     int device;
-    uint64_t held_bytes, silence_ms, began_at_ms, heard_at_ms, counted_until_ms;
+    uint64_t held_bytes, absence_ms, silence_ms, began_at_ms, heard_at_ms, counted_until_ms;
     int interruptions_before;
     uint64_t limit_bytes;
     uint32_t epoch;
@@ -93,9 +93,9 @@ static void count_waiting(Growth *growth) {
     growth->counted_until_ms = now;
 }
 
-static bool goes_on(Growth *growth) {
+static bool goes_on(Growth *growth, uint64_t patience_ms) {
     count_waiting(growth);
-    return interruptions == growth->interruptions_before && now_ms() - growth->heard_at_ms < growth->silence_ms;
+    return interruptions == growth->interruptions_before && now_ms() - growth->heard_at_ms < patience_ms;
 }
 
 /* Whether another of the tenant's threads or processes has freed memory, so that less will do. */
@@ -168,7 +168,7 @@ static enum Answer await_answer(Growth *growth, int line) {
             enum Answer answer = read_reply(growth, reply);
             if (answer != UNANSWERED) return answer;
         }
-    } while (goes_on(growth));
+    } while (goes_on(growth, growth->silence_ms));
     return UNANSWERED;
 }
 
@@ -177,7 +177,7 @@ static enum Answer converse(Growth *growth) {
         int line = send_call(growth);
         enum Answer answer = line < 0 ? UNANSWERED : await_answer(growth, line);
         if (line >= 0) close(line);
-        if (answer != UNANSWERED || !goes_on(growth)) return answer;
+        if (answer != UNANSWERED || !goes_on(growth, growth->absence_ms)) return answer;
         poll(NULL, 0, LOOK_MS);
     }
 }
@@ -187,6 +187,7 @@ static Growth begin_growth(int device, Card *card, uint64_t more_bytes, uint64_t
     Growth growth = {.daemon = daemon_address(), .device = device, .began_at_ms = began_at_ms};
     growth.interruptions_before = interruptions;
     growth.heard_at_ms = growth.counted_until_ms = now_ms();
+    growth.absence_ms = page->has_given_up ? 1000 : page->absence_ms;
     growth.silence_ms = page->has_given_up ? 1000 : page->silence_ms;
     uint32_t epoch = new_epoch();
     Held held = lower_limit(card, epoch);

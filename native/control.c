@@ -33,9 +33,10 @@ EXPORT void leased_meter_add_card(const char *uuid, uint64_t capacity_bytes, uin
     unlock();
 }
 
-EXPORT void leased_meter_guard(const char *socket, const char *key, uint64_t silence_ms) {
+EXPORT void leased_meter_guard(const char *socket, const char *key, uint64_t absence_ms, uint64_t silence_ms) {
     snprintf(page->socket, sizeof page->socket, "%s", socket);
     snprintf(page->key, sizeof page->key, "%s", key);
+    page->absence_ms = absence_ms;
     page->silence_ms = silence_ms;
     page->is_guarded = true;
 }

@@ -57,7 +57,8 @@ typedef struct {
     _Atomic bool is_guarded; /* otherwise everything is counted, and nothing refused */
     _Atomic uint32_t epoch, card_count, slot_count;
     /* The terms on which a growth waits: */
-    _Atomic uint64_t silence_ms, timeout_ms, impatient_ms;
+    _Atomic uint64_t absence_ms, silence_ms; /* for a daemon that is not there, or says nothing */
+    _Atomic uint64_t timeout_ms, impatient_ms;
     _Atomic bool repeats;
     /* Since the test began: */
     _Atomic bool has_given_up; /* libraries try again and again, and must not wait each time */

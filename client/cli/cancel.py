@@ -1,32 +1,45 @@
 """End a hung holder, with the caller's own right to signal it."""
 
+import contextlib
 import time
 from collections.abc import Callable
 
-from leased.errors import Denied, LeasedError
-from leased.processes import Process, end_all, lives, with_descendants
+from leased.ending import end_holder
+from leased.errors import Denied, LeasedError, Unreachable
+from leased.processes import Process, lives, with_descendants
 from leased.protocol import Card, Holder, Status
 from leased.terms import TOLERANCE_BYTES
 
 RETURN_SECONDS = 30.0  # for the driver to free what the processes held
 
 
-def end_holder(holder: Holder, before: Status, status: Callable[[], Status]) -> str:
+def cancel_holder(holder: Holder, before: Status, status: Callable[[], Status]) -> str:
     named = (Process(p.pid, 0, p.start_ticks, p.command) for p in holder.processes)
     if not (processes := with_descendants(list(filter(lives, named)))):
-        raise Denied(
-            f"the holder of lease {holder.id} cannot be seen from here: run this on the host"
-        )
+        raise Denied(f"the holder of {holder.id} cannot be seen from here: run this on the host")
+
+    def still_holds() -> bool:
+        if holder.state == "survivor":
+            return True
+        with contextlib.suppress(Unreachable):
+            holders = (other for card in status().cards for other in card.holders)
+            return any(other.id == holder.id and other.state == "running" for other in holders)
+        return True
+
+    interrupt = holder.interrupt_signal if processes[0].pid == holder.pid else 0
     try:
-        have_gone = end_all(processes)
+        ended = end_holder(processes, holder.held_seconds, interrupt, still_holds)
     except PermissionError:
         raise Denied(f"you may not signal {holder.user}'s pid {holder.pid}: use sudo") from None
-    if not have_gone:
-        pid = next(filter(lives, processes), processes[0]).pid
-        raise LeasedError(f"pid {pid} survives SIGKILL, so it hangs in the driver: drain its card")
-    _await_memory(holder, {process.pid for process in processes}, before, status)
-    others = f" and {len(processes) - 1} more" if processes[1:] else ""
-    return f"Ended pid {holder.pid}{others}, which held lease {holder.id}."
+    for process in filter(lives, ended):
+        raise LeasedError(
+            f"pid {process.pid} survives SIGKILL, so it hangs in the driver: drain its card"
+        )
+    _await_memory(holder, {process.pid for process in ended}, before, status)
+    if processes[0] not in ended:
+        return f"Lease {holder.id} has ended. Its job, pid {holder.pid}, goes on."
+    others = f" and {len(ended) - 1} more" if ended[1:] else ""
+    return f"Ended pid {processes[0].pid}{others}, which held {holder.id}."
 
 
 def _await_memory(
@@ -35,7 +48,7 @@ def _await_memory(
     unnamed = {
         card.uuid: _unnamed_bytes(card)
         for card in before.cards
-        if any(other.pid in pids for other in card.holders)
+        if any(other.id == holder.id or other.pid in pids for other in card.holders)
     }
 
     def is_back(card: Card) -> bool:
@@ -46,7 +59,7 @@ def _await_memory(
     while waiting := [c for c in status().cards if c.uuid in unnamed and not is_back(c)]:
         if time.monotonic() > deadline:
             raise LeasedError(
-                f"the processes of lease {holder.id} have ended, but their memory on card "
+                f"the processes of {holder.id} have ended, but their memory on card "
                 f"{waiting[0].index} has not come back: see `leasectl status`"
             )
         time.sleep(0.05)

@@ -138,7 +138,9 @@ def _config() -> Iterator[Finding]:
 def _socket() -> Iterator[Finding]:
     socket = paths.configured_socket()
     if socket is None:
-        text = "No host daemon is set up, so other users and containers are not coordinated."
+        text = (
+            "No host daemon is set up, so containers are not coordinated, and users take no turns."
+        )
         yield Finding("warn", text, "On a shared runner, run: sudo leasectl install")
     elif os.path.exists(socket):
         doors = [door for door in (socket, paths.grpc_socket(socket)) if door.exists()]

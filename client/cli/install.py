@@ -1,5 +1,6 @@
 """`leasectl install`: the systemd unit, pointed at this installation."""
 
+import contextlib
 import re
 import site
 import stat
@@ -30,7 +31,15 @@ def install_unit(root: Path, metrics: str | None) -> str:
     if metrics:
         parse_address(metrics)
         unit = unit.replace(command, f"{command} --metrics {_quoted(metrics.strip())}")
-    for name, text in ((UNIT, unit), (USERS, 'u leased - "GPU lease daemon"\n')):
+    texts = {UNIT: unit, USERS: 'u leased - "GPU lease daemon"\n'}
+    was_there = (root / UNIT).exists()
+    with contextlib.suppress(OSError):
+        if all((root / name).read_bytes() == text.encode() for name, text in texts.items()):
+            return (
+                f"{root / UNIT} is unchanged, so it needs no daemon-reload. Next:\n"
+                "  sudo systemctl restart leased"
+            )
+    for name, text in texts.items():
         try:
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_text(text)
@@ -38,9 +47,12 @@ def install_unit(root: Path, metrics: str | None) -> str:
             raise Denied(
                 f"cannot write {root / name} ({error.strerror}): run this with sudo"
             ) from None
+    start = "restart" if was_there else "enable --now"
     return (
         f"Wrote {root / UNIT} and {root / USERS}. Next:\n"
-        "  sudo systemd-sysusers && sudo systemctl daemon-reload && sudo systemctl enable --now leased"
+        f"  sudo systemd-sysusers && sudo systemctl daemon-reload && sudo systemctl {start} leased\n"
+        "Before NVIDIA's container toolkit 1.18, daemon-reload can cut running containers off their "
+        "cards. So wait until none runs."
     )
 
 

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import click
 
 from leased import __version__, protocol
+from leased.client import naming
+from leased.client.files import replace_file
 from leased.errors import BadInput, LeasedError
 from leased.terms import PRIORITIES
 from leased.text import plural, printable, wire_name
@@ -59,7 +61,9 @@ def status(as_json: bool, watch: bool) -> None:
 @click.option("--memory", metavar="SIZE", help="The peak on each card. Default: learned.")
 @click.option("--count", metavar="N", help="The number of cards.")
 @click.option("--exclusive", is_flag=True, help="No other lease on the cards.")
-@click.option("--name", default="", help="To learn the size under. Default: the whole command.")
+@click.option(
+    "--name", default="", help="To learn the size under. Default: the program, and a digest."
+)
 @click.option("--project", default="", help="The namespace of the name. Default: the repository.")
 @click.option("--timeout", default="1h", metavar="DURATION", help="The longest wait. Default: 1h.")
 @click.option(
@@ -155,8 +159,16 @@ def forget(pattern: str | None, project: str, user: str) -> None:
 @click.option("--html", "page", type=_FILE, help="Write one page, with a timeline for each card.")
 @click.option("--run", "run_id", metavar="ID", help="Where this CI run's time went.")
 @click.option("--what-if", metavar="CARDS", help="Replay the load on other cards, such as 4x80GiB.")
+@click.option("--project", default="", help="Only this project. `.` is this folder's.")
+@click.option("--user", default="", help="Only this user.")
 def report(
-    since: str, as_json: bool, page: Path | None, run_id: str | None, what_if: str | None
+    since: str,
+    as_json: bool,
+    page: Path | None,
+    run_id: str | None,
+    what_if: str | None,
+    project: str,
+    user: str,
 ) -> None:
     """Show who used the cards, how long jobs waited, and which tests have grown."""
     from leased.client.cli import report, report_page
@@ -168,6 +180,10 @@ def report(
     call = protocol.ReportCall(
         since_seconds=max(parse_duration(since), 1e-3),
         timeline=bool(page),
+        project=wire_name(
+            naming.project_name(Path.cwd()) if project.strip() == "." else project.strip()
+        ),
+        user=wire_name(user.strip()),
         run_id=wire_name((run_id or "").strip()),
         what_if=" ".join((what_if or "").split()),
     )
@@ -182,10 +198,19 @@ def report(
 
 @main.command()
 @click.argument("card")
-def drain(card: str) -> None:
-    """Take CARD out of service. Running leases end in their own time."""
-    running = _call(protocol.DrainCall(card=wire_name(card)), protocol.Done).count
-    click.echo(f"Card {printable(card.strip())} takes no new leases; {running} still running.")
+@click.option("--wait", is_flag=True, help="Return once the jobs on it have finished.")
+def drain(card: str, wait: bool) -> None:
+    """Take CARD out of service. The jobs that are tied to it finish first."""
+    call, name = protocol.DrainCall(card=wire_name(card)), printable(card.strip())
+    finishing = _call(call, protocol.Done).count
+    click.echo(
+        f"Card {name} takes no new leases, but for {plural(finishing, 'job')} still running."
+    )
+    if wait:
+        from leased.client.cli.status import await_empty
+
+        await_empty(lambda: _call(protocol.StatusCall(), protocol.Status), card.strip())
+        click.echo(f"No job is left on card {name}.")
 
 
 @main.command()
@@ -200,14 +225,14 @@ def resume(card: str) -> None:
 @click.argument("number", metavar="ID", type=click.IntRange(0, 2**63))
 @click.option("--reason", default="", metavar="TEXT", help="For the job's log.")
 def cancel(number: int, reason: str) -> None:
-    """Refuse a waiting request, or end the processes that hold a lease."""
-    from leased.client.cli.cancel import end_holder
+    """Refuse a waiting request, or end a lease's test or what a finished job has left."""
+    from leased.client.cli.cancel import cancel_holder
 
     look = functools.partial(_call, protocol.StatusCall(), protocol.Status)
     before = look()
     reply = _call(protocol.CancelCall(id=number, reason=wire_name(reason.strip())), object)
     click.echo(
-        end_holder(reply, before, look)
+        cancel_holder(reply, before, look)
         if isinstance(reply, protocol.Holder)
         else f"Refused request {number}."
     )
@@ -259,8 +284,11 @@ def completion(shell: str) -> None:
 
 def _write(file: Path, text: str) -> None:
     try:
-        with click.open_file(str(file), "w", encoding="utf-8") as output:
-            output.write(text)
+        if str(file) == "-" or (file.exists() and not file.is_file()):
+            with click.open_file(str(file), "w", encoding="utf-8") as output:
+                output.write(text)
+        else:
+            replace_file(file, text.encode())
     except BrokenPipeError:
         raise
     except OSError as error:

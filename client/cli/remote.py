@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import grpc
 
+from leased.client import cards
 from leased.client.connection import Connection, ConnectionLost
 from leased.client.discovery import Daemon
 from leased.errors import BadInput, Denied, LeasedError, Unreachable
@@ -59,6 +60,8 @@ class Remote:
 def connect(start: bool = False) -> Iterator[Remote]:
     """People wait for the answer, so this does not wait out a restart."""
     daemon = Daemon()
+    if daemon.has_others() and (other := daemon.for_cards(cards.probe().cards)).is_running():
+        daemon = other
     if start and daemon.is_personal:
         daemon.connect(since=float("inf")).close()
     try:

@@ -2,23 +2,45 @@
 
 import json
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from leased.client.cli import output
 from leased.protocol import (
+    Origin,
     Report,
     ReportAccount,
     ReportForecast,
     ReportGroup,
+    ReportGrowth,
     ReportRun,
     ReportRunDetail,
+    ReportRunHolder,
     ReportTest,
     ReportWhatIf,
 )
 from leased.structs import to_json
 from leased.text import plural
 from leased.units import format_duration, format_size
+
+HIDDEN = "(not shown)"
+Row = TypeVar(
+    "Row",
+    ReportAccount,
+    ReportForecast,
+    ReportGroup,
+    ReportGrowth,
+    ReportRun,
+    ReportRunHolder,
+    ReportTest,
+)
+
+
+class Owner(NamedTuple):
+    name: str
+    project: str
+    user: str
 
 
 class Section(NamedTuple):
@@ -92,10 +114,32 @@ def as_json(report: Report) -> str:
     return json.dumps(fields, indent=2)
 
 
+def labels(owners: Iterable[Owner]) -> dict[Owner, str]:
+    """Each name, with its project and its user wherever those differ among equal names."""
+    alike: dict[str, set[Owner]] = defaultdict(set)
+    for owner in owners:
+        alike[owner.name].add(owner)
+    found = {}
+    for name, equals in alike.items():
+        differing = [f for f in ("project", "user") if len({getattr(o, f) for o in equals}) > 1]
+        for owner in equals:
+            notes = ", ".join(getattr(owner, field) for field in differing)
+            found[owner] = f"{name} ({notes})" if notes else name
+    return found
+
+
+def _labelled(
+    rows: Sequence[Row], name: Callable[[Any], str] = lambda row: row.name
+) -> list[tuple[Row, str]]:
+    owners = [Owner(name(row), row.project, row.user) for row in rows]
+    found = labels(owners)
+    return [(row, found[owner]) for row, owner in zip(rows, owners, strict=True)]
+
+
 def _accounts(accounts: Sequence[ReportAccount]) -> list[list[str]]:
     return [
-        [*map(_hours, (a.gib_hours, a.leased_gib_hours, a.resident_gib_hours)), a.name]
-        for a in accounts
+        [*map(_hours, (a.gib_hours, a.leased_gib_hours, a.resident_gib_hours)), label]
+        for a, label in _labelled(accounts)
     ]
 
 
@@ -105,12 +149,11 @@ def _hours(hours: float) -> str:
 
 def _runs(title: str, runs: Sequence[ReportRun]) -> Section:
     rows, links = [], []
-    for run, origin in ((run, run.origin) for run in runs if run.origin):
+    for run, label in _labelled(runs, lambda run: run.origin.run_id):
+        origin = run.origin or Origin()
         branch = f"{origin.branch} #{origin.pull_request}" if origin.pull_request else origin.branch
         took, waited = format_duration(run.end - run.start), format_duration(run.waited_seconds)
-        rows.append(
-            [took, waited, _hours(run.leased_gib_hours), origin.commit[:12], branch, origin.run_id]
-        )
+        rows.append([took, waited, _hours(run.leased_gib_hours), origin.commit[:12], branch, label])
         links.append(origin.link)
     return Section(title, ">TOOK,>WAITED,>GIB-HOURS,COMMIT,BRANCH,RUN", rows, links)
 
@@ -127,8 +170,14 @@ def _run(run: ReportRunDetail) -> list[Section]:
     ]
     what = {"resident": "kept between tests", "outside": "processes outside leased"}
     holders = [
-        [format_duration(h.waited_seconds), h.user, h.run_id, h.job, what.get(h.kind, h.name)]
-        for h in run.holders
+        [
+            format_duration(h.waited_seconds),
+            h.user,
+            h.run_id,
+            label,
+            what.get(h.kind, h.name or HIDDEN),
+        ]
+        for h, label in _labelled(run.holders, lambda holder: holder.job)
     ]
     waits = [[format_duration(w.waited_seconds), w.job, w.name] for w in run.longest_waits]
     return [
@@ -146,9 +195,9 @@ def _grown(report: Report) -> Section:
             format_size(test.before_bytes),
             format_size(test.after_bytes),
             test.commit[:12] or time.strftime("%Y-%m-%d", time.localtime(test.at)),
-            f"{test.name} ({test.project})",
+            label,
         ]
-        for test in report.grown
+        for test, label in _labelled(report.grown, _with_project)
     ]
     return Section("Grown", ">BEFORE,>AFTER,SINCE,TEST", rows)
 
@@ -162,12 +211,12 @@ def _what_if(found: ReportWhatIf) -> list[Section]:
         }
         return [
             [
+                "-" if t.job_seconds is None else format_duration(t.job_seconds),
                 *map(
-                    format_duration,
-                    (t.job_seconds, t.wait_median_seconds, t.wait_p95_seconds, t.waited_seconds),
+                    format_duration, (t.wait_median_seconds, t.wait_p95_seconds, t.waited_seconds)
                 ),
                 f"{t.refused:,}",
-                label,
+                f"{label}: those would not run" if t.job_seconds is None else label,
             ]
             for label, t in timings.items()
             if t and forecast.runs
@@ -179,7 +228,10 @@ def _what_if(found: ReportWhatIf) -> list[Section]:
     each = found.jobs if len(found.jobs) > 1 else ()
     return [
         Section(title, heading, rows(found.overall or ReportForecast())),
-        *(Section(f"{job.name}, {plural(job.runs, 'run')}", heading, rows(job)) for job in each),
+        *(
+            Section(f"{label}, {plural(job.runs, 'run')}", heading, rows(job))
+            for job, label in _labelled(each)
+        ),
     ]
 
 
@@ -191,9 +243,9 @@ def _groups(groups: Sequence[ReportGroup]) -> list[list[str]]:
             format_duration(group.wait_median_seconds),
             format_duration(group.wait_p95_seconds),
             "multi" if group.multi_gpu else "single",
-            group.name,
+            label,
         ]
-        for group in groups
+        for group, label in _labelled(groups)
     ]
 
 
@@ -203,10 +255,14 @@ def _tests(tests: Sequence[ReportTest]) -> list[list[str]]:
             format_size(test.peak_bytes),
             format_size(test.memory_bytes),
             f"{test.runs:,}",
-            f"{test.name} ({test.project})",
+            label,
         ]
-        for test in tests
+        for test, label in _labelled(tests, _with_project)
     ]
+
+
+def _with_project(test: ReportTest | ReportGrowth) -> str:
+    return f"{test.name} ({test.project})"
 
 
 def _percent(share: float | None) -> str:

@@ -8,7 +8,7 @@ from html import escape
 from importlib.resources import files
 from string import Template
 
-from leased.client.cli.report import Section, period, sections
+from leased.client.cli.report import HIDDEN, Owner, Section, labels, period, sections
 from leased.protocol import Report, ReportBlock, ReportCardUse
 from leased.text import plural
 from leased.units import format_duration, format_size
@@ -20,9 +20,13 @@ _KEPT = {"outside": "outside leased", "resident": "kept by jobs"}
 
 
 def render(report: Report) -> str:
-    jobs = Counter(b.job for card in report.cards for b in card.blocks if not b.merged)
+    jobs = Counter(_owner(b) for card in report.cards for b in card.blocks if not b.merged)
     classes = {job: f"job{rank}" for rank, (job, _) in enumerate(jobs.most_common(COLOURS))}
-    keys = [*classes.items(), *([("other jobs", "other")] if len(jobs) > COLOURS else [])]
+    names = labels(jobs)
+    keys = [
+        *((names[job], kind) for job, kind in classes.items()),
+        *([("other jobs", "other")] if len(jobs) > COLOURS else []),
+    ]
     if any(block.merged for card in report.cards for block in card.blocks):
         keys.append(("many short leases", "merged"))
     for kind in ("resident", "outside"):
@@ -35,6 +39,10 @@ def render(report: Report) -> str:
         timelines="\n".join(_timeline(report, card, classes) for card in report.cards),
         tables="\n".join(map(_table, sections(report))),
     )
+
+
+def _owner(block: ReportBlock) -> Owner:
+    return Owner(block.job or f"other jobs of {block.user}", block.project, block.user)
 
 
 def _table(section: Section) -> str:
@@ -64,7 +72,7 @@ def _linked(text: str, link: str) -> str:
     return escape(f"{text} {link}".strip())
 
 
-def _timeline(report: Report, card: ReportCardUse, classes: dict[str, str]) -> str:
+def _timeline(report: Report, card: ReportCardUse, classes: dict[Owner, str]) -> str:
     start, span = report.start, max(report.end - report.start, 1e-3)
     unmetered = not card.capacity_bytes
 
@@ -101,7 +109,7 @@ def _timeline(report: Report, card: ReportCardUse, classes: dict[str, str]) -> s
                 )
                 ceiling -= size
     for block, floor in placed:
-        kind = "merged" if block.merged else classes.get(block.job, "other")
+        kind = "merged" if block.merged else classes.get(_owner(block), "other")
         kind += " failed" * (block.outcome in ("failed", "died"))
         width = WIDTH * block.seconds / span
         shapes.append(
@@ -138,7 +146,7 @@ def _tip(block: ReportBlock) -> str:
             f"{plural(block.merged, 'short lease')}\n{format_size(block.memory_bytes)} on average"
         )
     facts = f"{format_size(block.memory_bytes)} for {format_duration(block.seconds)}"
-    return f"{block.name}\n{facts}, {block.outcome}\n{block.job}, {_clock(block.start, 0)}"
+    return f"{block.name or HIDDEN}\n{facts}, {block.outcome}\n{_owner(block).name}, {_clock(block.start, 0)}"
 
 
 def _clock(moment: float, span: float) -> str:

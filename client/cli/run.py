@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import shlex
 import shutil
 import signal
 import subprocess
 import sys
 from typing import NoReturn
 
+from leased import commands
 from leased.client.block import hello_for, holding
 from leased.client.demand import demand_of
 from leased.client.link import Link
@@ -42,7 +42,7 @@ def run_under_lease(
         exists = os.sep in command[0] and os.path.exists(command[0])
         _complain(f"{command[0]}: {'cannot be executed' if exists else 'command not found'}")
         sys.exit(CANNOT_EXECUTE if exists else NOT_FOUND)
-    name = name.strip() or shlex.join(command)
+    name = name.strip() or commands.name_of(command)
     hello = hello_for(project.strip(), priority)
     with holding(
         name, demand, timeout_seconds, hello, for_child=True, ranks=launch.find()

@@ -8,15 +8,17 @@ import click
 
 from leased.client.cli import output
 from leased.client.cli.remote import connect
+from leased.commands import without_arguments
 from leased.errors import BadInput
 from leased.protocol import Done, ImportCall, LearnedSize, SizesCall
 from leased.rpc.methods import from_protobuf, pb
-from leased.structs import to_json
+from leased.structs import changed, to_json
 from leased.terms import MAX_MESSAGE_BYTES, MAX_NAME_LENGTH
 from leased.text import wire_name
 from leased.units import MIB, format_duration, format_size
 
 FORMAT, VERSION = "leased-sizes", 1
+_IS_HIDDEN = "arguments_hidden"  # an export without this may have whole command lines as names
 MAX_FILE_BYTES = 512 * MIB
 SENT_AT_ONCE = 400
 _FIELDS = {field.name for field in pb.LearnedSize.DESCRIPTOR.fields}
@@ -48,12 +50,15 @@ def show(sizes: list[LearnedSize]) -> None:
 def as_file(sizes: list[LearnedSize]) -> str:
     """One size on each line, so that the file compares well under version control."""
     entries = ",\n".join(map(to_json, sizes))
-    return f'{{"format": "{FORMAT}", "version": {VERSION}, "sizes": [\n{entries}\n]}}\n'
+    return f'{{"format": "{FORMAT}", "version": {VERSION}, "{_IS_HIDDEN}": true, "sizes": [\n{entries}\n]}}\n'
 
 
 def store(file: Path, user: str, replace: bool) -> int:
     try:
-        sizes = [_entry(number, entry) for number, entry in enumerate(_read(file), 1)]
+        content = _read(file)
+        sizes = [_entry(number, entry) for number, entry in enumerate(content["sizes"], 1)]
+        if not content.get(_IS_HIDDEN):
+            sizes = [changed(size, name=without_arguments(size.name)) for size in sizes]
         with connect(start=True) as remote:
             for start in range(0, len(sizes), SENT_AT_ONCE):
                 chunk = sizes[start : start + SENT_AT_ONCE]
@@ -63,7 +68,7 @@ def store(file: Path, user: str, replace: bool) -> int:
         raise BadInput(f"{file}: {error}. Nothing was imported.") from None
 
 
-def _read(file: Path) -> list[Any]:
+def _read(file: Path) -> dict[str, Any]:
     try:
         if file.is_file() and file.stat().st_size > MAX_FILE_BYTES:
             raise BadInput(f"it is over {format_size(MAX_FILE_BYTES)}")
@@ -90,7 +95,7 @@ def _read(file: Path) -> list[Any]:
         raise BadInput(f"its version is {version}, and this leased reads {VERSION}: {remedy}")
     if not isinstance(content.get("sizes"), list):
         raise BadInput('"sizes" is not a list')
-    return list(content["sizes"])
+    return content
 
 
 def _entry(number: int, entry: object) -> LearnedSize:

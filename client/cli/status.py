@@ -1,9 +1,12 @@
 """`leasectl status`: a bar for each card, its holders, and the queue."""
 
+import contextlib
 import json
 import textwrap
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from rich.console import Console
 from rich.live import Live
@@ -11,12 +14,13 @@ from rich.text import Text
 
 from leased.client.cli import output
 from leased.client.cli.output import line, table
-from leased.errors import Unreachable
+from leased.errors import LeasedError, Unreachable
 from leased.protocol import Card, Holder, Process, Status, Waiter
-from leased.structs import to_json
+from leased.structs import changed, to_json
 from leased.text import plural
 from leased.units import MIB, format_duration, format_size
 
+Row = TypeVar("Row", Holder, Waiter)
 WATCH_SECONDS = 1.0
 BAR_WIDTH = 76
 JOB_WIDTH = 28
@@ -56,6 +60,21 @@ def show(fetch: Callable[[], Status], as_json: bool, watch: bool) -> None:
         console.print(frame() if as_json else Text("\n") + frame(), soft_wrap=True)
 
 
+def await_empty(fetch: Callable[[], Status], name: str) -> None:
+    while True:
+        with contextlib.suppress(Unreachable):  # it may be restarting
+            named = (
+                c
+                for c in fetch().cards
+                if name == str(c.index) or c.uuid.lower().startswith(name.lower())
+            )
+            if not (card := next(named, None)) or card.state == "ok":
+                raise LeasedError(f"card {name} is no longer drained")
+            if not card.finishing:
+                return
+        time.sleep(WATCH_SECONDS / 4)
+
+
 def render(status: Status, console: Console) -> Iterator[Text]:
     for problem in status.problems:
         for part in textwrap.wrap(
@@ -64,10 +83,26 @@ def render(status: Status, console: Console) -> Iterator[Text]:
             yield line(part, "bold red")
     if status.simulated:
         yield line("These cards are simulated: nothing is measured or learned.", "yellow")
+    status = _with_jobs_told_apart(status)
     for card in status.cards:
         yield from _card(card, console)
         yield Text()
     yield from _queue(status.waiting, console.width)
+
+
+def _with_jobs_told_apart(status: Status) -> Status:
+    """Many repositories have a workflow of the same name."""
+    rows: list[Holder | Waiter] = [
+        *(holder for card in status.cards for holder in card.holders),
+        *status.waiting,
+    ]
+    jobs = Counter(job for job, _ in {(row.job, row.project) for row in rows})
+
+    def named(row: Row) -> Row:
+        return changed(row, job=f"{row.job} ({row.project})") if jobs[row.job] > 1 else row
+
+    cards = [changed(card, holders=list(map(named, card.holders))) for card in status.cards]
+    return changed(status, cards=cards, waiting=list(map(named, status.waiting)))
 
 
 def _card(card: Card, console: Console) -> Iterator[Text]:
@@ -120,7 +155,7 @@ def _holder(holder: Holder) -> list[str]:
     size = "card" if holder.exclusive else format_size(holder.memory_bytes)
     return [
         str(holder.id or ""),
-        size if holder.id else "",
+        size if holder.state in ("running", "ending") else "",
         _size(holder.used_bytes),
         format_duration(holder.held_seconds),
         holder.user,

@@ -46,7 +46,9 @@ class Keeper(Waiter):
         hello = changed(self._terms.hello, may_use_any=not self._reserved)
         reason = "the test's lease has been ended."
         try:
-            with contextlib.closing(Tenant(hello, local=self._terms.local)) as tenant:
+            with contextlib.closing(
+                Tenant(hello, self._terms.timeout_seconds, local=self._terms.local)
+            ) as tenant:
                 if not tenant.page:
                     raise Refused(f"the test cannot be metered: {tenant.fallback}")
                 self._hold(tenant, tenant.page)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from leased.processes import Process, lives, with_descendants
+from leased.processes import Process, lives, seconds_since_start, with_descendants
 from leased.text import printable
 
 # examples/leased.cmake sets these for each test, and has ctest watch for the line.
@@ -36,9 +36,9 @@ class RunningTest:
 
         ctest's own clock cannot be stopped, so that has been set to allow for the longest wait.
         """
-        now = time.clock_gettime(time.CLOCK_BOOTTIME)
-        began_at = (self.process.start_ticks + 1) / os.sysconf("SC_CLK_TCK")
-        if self._told_at is None and now - began_at - waited_seconds > self._limit_seconds:
+        now = time.monotonic()
+        is_up = seconds_since_start(self.process) - waited_seconds > self._limit_seconds
+        if self._told_at is None and is_up:
             self._told_at = now
             self._say(TIME_IS_UP)
         elif self._told_at is not None and now - self._told_at > HEEDING_SECONDS:

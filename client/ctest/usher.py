@@ -81,7 +81,7 @@ class _Usher(Waiter):
             ):
                 return self._settle("aside")
             hello = hello_for(project)
-            with contextlib.closing(Tenant(hello, mode() == "require")) as tenant:
+            with contextlib.closing(Tenant(hello, timeout_seconds, mode() == "require")) as tenant:
                 if tenant.link.welcome.shared:
                     return self._settle("aside")
                 if not tenant.page:

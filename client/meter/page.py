@@ -72,9 +72,11 @@ class Page:
         install.show_view(files)
         _pages.append(self)
 
-    def guard(self, socket: str, key: str, silence_seconds: float) -> None:
+    def guard(self, socket: str, key: str, absence_seconds: float, silence_seconds: float) -> None:
         """From now on, an allocation beyond the limit asks the daemon at `socket`."""
-        self._native.leased_meter_guard(os.fsencode(socket), key.encode(), _ms(silence_seconds))
+        self._native.leased_meter_guard(
+            os.fsencode(socket), key.encode(), _ms(absence_seconds), _ms(silence_seconds)
+        )
 
     def number(self, cards: Iterable[str]) -> None:
         """Give the tenant numbers of its own for the cards, in this order, for life."""

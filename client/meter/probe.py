@@ -98,7 +98,7 @@ def _check(files: install.Files, has_card: bool, runtimes: list[str]) -> None:
         sys.exit(INCONCLUSIVE if error == _OUT_OF_MEMORY else f"a context gives error {error}")
     card = (cuda.Cuda().devices() or [""])[0]
     page = Page(files, {card: 0})
-    page.guard(socket="", key="", silence_seconds=0)
+    page.guard(socket="", key="", absence_seconds=0, silence_seconds=0)
     _check_memory(page, card, driver.cuMemAlloc_v2, driver.cuMemFree_v2, "the driver")
     for runtime in runtimes:
         calls = (_runtime_call(runtime, name) for name in ("cudaMalloc", "cudaFree"))

@@ -38,6 +38,8 @@ class Attempts:
         self._tenant, self._is_hurried = tenant, is_hurried
         self.run: Run | None = None  # the latest, unless that was refused
         self.in_body = False  # a report that is made meanwhile is a subtest's
+        self.in_phase = False  # its setup, body or teardown is running
+        self.cancellation = ""  # who has interrupted it, and why
         self.reported: Counter[str] = Counter()
         self._runs: list[Run] = []
         self._refusal = ""
@@ -102,6 +104,11 @@ class Attempts:
             if self.in_body or (report.failed and not self._has_raised):  # as a plugin sees it
                 self._decide(run, error or AssertionError(report.longreprtext))
             self._amend(run, report)
+        if self.cancellation and not self.in_body:  # it may have caught the error, or expected one
+            self.events.append(f"ended: {self.cancellation}")
+            if self.cancellation not in report.longreprtext or not report.failed:
+                _fail(report, f"leased: {self.cancellation}")
+            self.cancellation = ""
         if run and report.when == "call" and report.passed and not (self.in_body or run.again):
             self._check_size(run, report)
             if self._tenant.is_forked:  # the report is all that reaches the parent
@@ -179,7 +186,7 @@ class Attempts:
         shortage = run.shortage(error, self._options.wordings)
         in_doubt = bool(shortage) and not self._tenant.is_forked
         usage = leasing.weigh(run.activity, in_doubt)
-        if not shortage:
+        if self.cancellation or not shortage:
             return None
         denial = usage.denial if shortage.cause is Cause.REFUSED else None
         has_waited_out = denial and denial.cause == "timeout" and not self._is_hurried

@@ -60,6 +60,20 @@ class Runner:
     def run(self) -> Run | None:
         return self._attempts.run if self._attempts else None
 
+    def interrupt(self) -> None:
+        """From a signal's handler: fail the running test, if its lease has been cancelled."""
+        attempts, link = self._attempts, self.tenant.link
+        if (
+            attempts
+            and attempts.run
+            and attempts.in_phase
+            and not (link.is_busy or self.tenant.is_forked)
+        ):
+            denial = self.leasing.measure(attempts.run.activity()).denial
+            if denial and denial.cause == "cancelled":
+                attempts.cancellation = denial.message
+                pytest.fail(f"leased: {denial.message}")
+
     def _run_is_stopping(self) -> bool:
         flag = getattr(self._config, "workerinput", {}).get("leased_stop", "")
         return os.path.exists(flag) and os.path.getsize(flag) > 0
@@ -237,7 +251,8 @@ class Runner:
                     self.summary.note_fault(attempts.item.nodeid, self.footprint.fault)
                     return usage
             except LeasedError as error:
-                _stop_if_unguarded(attempts.item, error)
+                if nextitem or (attempts.run and attempts.run.again):  # or the run is over anyway
+                    _stop_if_unguarded(attempts.item, error)
         self.send_release()
         return None
 
@@ -294,14 +309,14 @@ class Runner:
     def _phase(self, when: str) -> Generator[None, object, object]:
         if not (attempts := self._attempts):
             return (yield)
-        attempts.in_body, error = when == "call", None
+        attempts.in_body, attempts.in_phase, error = when == "call", True, None
         try:
             return (yield)
         except BaseException as raised:
             error = raised
             raise
         finally:
-            attempts.in_body = False
+            attempts.in_body = attempts.in_phase = False
             if not isinstance(error, KeyboardInterrupt | pytest.exit.Exception):
                 attempts.foresee(when, error)
             del error  # or its traceback would keep the test's tensors in a cycle
@@ -320,6 +335,8 @@ class Runner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        if self.run and nextitem is None:
+            self.tenant.link.hurry()
         if self.run and self.fixtures.end_before(item, nextitem):
             self.run.make_final()
 

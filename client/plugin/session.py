@@ -18,7 +18,7 @@ from leased.client.compat import pytest as private_pytest
 from leased.client.demand import beyond
 from leased.client.footprint import may_serve
 from leased.client.leasing import refusal_error
-from leased.client.plugin import options, shield
+from leased.client.plugin import interrupt, options, shield
 from leased.client.plugin.declarations import (
     NO_GPU,
     Declaration,
@@ -101,7 +101,7 @@ class Session:
         require = chosen.mode == "require"
         ranks = None if inherited or self._supervises else launch.find()
         local = cards.Local(*inherited["local"]) if inherited else None
-        tenant = Tenant(hello, require, local, ranks)
+        tenant = Tenant(hello, chosen.timeout, require, local, ranks)
         if inherited and tenant.page:
             tenant.page.note_job(inherited["pid"])
         if shared := tenant.link.welcome.shared:
@@ -126,6 +126,9 @@ class Session:
             lambda: self._send_seeds(tenant, self._seeds()),
         )
         config.add_cleanup(self._leave)
+        if not (tenant.leasing.has_ranks or self._supervises):
+            number = interrupt.listen(runner.interrupt)
+            tenant.link.say_hello(changed(tenant.link.hello, interrupt_signal=number))
         runner.footprint.allocator.install()
         self._send_seeds(tenant, seeds)
         if tenant.leasing.leads and not inherited:
@@ -298,6 +301,7 @@ class Session:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         output: Any = getattr(self._config, "workeroutput", None)
         if self.runner:
+            self.runner.tenant.link.hurry()
             self.runner.send_release()
             if exitstatus != pytest.ExitCode.INTERRUPTED and not session.shouldfail:
                 with contextlib.suppress(LeasedError):
@@ -335,6 +339,6 @@ def _header(tenant: Tenant, project: str) -> list[str]:
         lines.append(f"leased: there is no meter: {printable(tenant.fallback)}. {result}")
     if tenant.link.daemon.is_personal:
         lines.append(
-            "leased: this daemon is your own, so other users and containers are not coordinated"
+            "leased: this daemon is your own, so containers are not coordinated, and users take no turns"
         )
     return lines

@@ -3,16 +3,15 @@
 tests/test_train.py::test_ddp = 5.5GiB, 2 cards, 20s, fixtures 2GiB
 """
 
-import contextlib
 import fcntl
 import math
 import os
 import re
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from leased.client.files import replace_file
 from leased.errors import BadInput
 from leased.protocol import LearnedSize
 from leased.structs import changed
@@ -186,16 +185,5 @@ def _update(path: Path, learned: Iterable[LearnedSize]) -> int:
         lines = [HEADER]
         for name, line in sorted({**found.lines, **changes}.items()):
             lines += [*found.comments.get(name, ()), line]
-        _replace(path, "\n".join([*lines, *found.comments[""], ""]))
+        replace_file(path, "\n".join([*lines, *found.comments[""], ""]).encode())
     return len(changes)
-
-
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from leased.core.lease import Lease
 from leased.core.limits import Limits
-from leased.core.metering.figures import Sample
+from leased.core.metering.figures import Claim, Sample
 from leased.core.needs import Test
 from leased.core.records import Facts, Record
 from leased.core.saved import Saved
@@ -44,6 +44,11 @@ class CardFound(NamedTuple):
 
 class CardLost(NamedTuple):
     card: str
+
+
+class Claimed(NamedTuple):
+    card: str
+    claim: Claim
 
 
 class Drained(NamedTuple):
@@ -152,7 +157,7 @@ class Tick(NamedTuple):
 
 
 Event = (
-    CardFound | Sample | CardLost | Drained | Joined | Adopted | Left | SizesRead | Seeded
+    CardFound | Sample | CardLost | Claimed | Drained | Joined | Adopted | Left | SizesRead | Seeded
     | Planned | Requested | GrowthAsked | Withdrawn | Cancelled | CutShort | Confirmed | WentOn | Measured
     | Released | Tick
 )  # fmt: skip
@@ -219,6 +224,7 @@ class Evict(NamedTuple):
 
     tenant: int
     text: str
+    id: int  # of its lease, or its own if it is a finished job's leftover
 
 
 class Log(NamedTuple):

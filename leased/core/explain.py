@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from leased.core import ledger
-from leased.core.lease import Lease
 from leased.core.needs import Need, Option, title
 from leased.core.queue import placement
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Holding, Request, State, Tenant
@@ -112,11 +111,18 @@ def cancelled(request: Request, by: str, reason: str) -> str:
     return f"{name} was cancelled by {by} while it waited{f': {reason}' if reason else '.'}"
 
 
-def held_too_long(state: State, lease: Lease, waiter: Request, now: float) -> str:
-    held, most = map(format_duration, (now - lease.granted_at, state.rules.limits.max_hold_seconds))
+def ended_for(state: State, holding: Holding, waiter: Request, now: float) -> str:
+    limits, waits = state.rules.limits, f"{who(waiter.tenant)} waits for its room"
+    if not (lease := holding.lease):
+        size, most = (
+            format_size(holding.charged_bytes),
+            format_duration(limits.max_leftover_seconds),
+        )
+        return f"the job has left {size} behind, and {waits} beyond this host's max_leftover of {most}."
+    held, most = map(format_duration, (now - lease.granted_at, limits.max_hold_seconds))
     return (
         f"{title(lease.name)} has held its lease for {held}, over this host's max_hold of {most}, "
-        f"and {who(waiter.tenant)} waits for its room. Its process is being ended."
+        f"and {waits}. It is being ended."
     )
 
 
@@ -153,7 +159,7 @@ def cards(state: State, request: Request, now: float) -> str:
 
 
 def _card(state: State, card: Card, now: float) -> str:
-    if card.drained_by:
+    if card.drained_by and not card.holdings:
         return f"drained by {card.drained_by}"
     if now - card.use.sampled_at > FRESH_SECONDS:
         return "the driver does not answer"
@@ -164,8 +170,13 @@ def _card(state: State, card: Card, now: float) -> str:
     parts += [_holder(holding, now) for holding in holdings[:HOLDERS_NAMED]]
     if len(holdings) > HOLDERS_NAMED:
         parts.append(f"{len(holdings) - HOLDERS_NAMED} more")
-    if room.outside_bytes > state.rules.headroom_bytes // 2:
-        parts.append(f"{format_size(room.outside_bytes)} used outside any lease")
+    claimed = min(card.claim.charged_bytes, card.capacity_bytes)
+    if claimed:
+        parts.append(f"{format_size(claimed)} granted by other users' own daemons")
+    if (
+        outside := min(room.outside_bytes, card.capacity_bytes) - claimed
+    ) > state.rules.headroom_bytes // 2:
+        parts.append(f"{format_size(outside)} used outside any lease")
     return "; ".join(parts)
 
 

@@ -11,6 +11,7 @@ promised, and as outside. So is what a card has gained since its processes were 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from leased.core.metering.figures import Claim
 from leased.core.needs import Need, Test
 from leased.core.state import Card, Holding, State, Tenant
 from leased.protocol import Allowance
@@ -21,6 +22,7 @@ from leased.units import MIB
 WHOLE_CARD_SLACK_BYTES = 96 * MIB
 # Outside memory up to this share (a display, say) is taken to be part of an idle host.
 IDLE_OUTSIDE_SHARE = 0.1
+_NO_CLAIM = Claim()
 
 
 class Room(NamedTuple):
@@ -53,6 +55,14 @@ def room_on(state: State, card: Card) -> Room:
             leases += 1
     outside = max(card.use.used_bytes - named - min(credited, card.use.unnamed_bytes), 0)
     outside += max(card.use.latest_bytes - card.use.used_bytes, 0)
+    if card.claim != _NO_CLAIM:
+        listed = sum(
+            p.used_bytes or 0
+            for p in card.use.processes
+            if p.pid in card.claim.pids and not p.tenant
+        )
+        outside += max(card.claim.charged_bytes - listed, 0)
+        leases += card.claim.leases
     # The headroom also covers what the leases may each take beyond their size.
     headroom = max(state.rules.headroom_bytes, (leases + 1) * TOLERANCE_BYTES if leases else 0)
     return Room(card, outside, card.size_bytes - headroom - outside - charged, leases, exclusive)
@@ -180,6 +190,8 @@ def terms(
 
 def is_alone(tenant: Tenant, room: Room, now: float) -> bool:
     """Whether the card is as empty as the tenant would find it on an idle host."""
+    if room.card.claim.leases:
+        return False
     others = room.outside_bytes
     for holding in room.card.holdings.values():
         other = holding.tenant
@@ -197,6 +209,8 @@ def _is_fixed(other: Tenant, tenant: Tenant, now: float) -> bool:
 
 def is_crowded(tenant: Tenant, card: Card, outside_bytes: int, now: float) -> bool:
     """Whether others have more on the card than on an idle host, or may take it at any moment."""
+    if card.claim.leases:
+        return True
     fixed = outside_bytes
     for holding in card.holdings.values():
         other, at_work = holding.tenant, holding.lease and holding.lease.kind.is_work

@@ -20,6 +20,11 @@ class Limits(NamedTuple):
     max_leases: float = math.inf  # on one card
     default: Demand | None = None
     users: Mapping[str, UserLimits] = {}  # by uid, or by name in lower case
+    max_leftover_seconds: float = math.inf  # of a wait for what a finished job has left
+
+    @property
+    def ends_processes(self) -> bool:
+        return min(self.max_hold_seconds, self.max_leftover_seconds) < math.inf
 
     def of(self, uid: int, name: str) -> UserLimits:
         found = (self.users.get(key) for key in (str(uid), name.lower(), OTHER_USERS))

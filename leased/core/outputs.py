@@ -123,7 +123,7 @@ def lapsed(tenant: Tenant, lease: Lease) -> Action:
 
 def evicted(tenant: Tenant, text: str) -> Iterator[Action]:
     yield Log(f"ending {explain.who(tenant)}: {text}")
-    yield events.Evict(tenant.id, text)
+    yield events.Evict(tenant.id, text, tenant.lease.id if tenant.lease else tenant.id)
 
 
 def owner(tenant: Tenant) -> events.Owner:

@@ -1,7 +1,7 @@
 """What a new daemon must know of a tenant. Stored as JSON at each grant and release.
 
 So a field is added with a default, at the end: here, and in `Lease` and `Need`. Any other change
-needs a migration in `daemon/database.py`.
+needs a migration in `daemon/schema.py`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -32,3 +32,6 @@ class Saved:
     lease: Lease | None
     needs_ahead: Sequence[Need] = ()
     fixtures: Sequence[Fixture] = ()
+
+
+NOTHING_SAVED = Saved(order=(), pinned=False, holdings={}, lease=None)

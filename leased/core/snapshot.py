@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from leased import protocol
 from leased.core import events, explain, ledger, outputs
-from leased.core.metering.figures import NOISE_BYTES, GpuProcess
+from leased.core.metering.figures import NOISE_BYTES, Claim, GpuProcess
 from leased.core.needs import NO_CARD, title
-from leased.core.queue import forecast, growth
+from leased.core.queue import forecast, growth, placement
 from leased.core.records import Facts
-from leased.core.state import Blocked, Card, Holding, Request, State
+from leased.core.state import Blocked, Card, Holding, Request, State, Tenant
 from leased.structs import changed
 from leased.terms import TOLERANCE_BYTES
+from leased.text import plural
+
+_FOR_MEMORY = (Blocked.MEMORY, Blocked.OUTSIDE, Blocked.RESIDENTS)
 
 
 class Waiter(NamedTuple):
@@ -76,9 +79,30 @@ class Snapshots:
         return None
 
     def tenant_with(self, id_: int) -> int | None:
-        """Whose request or lease it is."""
+        """Whose request, lease or leftover it is."""
         request, lease = self._state.requests.get(id_), self._state.leases.get(id_)
+        if (tenant := self._state.tenants.get(id_)) and tenant.is_leftover:
+            return id_
         return request.tenant.id if request else lease.tenant if lease else None
+
+    def joined(self, tenant: int) -> events.Joined:
+        return self._state.tenants[tenant].joined
+
+    def held_seconds(self, id_: int, now: float) -> float | None:
+        """Since its test began, with any waits. None unless this is a lease that runs."""
+        lease = self._state.leases.get(id_)
+        return now - lease.granted_at + lease.waited_seconds if lease and lease.is_running else None
+
+    def has_card(self, uuid: str) -> bool:
+        return uuid in self._state.cards
+
+    def processes(self) -> list[tuple[int, int]]:
+        """Each tenant's pid and start."""
+        return [(t.joined.pid, t.joined.start_ticks) for t in self._state.tenants.values()]
+
+    def claims(self) -> dict[str, Claim]:
+        """What this daemon has granted, for other users' to count."""
+        return {uuid: _claim(card) for uuid, card in self._state.cards.items() if card.holdings}
 
     def planned_so_far(self, tenant: int) -> int:
         return len(self._state.tenants[tenant].job.draft)
@@ -142,6 +166,7 @@ class Snapshots:
         found: Counter[tuple[str, events.Owner | None]] = Counter()
         for uuid, card in self._state.cards.items():
             outside = ledger.room_on(self._state, card).outside_bytes
+            outside = min(outside, card.use.latest_bytes)  # another daemon's claim may be unused
             outside -= max(card.use.latest_bytes - card.use.used_bytes, 0)  # not yet listed
             for holding in card.holdings.values():
                 kept, lease = holding.share.resident_bytes, holding.lease
@@ -165,23 +190,61 @@ class Snapshots:
         return [_waiter(self._state, r, starts.get(r.id), now) for r in queue]
 
 
-def _condition(card: Card, fresh_after: float) -> tuple[str, str]:
+def _claim(card: Card) -> Claim:
+    holdings = [
+        holding for holding in card.holdings.values() if holding.charged_bytes or holding.lease
+    ]
+
+    def waits_since(tenant: Tenant) -> float | None:
+        requests = filter(None, [tenant.request, *tenant.growths])
+        waits = (r for r in requests if r.blocked in _FOR_MEMORY)
+        here = [
+            r.arrived_at for r in waits if card in placement.candidates(tenant, r.options[0][1])
+        ]
+        return max(here, default=None)
+
+    times = [waits_since(h.tenant) for h in holdings if h.tenant not in h.tenant.job.supervisors]
+    return Claim(
+        charged_bytes=sum(holding.charged_bytes for holding in holdings),
+        leases=sum(bool(h.lease and h.lease.kind.is_work) for h in holdings),
+        pids=tuple(p.pid for p in card.use.processes if p.tenant in card.holdings),
+        stuck_since=None if None in times else max(filter(None, times), default=None),
+    )
+
+
+def _finishing(state: State, card: Card) -> int:
+    """How many jobs are on a drained card, or may yet have a test there."""
+    jobs = {h.tenant.job for h in card.holdings.values() if h.charged_bytes or h.lease}
+    for job in state.jobs.values():
+        count = max((need.count for need in job.needs_ahead()), default=0)
+        jobs.update(job for worker in job.workers if count and worker.is_tied_to(card, count))
+    return len(jobs)
+
+
+def _condition(card: Card, fresh_after: float, finishing: int) -> tuple[str, str]:
     if card.lost:
         return "lost", "the driver has lost it, so it is out of service"
     if card.use.sampled_at < fresh_after:
         return "silent", ""
     if card.drained_by:
-        return "drained", f"drained by {card.drained_by}"
+        return "drained", f"drained by {card.drained_by}, {_progress(card, finishing)}"
     if card.unmetered:
         return "unmetered", f"{card.unmetered}, so it takes one lease at a time"
     return "ok", ""
+
+
+def _progress(card: Card, finishing: int) -> str:
+    if finishing:
+        return f"with {plural(finishing, 'job')} still to finish"
+    return "with only outside processes left" if card.use.processes else "and empty"
 
 
 def _card(state: State, card: Card, now: float, fresh_after: float) -> protocol.Card:
     room, use = ledger.room_on(state, card), card.use
     holdings = [h for h in card.holdings.values() if h.lease or h.charged_bytes]
     holdings.sort(key=lambda holding: (not holding.lease, -holding.charged_bytes))
-    condition, note = _condition(card, fresh_after)
+    finishing = _finishing(state, card) if card.drained_by else 0
+    condition, note = _condition(card, fresh_after, finishing)
     all_named = use.unnamed_bytes <= NOISE_BYTES
     measured = all_named and not (state.rules.simulated or card.unmetered)
     return protocol.Card(
@@ -194,18 +257,20 @@ def _card(state: State, card: Card, now: float, fresh_after: float) -> protocol.
         used_bytes=use.latest_bytes,
         leased_bytes=sum(holding.charged_bytes for holding in holdings if holding.lease),
         resident_bytes=sum(holding.charged_bytes for holding in holdings if not holding.lease),
-        outside_bytes=room.outside_bytes,
+        outside_bytes=min(room.outside_bytes, card.size_bytes),
         free_bytes=max(min(room.free_bytes, card.capacity_bytes), 0),
         holders=[_holder(holding, measured, now) for holding in holdings],
         outside=[_process(p) for p in use.processes if p.tenant not in card.holdings],
         names_processes=all_named or use.named_bytes > 0,
+        finishing=finishing,
     )
 
 
 def _holder(holding: Holding, measured: bool, now: float) -> protocol.Holder:
     tenant, lease, named = holding.tenant, holding.lease, holding.share.named_bytes
     holder = protocol.Holder(
-        state="survivor" if tenant.gone else "resident",
+        id=tenant.id if tenant.is_leftover else 0,
+        state="survivor" if tenant.gone or tenant.is_leftover else "resident",
         user=tenant.joined.user,
         pid=tenant.joined.pid,
         project=tenant.project.name,

@@ -12,7 +12,7 @@ from leased.core.events import Joined, Rules
 from leased.core.lease import LONG_SECONDS, Lease
 from leased.core.limits import UserLimits
 from leased.core.load import Load, of_job
-from leased.core.metering.figures import CardUse, Share
+from leased.core.metering.figures import CardUse, Claim, Share
 from leased.core.needs import Need, Option, Test
 from leased.core.plan import Plan
 from leased.core.sizing import Project
@@ -61,6 +61,7 @@ class Card:
     lost: bool = False
     drained_by: str = ""
     use: CardUse = field(default_factory=CardUse)
+    claim: Claim = field(default_factory=Claim)
     holdings: dict[int, Holding] = field(default_factory=dict)
 
     def is_silent(self, now: float) -> bool:
@@ -160,6 +161,7 @@ class Job:
     saved_needs: Sequence[Need] = ()  # after a restart, until the plan is sent again
     load: Load = field(default_factory=of_job)
     context_bytes: int = 0  # the largest that its processes have shown
+    began_on: set[Card] = field(default_factory=set)  # its cards that were in service at a grant
 
     def needs_ahead(self) -> Sequence[Need]:
         return self.plan.largest_needs() if self.plan else self.saved_needs
@@ -266,6 +268,22 @@ class Tenant:
     def handicap_seconds(self, now: float) -> float:
         had = self.job.load.handicap_seconds(now) + self.job.user.load.handicap_seconds(now)
         return had - self.priority * PRIORITY_SECONDS
+
+    @property
+    def is_leftover(self) -> bool:
+        """Whether its job has finished, and only processes that it had started are left."""
+        cards = (holding.card for holding in self.holdings.values())
+        own = [p for card in cards for p in card.use.processes if p.tenant == self.id]
+        has_gone = self.gone and not any(process.is_tenant for process in own)
+        return bool(own) and (has_gone or self.joined.hello.leaves_children)
+
+    def is_tied_to(self, card: Card, count: int = 1) -> bool:
+        """Whether its job began before the card was drained, and needs it for a lease of `count`."""
+        if card not in self.job.began_on:
+            return False
+        if self.placement.pinned:
+            return card in self.order[:count]
+        return sum(not (other.drained_by or other.lost) for other in self.order) < count
 
     def has_residents(self) -> bool:
         return any(h.share.resident_bytes or h.floor_bytes for h in self.holdings.values())

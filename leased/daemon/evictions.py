@@ -1,15 +1,18 @@
-"""Ends the processes of a lease that is over `max_hold`. For other users' that takes CAP_KILL."""
+"""Ends what is over `max_hold` or `max_leftover`. For other users' that takes CAP_KILL."""
 
 import asyncio
 import ctypes
+import functools
 import logging
 import os
+import time
 from pathlib import Path
 
 from leased.core import events
 from leased.daemon.host import Host
 from leased.daemon.tenants import Tenants
-from leased.processes import Process, end_all, owner_of, with_descendants
+from leased.ending import end_holder
+from leased.processes import Process, lives, owner_of, with_descendants
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +24,7 @@ _LACKS_CAP_KILL = (
 
 
 def drop_capabilities() -> None:
-    """The unit grants CAP_KILL, which only `max_hold` needs. Call this before any thread starts."""
+    """The unit grants CAP_KILL, which only these limits need. Call this before any thread starts."""
     if os.getuid():
         header, nothing = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
         ctypes.CDLL(None).capset(header, nothing)
@@ -41,12 +44,11 @@ class Evictions:
             host.warn(_LACKS_CAP_KILL)
 
     def _observe(self, action: events.Action) -> None:
-        if isinstance(action, events.Evict) and action.tenant in self._host.lines:
-            uid, processes = (
-                self._host.lines[action.tenant].uid,
-                self._tenants.processes(action.tenant),
+        if isinstance(action, events.Evict):
+            uid = self._host.view.joined(action.tenant).uid
+            task = asyncio.ensure_future(
+                self._evict(action, uid, self._tenants.processes(action.tenant))
             )
-            task = asyncio.ensure_future(self._evict(action, uid, processes))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
@@ -59,9 +61,18 @@ class Evictions:
         # Only what the job's user could end, so that nobody borrows the daemon's right.
         family = [process for process in family if uid in (0, owner_of(process))]
         await self._host.logs.write(action.tenant, action.text)
+        held_seconds = functools.partial(self._host.view.held_seconds, action.id)
+        is_leftover = action.id == action.tenant
         try:
-            if not await asyncio.to_thread(end_all, family):
-                log.error("pid %d survives SIGKILL, so it hangs in the driver", processes[0].pid)
+            ended = family and await asyncio.to_thread(
+                end_holder,
+                family,
+                held_seconds(time.monotonic()) or 0.0,
+                self._tenants.interrupt_signal(action.tenant) if family[0] == processes[0] else 0,
+                lambda: is_leftover or held_seconds(0.0) is not None,
+            )
         except PermissionError:
-            log.error("cannot end pid %d: %s", processes[0].pid, _LACKS_CAP_KILL)
+            return log.error("cannot end pid %d: %s", processes[0].pid, _LACKS_CAP_KILL)
+        for process in filter(lives, ended):
+            log.error("pid %d survives SIGKILL, so it hangs in the driver", process.pid)
         return None

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import secrets
 import time
 from collections import Counter
@@ -15,7 +16,7 @@ from leased.daemon.host import GrowthLine, Host, Send
 from leased.daemon.operations import Caller, Operations
 from leased.daemon.tenants import Tenants
 from leased.errors import BadInput, Denied, LeasedError
-from leased.processes import read_process
+from leased.processes import read_process, shares_our_pids
 from leased.protocol import (
     AcquireCall,
     Call,
@@ -43,8 +44,9 @@ TenantCall = PlanCall | SeedCall | AcquireCall | ConfirmCall | GoOnCall | Measur
 
 
 class Handler:
-    def __init__(self, host: Host, tenants: Tenants) -> None:
+    def __init__(self, host: Host, tenants: Tenants, container_operators: bool) -> None:
         self._host, self._tenants = host, tenants
+        self._container_operators = container_operators
         self._operations = Operations(host, tenants)
         self._connections: Counter[int] = Counter()
         self._by_token: dict[str, Caller] = {}
@@ -62,7 +64,8 @@ class Handler:
                 f"too many connections: the limit is {MAX_CONNECTIONS_PER_USER} for each user"
             )
         connections[uid] += 1
-        return Caller(uid, pid)
+        is_trusted = self._container_operators or shares_our_pids(pid)
+        return Caller(uid, pid, is_operator=uid in (0, os.getuid()) and is_trusted)
 
     def disconnected(self, caller: Caller) -> None:
         self._connections -= Counter([caller.uid])

@@ -5,14 +5,15 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from leased import __version__
 from leased.core import events
 from leased.core.events import CardFound
 from leased.core.machine import Machine
-from leased.core.metering.figures import Sample
+from leased.core.metering.figures import Claim, Sample
+from leased.daemon.claims import Claims
 from leased.daemon.job_logs import JobLogs
 from leased.daemon.recorder import Recorder
 from leased.daemon.sampler import Failure, Samplers
@@ -29,6 +30,8 @@ TICK_SECONDS = 0.1
 HEARTBEAT_SECONDS = 1.0
 FAILING_SECONDS = 5.0  # a card that gives only errors for this long is lost, until it answers
 IDS_RESERVED = 1000  # at a time, so that a new daemon never repeats an id
+
+_ASKING = events.Requested | events.GrowthAsked
 
 Send = Callable[[Reply], None]
 
@@ -58,10 +61,13 @@ class GrowthLine:
 
 
 class Host:
-    def __init__(self, rules: events.Rules, store: Store, samplers: Samplers) -> None:
+    def __init__(
+        self, rules: events.Rules, store: Store, samplers: Samplers, claims: Claims | None = None
+    ) -> None:
         self.cards: dict[str, CardFound] = {}
         self.missing: dict[int, str] = {}  # cards that have never answered, with their errors
         self.rules, self.store, self.samplers = rules, store, samplers
+        self._claims, self._claimed = claims, dict[str, Claim]()
         self._machine = Machine(rules)
         self.view = self._machine.view
         self._recorder = Recorder(rules, self.view)
@@ -94,7 +100,10 @@ class Host:
 
     def feed(self, *happened: events.Event) -> None:
         now = time.monotonic()
-        actions = [action for event in happened for action in self._handle(event, now)]
+        with self._among_other_daemons(happened) as news:
+            actions = [
+                action for event in (*news, *happened) for action in self._handle(event, now)
+            ]
         for action in actions:
             self._perform(action, now)
         if not isinstance(happened[0], events.WentOn):  # those come in runs, and need no answer
@@ -108,6 +117,35 @@ class Host:
             self.samplers.stay_busy(now)
         if not self._tick and self.view.awaits_time():
             self._tick = asyncio.get_running_loop().call_later(TICK_SECONDS, self._ticked)
+
+    @contextlib.contextmanager
+    def _among_other_daemons(
+        self, happened: Iterable[events.Event]
+    ) -> Iterator[list[events.Claimed]]:
+        """Gives what has changed in their claims. Ours are published before they can add to theirs."""
+        may_grant = self.view.waiter_count() or any(isinstance(e, _ASKING) for e in happened)
+        if not self._claims:
+            yield []
+            return
+        cards = [uuid for uuid in self.cards if self.view.has_card(uuid)]
+        with contextlib.ExitStack() as turn:
+            found = self._claimed
+            if may_grant:
+                found = turn.enter_context(self._claims.turn(cards))
+            elif any(claim != Claim() for claim in found.values()):
+                found = self._claims.read(cards)
+            known, self._claimed = self._claimed, found
+            yield [
+                events.Claimed(*entry)
+                for entry in found.items()
+                if entry[1] != known.get(entry[0], Claim())
+            ]
+            try:
+                self._claims.publish(self.view.processes(), self.view.claims())
+            except OSError as error:
+                self.warn(
+                    f"Other users' daemons cannot be told what this one grants: {error.strerror}."
+                )
 
     def _tell(self, tenant: int, reply: Reply, growth: int) -> None:
         line = self.growths.pop(growth, None) if growth else self.lines.get(tenant)

@@ -9,6 +9,7 @@ from leased import structs
 from leased.daemon import wire
 from leased.processes import Process, read_process
 from leased.protocol import HelloCall
+from leased.structs import changed
 
 MOST_MEMBERS = 512
 
@@ -68,6 +69,7 @@ class Identity:
         for member in self.members:
             if member.part in parts and _found(member.pid, member.start_ticks):
                 self.pid, self.start_ticks = member.pid, member.start_ticks
+                self.hello = changed(self.hello, interrupt_signal=0)
                 self.members = [other for other in self.members if other is not member]
                 return True
         return False

@@ -1,11 +1,13 @@
 """Each tenant's own log, through a descriptor that it has sent.
 
 A process that hangs in C cannot print why it is being ended, nor one that waits to grow why it
-waits. So the daemon does that for them.
+waits. So the daemon does that for them. For a pipe, the descriptor only names it (O_PATH), so that its
+reader is not kept waiting by a daemon that has been stopped.
 """
 
 import asyncio
 import contextlib
+import fcntl
 import os
 import socket
 import threading
@@ -59,5 +61,14 @@ class JobLogs:
 
 
 def _write(descriptor: int, line: bytes) -> None:
-    with contextlib.suppress(OSError), open(descriptor, "wb", buffering=0) as log:
-        log.write(line)
+    with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+        opened.callback(os.close, descriptor)
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_PATH:
+            path = f"/proc/self/fd/{descriptor}"
+            if not os.readlink(path).startswith(
+                "pipe:"
+            ):  # or anyone could have us write to our files
+                return
+            descriptor = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+            opened.callback(os.close, descriptor)
+        os.write(descriptor, line)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import fcntl
 import logging
-import math
 import os
 import socket
 import sys
@@ -55,7 +54,7 @@ def main(
         from leased.daemon.serve import Options, serve
         from leased.driver import Nvml, Simulated
 
-        if settings.max_hold_seconds == math.inf:
+        if not settings.limits.ends_processes:
             drop_capabilities()
         driver = Nvml() if simulate is None else Simulated(simulate)
         leave_after = parse_duration(idle_limit) if idle_limit else None

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import os
 import pwd
 import sys
 import time
@@ -28,6 +27,7 @@ log = logging.getLogger(__name__)
 
 STATUS_PATIENCE_SECONDS = 0.5  # for a fresh sample; then the driver is called silent
 LISTING_PATIENCE_SECONDS = 0.8  # then it shows an older list of processes
+_BECOME_OPERATOR = "use sudo, outside any container"
 MAX_IMPORTED = 2_000_000
 Replies = AsyncIterator[protocol.Reply]
 
@@ -38,14 +38,11 @@ class Caller:
 
     uid: int
     pid: int
+    is_operator: bool
     token: str = ""
     tenant: int = 0
     growth: int = 0  # the request that it waits for, if it is a meter's
     importing: list[NamedSize] = field(default_factory=list)
-
-    @property
-    def is_operator(self) -> bool:
-        return self.uid in (0, os.getuid())
 
 
 class Operations:
@@ -68,18 +65,19 @@ class Operations:
 
     async def drain(self, caller: Caller, call: protocol.DrainCall) -> Replies:
         if not caller.is_operator:
-            raise Denied("only root or the daemon's user can drain or resume a card: use sudo")
+            raise Denied(f"only an operator can drain or resume a card: {_BECOME_OPERATOR}")
         card, user = find_card(self._host.cards.values(), call.card), user_name(caller.uid)
         self._host.drain(card.uuid, "" if call.resume else user)
         log.info("card %d %s by %s", card.number, "resumed" if call.resume else "drained", user)
-        holders = (h for c in self._host.status(0).cards if c.uuid == card.uuid for h in c.holders)
-        yield Done(count=sum(bool(holder.id) for holder in holders))
+        yield Done(
+            count=sum(c.finishing for c in self._host.status(0).cards if c.uuid == card.uuid)
+        )
 
     async def cancel(self, caller: Caller, call: protocol.CancelCall) -> Replies:
         tenant = self._host.view.tenant_with(call.id)
-        if tenant is None or tenant not in self._host.lines:
+        if tenant is None:
             raise BadInput(f"no lease or request has the id {call.id}: see `leasectl status`")
-        owner = self._tenants.identity(tenant)
+        owner = self._host.view.joined(tenant)
         user = user_name(owner.uid)
         if owner.uid != caller.uid and not caller.is_operator:
             raise Denied(f"{call.id} belongs to {user}: only they or root can cancel it")
@@ -88,16 +86,37 @@ class Operations:
             self._host.feed(events.Cancelled(call.id, by, reason))
             yield Done(count=1)
         else:
-            name = self._host.view.lease_name(call.id)
-            text = f"{name} was cancelled by {by} as it ran{f': {reason}' if reason else '.'}"
-            log.info("lease %d of %s: %s", call.id, user, text)
-            self._host.feed(events.CutShort(call.id, text))
-            processes = [
+            yield await self._cut_short(tenant, call.id, f"cancelled by {by}", reason)
+
+    async def _cut_short(self, tenant: int, id_: int, how: str, reason: str) -> protocol.Holder:
+        """Returns what the caller needs to end it."""
+        host, owner, is_leftover = self._host, self._host.view.joined(tenant), id_ == tenant
+        held_seconds = host.view.held_seconds(id_, time.monotonic())
+        if held_seconds is None and not is_leftover:
+            raise BadInput(f"lease {id_} has just ended: see `leasectl status`")
+        text = (
+            f"what the job had left was {how}"
+            if is_leftover
+            else f"{host.view.lease_name(id_)} was {how} as it ran"
+        )
+        text += f": {reason}" if reason else "."
+        log.info("lease %d of %s: %s", id_, owner.user, text)
+        holder = protocol.Holder(
+            id=id_,
+            state="survivor" if is_leftover else "running",
+            pid=owner.pid,
+            user=owner.user,
+            held_seconds=held_seconds or 0.0,
+            interrupt_signal=self._tenants.interrupt_signal(tenant),
+            processes=[
                 protocol.Process(pid=p.pid, command=printable(p.command), start_ticks=p.start_ticks)
                 for p in self._tenants.processes(tenant)
-            ]
-            await self._host.logs.write(tenant, text)
-            yield protocol.Holder(id=call.id, pid=owner.pid, user=user, processes=processes)
+            ],
+        )
+        if not is_leftover:
+            host.feed(events.CutShort(id_, text))
+        await host.logs.write(tenant, text)
+        return holder
 
     async def sizes(self, caller: Caller, call: protocol.SizesCall) -> Replies:
         for page in self._store.sizes(_owner(caller, call.user), call.project):
@@ -165,6 +184,8 @@ class Operations:
             question = Question(
                 str(self._store.database.path), call, list(host.cards.values()), host.rules,
                 time.time(), running, line.job_number if line else 0,
+                viewer=None if caller.is_operator else caller.uid,
+                uid=_uid_of(call.user) if call.user.strip() else None,
             )  # fmt: skip
             pipe = asyncio.subprocess.PIPE
             process = await asyncio.create_subprocess_exec(
@@ -184,11 +205,16 @@ class Operations:
 
 
 def _owner(caller: Caller, user: str) -> int:
-    user = user.strip() or str(caller.uid)
-    try:
-        uid = int(user) if user.isdecimal() else pwd.getpwnam(user).pw_uid
-    except KeyError:
-        raise BadInput(f"this host has no user {user!r}: give a name or a number") from None
+    uid = _uid_of(user) if user.strip() else caller.uid
     if uid != caller.uid and not caller.is_operator:
-        raise Denied("only root or the daemon's user can reach another user's sizes")
+        raise Denied(f"only an operator can reach another user's sizes: {_BECOME_OPERATOR}")
+    return uid
+
+
+def _uid_of(user: str) -> int:
+    name = user.strip()
+    try:
+        uid = int(name) if name.isdecimal() else pwd.getpwnam(name).pw_uid
+    except KeyError:
+        raise BadInput(f"this host has no user {name!r}: give a name or a number") from None
     return int(wire.within("a uid", uid, 2**32))

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import math
 import os
 import resource
 import signal
@@ -16,6 +15,7 @@ from typing import NamedTuple
 
 from leased import __version__
 from leased.core.events import CardFound, CardLost, Rules
+from leased.daemon.claims import FOLDER, Claims
 from leased.daemon.database import Database
 from leased.daemon.evictions import Evictions
 from leased.daemon.grpc_socket import serve_grpc
@@ -72,14 +72,18 @@ async def serve(options: Options) -> None:
         time.time() - time.monotonic(),
         settings.limits,
     )
-    host = Host(rules, store, samplers)
+    is_personal = options.leave_after_seconds is not None
+    claims = Claims(options.state_dir) if is_personal and FOLDER.is_dir() else None
+    host = Host(rules, store, samplers, claims)
     for card in inventory.managed():
         host.add_card(card)
     tenants = Tenants(host, owners)
     tenants.adopt_survivors()  # before any sample, which would take workers for their parent's
     _take_stock(host, inventory)
-    handler = Handler(host, tenants)
-    if settings.max_hold_seconds < math.inf:
+    if claims:
+        claims.withdraw(is_own_too=False)
+    handler = Handler(host, tenants, settings.container_operators)
+    if settings.limits.ends_processes:
         Evictions(host, tenants)
     for name in settings.unknown_users():
         host.warn(f"The config has limits for {name}, and this host has no such user.")
@@ -123,6 +127,8 @@ async def serve(options: Options) -> None:
     noting.cancel()
     host.stays.write_all()
     store.database.close()
+    if claims and not host.lines:
+        claims.withdraw(is_own_too=True)
     log_socket(options.socket).unlink(missing_ok=True)
     options.socket.unlink(missing_ok=True)
 

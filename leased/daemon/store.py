@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from leased import structs
+from leased.commands import without_arguments
 from leased.core.events import Ended, Learned, Owner
 from leased.core.records import Facts, Most, Record
 from leased.core.saved import Saved
@@ -88,6 +89,16 @@ class Store:
         return sizes
 
     def sizes_named(self, uid: int, project: str, names: list[str]) -> dict[str, Record | None]:
+        """An upgrade may have taken a name of several words for a command line, and hidden it."""
+        found = self._sizes_named(uid, project, names)
+        hidden = {
+            without_arguments(name): name for name in names if " " in name and not found[name]
+        }
+        hidden = {stored: name for stored, name in hidden.items() if stored != name}
+        earlier = self._sizes_named(uid, project, list(hidden))
+        return found | {name: earlier[stored] for stored, name in hidden.items()}
+
+    def _sizes_named(self, uid: int, project: str, names: list[str]) -> dict[str, Record | None]:
         rows = []
         for start in range(0, len(names), SIZES_AT_ONCE):
             some = names[start : start + SIZES_AT_ONCE]

@@ -5,12 +5,12 @@ import contextlib
 import json
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from leased import structs
 from leased.core import events
-from leased.core.saved import Saved
+from leased.core.saved import NOTHING_SAVED, Saved
 from leased.daemon.host import Host, Line
 from leased.daemon.identity import Identity
 from leased.daemon.owners import Owners
@@ -44,14 +44,22 @@ class Tenants:
     def __init__(self, host: Host, owners: Owners) -> None:
         self._host, self._owners = host, owners
         self._watches: dict[int, _Watch] = {}
+        # Those that have gone and left processes. They stay stored, so that a new daemon knows whose.
+        self._left: dict[int, Identity] = {}
         self._boot = boot_id()
 
     def identity(self, tenant: int) -> Identity:
         return self._watches[tenant].identity
 
     def processes(self, tenant: int) -> list[Process]:
-        self._note_children(tenant)
-        return self.identity(tenant).processes()
+        """Its own first, unless that has gone."""
+        who = self.identity(tenant) if tenant in self._watches else self._left.get(tenant)
+        on_cards = filter(None, map(read_process, self._host.view.gpu_pids(tenant)))
+        found = {process.pid: process for process in (*(who.processes() if who else ()), *on_cards)}
+        return list(found.values())
+
+    def interrupt_signal(self, tenant: int) -> int:
+        return self.identity(tenant).hello.interrupt_signal if tenant in self._watches else 0
 
     def adopt_survivors(self) -> None:
         store = self._host.store
@@ -61,15 +69,20 @@ class Tenants:
         self.check()
 
     def _adopt(self, tenant: int, identity: Identity, saved: Saved) -> None:
-        lives = identity.boot == self._boot and (
-            identity.may_live() or identity.pass_on(has_lease=bool(saved.lease))
-        )
-        if not (lives and self._has_cards(identity.hello)):
+        if identity.boot != self._boot or not self._has_cards(identity.hello):
             return self._host.store.drop_tenant(tenant)
+        if not (identity.may_live() or identity.pass_on(has_lease=bool(saved.lease))):
+            identity.hello = changed(identity.hello, leaves_children=True, job_id="")
+            if not identity.pass_on(has_lease=False):
+                return self._host.store.drop_tenant(tenant)
+            self._host.new_id(above=tenant)
+            self._admit(tenant, identity)
+            return None
         self._host.new_id(above=max(tenant, saved.lease.id if saved.lease else 0))
         watch = self._admit(tenant, identity, events.Adopted(tenant, saved))
         if not identity.start_ticks and watch.pidfd is None:
             watch.expires_at = time.monotonic() + UNSEEN_SECONDS
+        return None
 
     def add_member(self, uid: int, pid: int, hello: HelloCall) -> int | None:
         """Returns the tenant that the process is now part of."""
@@ -102,6 +115,7 @@ class Tenants:
                 fallback=hello.fallback,
                 meter_folder=hello.meter_folder,
                 leaves_children=hello.leaves_children,
+                interrupt_signal=hello.interrupt_signal,
             )
             self._announce(tenant)
         return tenant
@@ -179,6 +193,9 @@ class Tenants:
                 self.remove(tenant)
 
     def check(self) -> None:
+        for tenant in [tenant for tenant, who in self._left.items() if not who.processes()]:
+            del self._left[tenant]
+            self._host.store.drop_tenant(tenant)
         for tenant, watch in list(self._watches.items()):
             died = watch.pidfd is None and not watch.identity.may_live()
             if died or time.monotonic() > watch.expires_at or self._has_left(watch):
@@ -204,9 +221,18 @@ class Tenants:
             self._admit(tenant, watch.identity)
         else:
             del self._host.lines[tenant], self._owners.uid_of_tenant[tenant]
-            self._host.store.drop_tenant(tenant)
+            self._keep_leftovers(tenant, watch.identity)
             self._host.logs.drop(tenant)
             self._host.feed(events.Left(tenant))
+
+    def _keep_leftovers(self, tenant: int, identity: Identity) -> None:
+        children = [member for member in identity.members if member.part == "child"]
+        identity = replace(identity, pid=0, start_ticks=-1, members=children)
+        if identity.processes():
+            self._left[tenant] = identity
+            self._host.store.put_tenant(tenant, structs.to_json(identity), NOTHING_SAVED)
+        else:
+            self._host.store.drop_tenant(tenant)
 
 
 def _number(text: str) -> int:

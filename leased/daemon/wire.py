@@ -44,6 +44,7 @@ _MOST = {
     "fraction": 1,
     "counts": MAX_CARDS,
     "ranks": MAX_CARDS,
+    "signal": 64,
 }
 
 

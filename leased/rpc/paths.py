@@ -35,7 +35,7 @@ def log_socket(socket: Path) -> Path:
     return socket.with_name(socket.name + ".log")
 
 
-def user_socket() -> Path:
+def user_socket(name: str = "") -> Path:
     """The socket of this user's own daemon, in a folder that nobody else can enter."""
     runtime = Path(os.environ.get("XDG_RUNTIME_DIR", ""))
     # After `su`, the variable can still name the other user's folder.
@@ -43,7 +43,7 @@ def user_socket() -> Path:
         folder = runtime / "leased"
     else:  # not TMPDIR, which CI systems set for each job
         folder = Path(f"/tmp/leased-{os.getuid()}")
-    return checked_socket(own_folder(folder, "set XDG_RUNTIME_DIR") / "leased.sock")
+    return checked_socket(own_folder(folder, "set XDG_RUNTIME_DIR") / f"{name or 'leased'}.sock")
 
 
 def own_folder(folder: Path, remedy: str = "set TMPDIR") -> Path:

@@ -118,7 +118,8 @@ def test_what_if_replays_the_load_on_other_cards(host):
 
     assert forecast("2 X 24 gb") == pytest.approx((195, 10, 0), rel=0.03)
     assert forecast("80GiB") == pytest.approx((100, 0, 0), abs=0.1)
-    assert forecast("8x12GiB") == (0, 0, 40)
+    assert forecast("8x12GiB") == (None, 0, 40)
+    assert "those would not run" in host.ctl("report", "--what-if=8x12GiB")
     assert "replay: 4x80GiB" in host.ctl("report", "--what-if=4x80GiB")
     assert "not a size" in host.ctl("report", "--what-if=4x80", status=2)
 

@@ -33,13 +33,13 @@ def daemon_pid(path):
 
 
 @pytest.fixture
-def bare(make_host):
+def bare(request, make_host):
     """Cards, and nothing set up."""
-    host = make_host(daemon=False)
+    host = make_host(getattr(request, "param", "24GiB"), daemon=False)
     host.env.pop("LEASED_SOCKET")
     host.socket = host.root / "leased" / "leased.sock"
     yield host
-    for path in host.root.glob("**/leased.sock"):
+    for path in host.root.glob("**/*.sock"):
         os.kill(pid := daemon_pid(path), signal.SIGKILL)
         until(lambda pid=pid: not read_process(pid))
 
@@ -60,8 +60,21 @@ def test_with_nothing_set_up_jobs_start_one_daemon_between_them(bare):
     until(lambda: "waiting: 1 request" in bare.ctl("status"))
     bare.say("finish")
     for job in jobs:
-        assert "other users and containers are not coordinated" in job.has(passed=1).output
+        assert "containers are not coordinated" in job.has(passed=1).output
     assert bare.refused() == 0
+
+
+@needs_no_host_daemon
+@pytest.mark.parametrize("bare", ["2x24GiB"], indirect=True)
+def test_one_users_allocations_with_different_cards_both_work(bare):
+    bare.write(test_it="def test_it():\n with raw(14): say('in'); hear('finish')")
+    jobs = [bare.pytest(env={"GPURIG_CARDS": card}) for card in "01"]
+    bare.hears("in", 2)
+    shown = [json.loads(bare.ctl("status", "--json", env={"GPURIG_CARDS": c})) for c in "01"]
+    assert [[card["uuid"][-1] for card in status["cards"]] for status in shown] == [["0"], ["1"]]
+    bare.say("finish")
+    for job in jobs:
+        job.has(passed=1)
 
 
 def test_a_daemon_started_on_demand_leaves_when_idle(make_host):

@@ -366,7 +366,9 @@ def test_a_damaged_row_is_all_that_is_lost(host, damage):
 
 def test_a_killed_tests_context_is_no_overrun(host):
     for name, holds in (("within", 9), ("beyond", 11)):
-        host.holding(name, "9GiB", holds=holds).kill_all()
+        holder = host.holding(name, "9GiB", holds=holds)
+        until(lambda holds=holds: host.holders()[0].get("used_bytes", 0) > holds * GIB)
+        holder.kill_all()
         until(lambda: not host.holders())
     overruns = [line for line in host.daemon.output.splitlines() if "overrun" in line]
     assert len(overruns) == 1 and "beyond" in overruns[0]

@@ -11,7 +11,18 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from harness import BIN, REPOSITORY, RIG, TESTS, free_port, needs
+from harness import (
+    BIN,
+    GIB,
+    PATIENCE_SECONDS,
+    REPOSITORY,
+    RIG,
+    TESTS,
+    Line,
+    free_port,
+    needs,
+    until,
+)
 
 pytestmark = pytest.mark.xdist_group("installed")
 SYSTEM_PYTHON = "/usr/bin/python3"  # an unprivileged user cannot run one from a home folder
@@ -159,6 +170,55 @@ def test_the_service_needs_cap_kill_for_max_hold_and_drops_it_otherwise(
         assert "max_hold" in holder.ends(-signal.SIGTERM).output
 
 
+@needs("setpriv")
+@pytest.mark.skipif(bool(os.getuid()), reason="needs root")
+def test_two_users_own_daemons_do_not_grant_the_same_memory(from_wheel, make_host):
+    host, lines = make_host(None, daemon=False), []
+    host.root.chmod(0o777)
+
+    def start(uid):
+        folder = host.root / str(uid)
+        command = [
+            "setpriv",
+            f"--reuid={uid}",
+            f"--regid={uid}",
+            "--clear-groups",
+            from_wheel / "leased",
+        ]
+        host.start(
+            *command,
+            "--simulate=24GiB",
+            "--on-demand=2s",
+            "--state-dir",
+            folder,
+            "--socket",
+            folder / "s",
+        ).ends()
+        lines.append(line := Line(folder / "s"))
+        line.ask(hello={})
+        return line
+
+    def wish(gib, seconds=0.3):
+        return {"demand": {"memory_bytes": gib * GIB}, "timeout_seconds": seconds}
+
+    try:
+        one, other = start(60011), start(60012)
+        for line in lines:
+            line.send(acquire=wish(14))
+        answers = [line.read() for line in lines]
+        assert sorted(kind for answer in answers for kind in answer) == ["grant", "refusal"]
+        winner, loser = (one, other) if "grant" in answers[0] else (other, one)
+        assert "granted by other users" in loser.ask(acquire=wish(14))["refusal"]["message"]
+        assert loser.ask(acquire=wish(6))["grant"] and loser.ask(release={})
+        loser.send(acquire=wish(14, seconds=PATIENCE_SECONDS))
+        winner.ask(release={})
+        assert loser.read()["grant"] and loser.ask(release={})
+    finally:
+        for line in lines:
+            line.__exit__()
+        until(lambda: not list(host.root.glob("*/s")), "the daemons leaving")
+
+
 SESSION = """
 set -eux
 mount -t tmpfs tmpfs /opt
@@ -169,6 +229,7 @@ leasectl() {{ python -c 'from leased.client.cli.main import main; main()' "$@"; 
 leasectl install --root /run/root 2>&1 | grep 'other users cannot enter /opt/leased'
 chmod 755 /opt/leased
 leasectl install --root /run/root | grep 'systemctl enable --now leased'
+leasectl install --root /run/root | grep 'needs no daemon-reload'
 cp /run/root/etc/systemd/system/leased.service /run/units/
 # This systemd has one user, and no cgroups or journal. The sandbox is checked by itself.
 sed -i -E '/^(User|Protect|Private|Restrict|SystemCall|Ambient|Capability|Lock|RemoveIPC|Limit|State)/d' \\

@@ -11,12 +11,13 @@ from leased.errors import BadInput
 from leased.settings import load_settings
 
 STUCK_IN_C = """
-    import ctypes
+    import ctypes, signal
 
     @pytest.mark.gpu(memory="15GiB")
     def test_stuck():
         subprocess.Popen([sys.executable, "-c", "import rawcuda, suitekit\\nwith rawcuda.hold(9): suitekit.hear('x')"])
         with raw(5):
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGTERM})
             say("stuck")
             ctypes.PyDLL(None).sleep(3600)  # which keeps the interpreter's lock
 """
@@ -38,7 +39,7 @@ def test_max_hold_ends_a_test_that_is_stuck_in_c_once_somebody_waits(make_host, 
 
 
 def test_a_cancelled_jobs_log_says_who_ended_it_and_why(host):
-    host.write(test_it=STUCK_IN_C)
+    host.write(test_it="def test_stuck(): keep(5); say('stuck'); hear('never')")
     job = host.pytest()
     host.hears("stuck")
     waiter = host.queued("waiter", "20GiB")
@@ -47,7 +48,7 @@ def test_a_cancelled_jobs_log_says_who_ended_it_and_why(host):
     assert f"cancelled by {user} while it waited: not today" in waiter.ends(1).output
     host.ctl("cancel", host.holders()[0]["id"], "--reason", "it \x1b[2Jhangs\nleased: forged")
     expected = f"test_stuck was cancelled by {user} as it ran: it \\x1b[2Jhangs\\nleased: forged\n"
-    assert expected in job.ends(-signal.SIGTERM).output
+    assert expected in job.ends(1).output
 
 
 def test_a_job_that_has_ended_leaves_its_log_closed(host):

@@ -221,7 +221,7 @@ static void *daemon_thread(void *replies) {
 
 static bool grows(uint64_t bytes, const char **replies) {
     pthread_t daemon;
-    page->silence_ms = 60000;
+    page->absence_ms = page->silence_ms = 60000;
     pthread_create(&daemon, NULL, daemon_thread, replies);
     bool has_grown = !is_refused(bytes);
     pthread_join(daemon, NULL);

@@ -9,7 +9,7 @@ from harness import TESTS
 
 from leased.core.events import CardFound, Joined, Learned, Rules
 from leased.core.records import Facts, Record
-from leased.daemon import database, store
+from leased.daemon import schema, store
 from leased.daemon.database import Database
 from leased.daemon.host import Host, Line
 from leased.daemon.store import Store
@@ -30,14 +30,30 @@ def records(opened):
 
 def test_a_database_is_copied_before_it_is_migrated(tmp_path, monkeypatch):
     with_one_size(tmp_path / "db")
-    version = len(database.MIGRATIONS)
-    monkeypatch.setattr(database, "MIGRATIONS", [*database.MIGRATIONS, "CREATE TABLE added (x)"])
+    version = len(schema.MIGRATIONS)
+    monkeypatch.setattr(schema, "MIGRATIONS", [*schema.MIGRATIONS, "CREATE TABLE added (x)"])
     with closing(Database(tmp_path / "db")) as opened:
         assert records(opened) == {"t": RECORD}
         assert opened.read("SELECT count(*) FROM added") == [(0,)]
     with closing(sqlite3.connect(tmp_path / f"db.v{version}")) as copy:
         assert copy.execute("PRAGMA user_version").fetchone() == (version,)
         assert copy.execute("SELECT name FROM sizes").fetchall() == [("t",)]
+
+
+def test_a_damaged_copy_from_an_earlier_upgrade_harms_nothing(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "db")) as connection:
+        connection.executescript((TESTS / "formats" / "state-1.sql").read_text())
+    (tmp_path / "db.v1").write_bytes(b"not a database" * 1000)
+    with closing(Database(tmp_path / "db")) as opened:
+        assert opened.read("SELECT count(*) FROM sizes") == [(3,)] and not opened.damage
+    with closing(sqlite3.connect(tmp_path / "db.v1")) as copy:
+        assert copy.execute("PRAGMA user_version").fetchone() == (1,)
+
+
+def test_a_database_that_cannot_be_read_is_not_taken_for_empty(tmp_path):
+    (tmp_path / "db").mkdir()
+    with pytest.raises(CannotStart, match="what has been granted is unknown"):
+        Database(tmp_path / "db")
 
 
 def test_a_newer_database_is_refused_untouched(tmp_path):

@@ -5,6 +5,11 @@ from leased.daemon.reports.growth import Run, line_of, rise_in
 from leased.protocol import Origin
 from leased.units import GIB
 
+FROM_A_FORK = (
+    "GITHUB_RUN_ID=5 GITHUB_SHA=trunk GITHUB_HEAD_REF=main GITHUB_REF=refs/heads/main "
+    "GITHUB_EVENT_NAME=pull_request_target"
+)
+
 
 def rise(*runs, start=0):
     """Each run is its GiB, its commit, and perhaps its pull request's number or its branch."""
@@ -68,10 +73,17 @@ def test_a_rise_before_the_period_is_no_news():
             "BUILD_TAG=j-1 GIT_BRANCH=origin/main BUILD_URL={x}",
             ["j-1", "", "origin/main", "", "{x}"],
         ),
+        ("BUILDKITE_BUILD_ID=u BUILDKITE_COMMIT=HEAD", ["u", "", "", "", ""]),
+        (f"{FROM_A_FORK} GITHUB_EVENT_PATH=event.json", ["5", "fork", "main", "12", ""]),
+        (FROM_A_FORK, ["5", "", "main", "?", ""]),
         ("GITHUB_SHA=abc LEASED_RUN_ID=own", ["own", "abc", "", "", ""]),
     ],
 )
-def test_each_ci_system_tells_its_run(monkeypatch, variables, expected):
+def test_each_ci_system_tells_its_run(monkeypatch, tmp_path, variables, expected):
+    (tmp_path / "event.json").write_text(
+        '{"pull_request": {"number": 12, "head": {"sha": "fork"}}}'
+    )
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("os.environ", dict(pair.split("=") for pair in variables.split()))
     fields = "run_id", "commit", "branch", "pull_request", "link"
     assert origin() == Origin(**dict(zip(fields, expected, strict=True)))

@@ -45,6 +45,34 @@ def test_max_hold_spares_a_lease_whose_end_would_not_help():
     assert evicted(bench) == [holder]
 
 
+@pytest.mark.parametrize("waiter", ["new", "behind a young lease", "of two cards"])
+def test_max_hold_spares_a_small_lease_beside_which_the_waiter_fits(waiter):
+    bench = Bench(cards=1 + (waiter == "of two cards"), limits=Limits(max_hold_seconds=10))
+    bench.ask("small", 0.25, FOR_EVER, cards=["c0"])
+    bench.run(15)
+    if waiter == "new":  # which would like a card to itself
+        bench.join(99, metered=True)
+        bench.seconds["new"] = 1
+        bench.request(99, "new")
+    else:
+        bench.ask("young", 20, 8, cards=list(bench.state.cards)[-1:])
+        bench.ask("new", 12, 1, count=len(bench.state.cards))
+    bench.run(40)
+    assert not evicted(bench) and "new" in bench.started
+
+
+def test_max_memory_holds_while_another_waits_behind_a_long_lease():
+    bench = Bench(timed=False, limits=Limits(users={"7": UserLimits(max_bytes=10 * GIB)}))
+    bench.ask("long", 8, FOR_EVER, uid=7)
+    bench.run(60)
+    bench.ask("other", 20, 1, uid=8)
+    bench.run(1)
+    bench.ask("more", 8, FOR_EVER, uid=7)
+    bench.ask("within", 0.5, FOR_EVER, uid=7)
+    bench.run(10)
+    assert list(bench.started) == ["long", "within"]
+
+
 def test_a_card_takes_no_more_leases_than_the_limit_and_the_job_hears_of_it():
     bench = Bench(limits=Limits(max_leases=2))
     tenants = [bench.ask(f"t{n}", 1, 2) for n in range(3)]

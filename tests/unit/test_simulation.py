@@ -196,19 +196,20 @@ def nothing_is_overdue(patch):
 
 
 def max_hold_is_ignored(patch):
-    patch.setattr(limits, "over_max_hold", lambda *arguments: ())
+    patch.setattr(limits, "to_end", lambda *arguments: ())
 
 
 def max_hold_ends_a_bystander(patch):
-    def oldest(state, request, card, since):
-        return [min(state.leases.values(), key=lambda held: held.granted_at)]
+    def oldest(state, request, card, now):
+        leased = (holding for holding in card.holdings.values() if holding.lease)
+        return sorted(leased, key=lambda holding: holding.lease.granted_at)[:1]
 
     patch.setattr(limits, "_in_the_way", oldest)
 
 
 def max_hold_ends_too_soon(patch):
-    over = limits.over_max_hold
-    patch.setattr(limits, "over_max_hold", lambda state, now: over(state, now + 15))
+    over = limits.to_end
+    patch.setattr(limits, "to_end", lambda state, now: over(state, now + 15))
 
 
 def max_memory_is_ignored(patch):

@@ -76,7 +76,7 @@ def examine(card_name: str, timeout_seconds: float, as_json: bool) -> int:
 def _survey() -> tuple[Status, list[str]]:
     if mode() == "off":
         raise BadInput("the selftest is safe only under leases: unset LEASED_MODE")
-    with contextlib.closing(Tenant(HelloCall(), require=mode() == "require")) as tenant:
+    with contextlib.closing(Tenant(HelloCall(), 0.0, require=mode() == "require")) as tenant:
         if tenant.link.welcome.shared:
             raise BadInput("the selftest needs leases of its own: start it outside any lease")
         if tenant.link.welcome.simulated:

@@ -28,6 +28,27 @@ class Sample(NamedTuple):
     processes: Sequence[GpuProcess] | None = ()  # None if they were not listed
 
 
+class Claim(NamedTuple):
+    """What another user's daemon has granted on a card. `daemon/claims.py` says how that is known."""
+
+    charged_bytes: int = 0
+    leases: int = 0
+    pids: Sequence[int] = ()  # what NVML lists for these is part of that
+    stuck_since: float | None = None  # all who hold it wait for more, the youngest since then
+
+    def join(self, other: "Claim") -> "Claim":
+        """With a further daemon's, which may say anything."""
+        if other.charged_bytes <= 0 and other.leases <= 0:
+            return self
+        times = other.stuck_since, self.stuck_since if self != Claim() else other.stuck_since
+        return Claim(
+            self.charged_bytes + max(other.charged_bytes, 0),
+            self.leases + max(other.leases, 0),
+            (*self.pids, *other.pids),
+            None if None in times else max(filter(None, times), default=None),
+        )
+
+
 class CardUse(NamedTuple):
     sampled_at: float = -math.inf  # when the newest sample began
     latest_bytes: int = 0

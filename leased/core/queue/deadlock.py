@@ -213,6 +213,11 @@ def _fits_beside(
             taken = sum(h.floor_bytes or h.share.least_bytes for h in holdings)
         else:
             taken = outside.get(card, 0) + sum(holding.charged_bytes for holding in holdings)
+        # Between two users' daemons, the one whose wait began later gives way.
+        if (since := card.claim.stuck_since) is not None and since < request.arrived_at:
+            if need.exclusive and card.claim.leases:
+                return False
+            taken += 0 if outside and card in outside else card.claim.charged_bytes
         return wanted + taken <= state.usable_bytes(card)
 
     return any(

@@ -154,7 +154,10 @@ class Round:
         tenant, room = request.tenant, self.rooms[card]
         own = tenant.holdings.get(card.uuid)
         is_there = bool(request.growth and own and own.lease and own.lease.is_running)
-        if card.drained_by and not is_there:
+        is_finishing = (
+            card in tenant.job.began_on if request.growth else tenant.is_tied_to(card, need.count)
+        )
+        if card.drained_by and not (is_there or is_finishing):
             return Blocked.DRAINED
         if request.awaits_driver(card, self.now):
             return Blocked.DRIVER
@@ -166,22 +169,19 @@ class Round:
             or (own and own.lease and not is_there)
         ):
             return Blocked.SAMPLE
-        if request.growth:
-            room = ledger.without_own_lease(room, tenant)
-            if growth.has_card_to_itself(tenant, room, self.now):
-                return None
         wanted = ledger.wanted_bytes(self.state, tenant, card, test, need)
-        if request.growth and growth.serves_those_there(
-            tenant, card, wanted, self.state.usable_bytes(card)
-        ):
-            return None
         extra = wanted - (own.charged_bytes if own else 0)
         exclusive = ledger.is_exclusive(self.state, card, need, wanted)
         is_limited = caution is Caution.FULL and test.kind.is_work
-        if is_limited and limits.is_over_max_memory(
-            self.state, request, card, extra * need.count, self.now
-        ):
+        taken = max(extra, room.free_bytes if exclusive and not card.unmetered else 0) * need.count
+        if is_limited and limits.is_over_max_memory(self.state, request, card, taken, self.now):
             return Blocked.USER_LIMIT  # first, so that it reserves nothing
+        if request.growth:
+            room = ledger.without_own_lease(room, tenant)
+            if growth.has_card_to_itself(tenant, room, self.now) or growth.serves_those_there(
+                tenant, card, wanted, self.state.usable_bytes(card)
+            ):
+                return None
         if room.exclusive or (exclusive and (room.leases or self.now < card.use.lingering_until)):
             return Blocked.MEMORY
         if extra > room.free_bytes or (need.alone and not ledger.is_alone(tenant, room, self.now)):

@@ -48,6 +48,7 @@ def serves_those_there(tenant: Tenant, card: Card, wanted_bytes: int, usable_byt
     others = [h for h in card.holdings.values() if h.tenant.job is not tenant.job]
     has_room = wanted_bytes + sum(holding.charged_bytes for holding in others) <= usable_bytes
     is_shared = any(holding.lease or holding.has_grown for holding in others)
+    is_shared |= bool(card.claim.charged_bytes)
     return tenant in tenant.job.supervisors and not tenant.lease and has_room and not is_shared
 
 

@@ -1,17 +1,16 @@
-"""Whom the host's limits hold back, and whose lease they end."""
+"""Whom the host's limits hold back, and whom they end."""
 
 import math
 from collections.abc import Iterator
 
 from leased.core import ledger
-from leased.core.lease import Lease
 from leased.core.queue import placement
 from leased.core.state import Blocked, Card, Holding, Request, State
 
 # Running leases end in their own time, so holding a user back for these waiters cannot deadlock.
-_FOR_LEASES = (Blocked.MEMORY, Blocked.TURN, Blocked.CARD_LIMIT)
+_FOR_LEASES = (Blocked.MEMORY, Blocked.TURN, Blocked.CARD_LIMIT, Blocked.OVERDUE)
 _FOR_HOLDERS = (
-    Blocked.MEMORY, Blocked.OVERDUE, Blocked.CARD_LIMIT, Blocked.RESIDENTS, Blocked.ADMISSION
+    Blocked.MEMORY, Blocked.OVERDUE, Blocked.CARD_LIMIT, Blocked.RESIDENTS, Blocked.ADMISSION, Blocked.OUTSIDE
 )  # fmt: skip
 LEAST_WAIT_SECONDS = 1.0
 EVICTION_SECONDS = 30.0  # for a process to die, and its memory to come back
@@ -36,45 +35,73 @@ def is_over_max_memory(state: State, request: Request, card: Card, extra: int, n
     )
 
 
-def over_max_hold(state: State, now: float) -> Iterator[tuple[Lease, Request]]:
+def to_end(state: State, now: float) -> Iterator[tuple[Holding, Request]]:
     """Each is to end for a waiter. One at a time on a waiter's cards, since one may be enough."""
-    since = now - state.rules.limits.max_hold_seconds
-    if not any(lease.granted_at < since for lease in state.leases.values()):
+    if not state.rules.limits.ends_processes:
         return
     for request in state.queue(now):
         if request.blocked not in _FOR_HOLDERS or now - request.arrived_at < LEAST_WAIT_SECONDS:
             continue
-        cards = placement.candidates(request.tenant, request.options[0][1])
+        need = request.options[0][1]
+        cards = placement.candidates(request.tenant, need)
         holders = (holding.tenant for card in cards for holding in card.holdings.values())
         if any(now - holder.evicted_at < EVICTION_SECONDS for holder in holders):
             continue
-        found = (x for card in cards for x in _in_the_way(state, request, card, since))
-        if lease := max(found, key=lambda x: (x.size_bytes, -x.granted_at), default=None):
-            yield lease, request
+        ways = [
+            way for card in cards if (way := _in_the_way(state, request, card, now)) is not None
+        ]
+        mildest = sorted(ways, key=len)[: need.count]
+        if len(mildest) == need.count and (holdings := [h for way in mildest for h in way]):
+            yield holdings[0], request
 
 
-def _in_the_way(state: State, request: Request, card: Card, since: float) -> list[Lease]:
-    """The leases from before `since` without which the waiter would start now, or at all."""
-    tenant, (test, need), room = request.tenant, request.options[0], ledger.room_on(state, card)
-    room = ledger.without_own_lease(room, tenant)
-    old: list[tuple[Lease, Holding]] = []
-    coming = 0
-    for holding in card.holdings.values():
-        lease = holding.lease
-        if holding.tenant is tenant or holding.tenant.growths:  # it does not hang, but waits
-            continue
-        if lease and lease.is_running and lease.granted_at < since:
-            old += [(lease, holding)] * (holding.tenant.evicted_at < lease.granted_at)
-        elif lease:
-            coming += max(holding.charged_bytes - ledger.staying_bytes(holding), 0)
+def _may_be_ended(state: State, holding: Holding, request: Request, now: float) -> bool:
+    tenant, lease, rules = holding.tenant, holding.lease, state.rules.limits
+    if tenant is request.tenant or tenant.growths:  # it does not hang, but waits
+        return False
+    if lease:
+        is_old = lease.is_running and now - lease.granted_at > rules.max_hold_seconds
+        return is_old and tenant.evicted_at < lease.granted_at
+    waited = now - max(request.arrived_at, tenant.idle_since)
+    return waited > rules.max_leftover_seconds and tenant.is_leftover
+
+
+def _in_the_way(state: State, request: Request, card: Card, now: float) -> list[Holding] | None:
+    """The fewest that may be ended, and without which the waiter would start on this card now.
+
+    None if ending them all would not do. Others' leases then end first, in their own time.
+    """
+    tenant, (test, need) = request.tenant, request.options[0]
+    if card.drained_by and not tenant.is_tied_to(card, need.count):
+        return None
+    if need.or_rest and tenant.is_metered:  # it wants a whole card only for caution's sake
+        need = need.sharing(need.bytes)
+    room = ledger.without_own_lease(ledger.room_on(state, card), tenant)
     wanted = ledger.wanted_bytes(state, tenant, card, test, need)
-    lacking = wanted - ledger.charged_bytes(tenant, card) - room.free_bytes
-    # Where the driver names no processes, what looks like outside memory may be these leases'.
-    freed = sum(holding.charged_bytes for _, holding in old) + card.use.unnamed_bytes
-    if card.drained_by or lacking > coming + freed:
-        return []
-    if lacking > coming or ledger.is_exclusive(state, card, need, wanted):
-        return [lease for lease, _ in old]
-    is_full = room.exclusive or room.leases >= state.rules.limits.max_leases
-    wants_room = lacking > 0 or is_full or request.blocked is Blocked.ADMISSION
-    return [lease for lease, holding in old if wants_room and holding.charged_bytes >= lacking]
+    is_exclusive = ledger.is_exclusive(state, card, need, wanted)
+    others = [holding for holding in card.holdings.values() if holding.tenant is not tenant]
+
+    def starts_without(ended: list[Holding]) -> bool:
+        left = [holding for holding in others if holding not in ended]
+        # Where the driver names no processes, what looks like outside memory may be theirs.
+        freed = sum(h.charged_bytes + min(h.charged_bytes, card.use.unnamed_bytes) for h in ended)
+        leases = sum(bool(h.lease and h.lease.kind.is_work) for h in left)
+        return (
+            wanted - ledger.charged_bytes(tenant, card) <= room.free_bytes + freed
+            and leases < (1 if is_exclusive else state.rules.limits.max_leases)
+            and not any(holding.is_exclusive for holding in left)
+            and not (request.blocked is Blocked.ADMISSION and any(map(_has_tests_ahead, left)))
+        )
+
+    ended = [holding for holding in others if _may_be_ended(state, holding, request, now)]
+    if not starts_without(ended):
+        return None
+    for holding in sorted(ended, key=lambda h: h.charged_bytes):
+        if starts_without(rest := [other for other in ended if other is not holding]):
+            ended = rest
+    return sorted(ended, key=lambda holding: -holding.charged_bytes)
+
+
+def _has_tests_ahead(holding: Holding) -> bool:
+    """Admission keeps room only for such a job, and it finishes by itself unless its lease hangs."""
+    return bool(holding.lease and holding.tenant.job.needs_ahead())

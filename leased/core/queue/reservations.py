@@ -80,7 +80,8 @@ class Reservations:
         outlooks = {
             card: outlook
             for card in possible
-            if not (card.drained_by or request.awaits_driver(card, self._now))
+            if not request.awaits_driver(card, self._now)
+            and (not card.drained_by or tenant.is_tied_to(card, need.count))
             and card not in self._made
             and (outlook := self._outlook(request, card, test, need))
         }

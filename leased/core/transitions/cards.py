@@ -113,3 +113,7 @@ def _set_lost(state: State, card: Card, is_lost: bool) -> None:
 
 def drained(step: Step, event: events.Drained) -> None:
     step.state.cards[event.card].drained_by = event.by
+
+
+def claimed(step: Step, event: events.Claimed) -> None:
+    step.state.cards[event.card].claim = event.claim

@@ -50,6 +50,8 @@ def grant(step: Step, request: Request, choice: Choice) -> None:
         was_crowded=any(ledger.is_crowded(tenant, r.card, r.outside_bytes, now) for r in rooms),
     )
     tenant.placement.order = placement.order_after(tenant, cards)
+    if cards:
+        tenant.job.began_on.update(card for card in tenant.order if not card.drained_by)
     tenant.reuse.following = {option[0].name: option for option in following}
     tenant.reuse.may_go_on = bool(following)
     step.put(lease)

@@ -1,7 +1,5 @@
 """A lease is confirmed, passed on to the next test, measured, released and closed."""
 
-from dataclasses import replace
-
 from leased.core import events, outputs
 from leased.core.events import SampleSoon
 from leased.core.lease import UNTOLD, Lease, Phase
@@ -11,7 +9,7 @@ from leased.core.queue import keeping
 from leased.core.state import Blocked, Tenant
 from leased.core.transitions import grants, learning
 from leased.core.transitions.step import Step, measure_context
-from leased.protocol import Activity, Done, Recall, Refusal, ReleaseCall, Usage
+from leased.protocol import Activity, Done, Recall, ReleaseCall, Usage
 from leased.structs import changed
 
 ANSWER_SECONDS = 2.0  # a tenant does not wait longer than this for a silent driver
@@ -23,13 +21,6 @@ def confirmed(step: Step, event: events.Confirmed) -> None:
     if tenant.lease and stands:
         step.put(tenant.lease.confirm())
     step.tell(tenant, Done(count=int(stands)))
-
-
-def cut_short(step: Step, event: events.CutShort) -> None:
-    """A process may answer SIGTERM by exiting as if it had passed, so the lease remembers."""
-    lease = step.state.leases[event.lease]
-    step.put(replace(lease, denial=Refusal(cause="cancelled", message=event.message)))
-    step.save(step.state.tenants[lease.tenant])
 
 
 def recall(step: Step, tenant: Tenant) -> None:

@@ -92,6 +92,17 @@ def cancelled(step: Step, event: events.Cancelled) -> None:
         refuse(step, request, "cancelled", explain.cancelled(request, event.by, event.reason))
 
 
+def cut_short(step: Step, event: events.CutShort) -> None:
+    """A process may answer SIGTERM by exiting as if it had passed, so the lease remembers."""
+    lease = step.state.leases[event.lease]
+    step.put(replace(lease, denial=Refusal(cause="cancelled", message=event.message)))
+    step.save(tenant := step.state.tenants[lease.tenant])
+    if tenant.reuse.may_go_on:
+        leases.recall(step, tenant)
+    for growth in list(tenant.growths):
+        refuse(step, growth, "cancelled", event.message)
+
+
 def refuse(step: Step, request: Request, cause: str, message: str) -> None:
     tenant, test = request.tenant, request.options[0][0] if request.options else None
     refusal = Refusal(cause=cause, message=message, index=test.index if test else None)

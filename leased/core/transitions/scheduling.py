@@ -50,8 +50,9 @@ def ticked(step: Step, tick: events.Tick) -> None:
     for holding, size_bytes in keeping.oversized(state, now):
         holding.promised_bytes = size_bytes
         step.save(holding.tenant)
-    for lease, waiter in limits.over_max_hold(state, now):
-        state.tenants[lease.tenant].evicted_at = now
-        text = explain.held_too_long(state, lease, waiter, now)
-        leases.cut_short(step, events.CutShort(lease.id, text))
-        step.actions += outputs.evicted(state.tenants[lease.tenant], text)
+    for holding, waiter in limits.to_end(state, now):
+        tenant, text = holding.tenant, explain.ended_for(state, holding, waiter, now)
+        tenant.evicted_at = now
+        if holding.lease:
+            requests.cut_short(step, events.CutShort(holding.lease.id, text))
+        step.actions += outputs.evicted(tenant, text)

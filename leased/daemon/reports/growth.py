@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from sqlite3 import Connection
 from typing import NamedTuple
 
+from leased.daemon.users import user_name
 from leased.protocol import ReportGrowth
 from leased.units import MIB
 
@@ -24,26 +25,24 @@ class Run(NamedTuple):
     is_wanted: bool
 
 
-def grown(database: Connection, start: float, wanted: str, value: object) -> list[ReportGrowth]:
+def grown(database: Connection, start: float, wanted: str) -> list[ReportGrowth]:
     """Since `start`, and up to each test's last run for which the SQL `wanted` holds."""
-    passed = "outcome = 'passed' AND peak_bytes IS NOT NULL"
+    passed = "outcome = 'passed' AND peak_bytes IS NOT NULL AND is_shown"
     sql = f"""
-        SELECT project, name, ended, peak_bytes, coalesce(commit_id, ''), coalesce(pull_request, ''),
-            coalesce(branch, ''), {wanted}
-        FROM history LEFT JOIN origins ON origins.id = origin
-        WHERE {passed} AND (project, name) IN (
-            SELECT project, name FROM history WHERE {passed} GROUP BY project, name
+        SELECT uid, project, name, ended, peak_bytes, coalesce(nullif(commit_id, 'HEAD'), ''),
+            coalesce(pull_request, ''), coalesce(branch, ''), {wanted}
+        FROM past LEFT JOIN origins ON origins.id = origin
+        WHERE {passed} AND (uid, project, name) IN (
+            SELECT uid, project, name FROM past WHERE {passed} GROUP BY uid, project, name
             HAVING max({wanted}) AND max(peak_bytes) - min(peak_bytes) > {LEAST_BYTES})
-        ORDER BY project, name, history.id"""
+        ORDER BY uid, project, name, past.id"""
     found = []
-    for (project, name), rows in itertools.groupby(
-        database.execute(sql, [value] * 2), lambda r: r[:2]
-    ):
-        if rise := rise_in(line_of([Run(*row[2:]) for row in rows]), start):
+    for (uid, project, name), rows in itertools.groupby(database.execute(sql), lambda r: r[:3]):
+        if rise := rise_in(line_of([Run(*row[3:]) for row in rows]), start):
             before, first, after = rise
             found.append(ReportGrowth(
                 project=project, name=name, before_bytes=before, after_bytes=after,
-                commit=first.commit, at=first.at,
+                commit=first.commit, at=first.at, user=user_name(uid),
             ))  # fmt: skip
     return sorted(found, key=lambda test: test.before_bytes - test.after_bytes)[:LISTED]
 

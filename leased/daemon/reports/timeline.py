@@ -3,6 +3,7 @@
 from collections import defaultdict
 from sqlite3 import Connection
 
+from leased.daemon.users import user_name
 from leased.protocol import ReportBlock, ReportColumn
 from leased.units import MIB
 
@@ -19,12 +20,17 @@ def blocks(
     values = {"start": start, "card": f"{uuid},", "most": most, "width": width}
     largest = database.execute(
         f"""SELECT began, inside, memory_bytes, name,
-                job, outcome, seconds * memory_bytes AS area, id
+                job, outcome, seconds * memory_bytes AS area, id, uid, project
             {where} ORDER BY area DESC, id DESC LIMIT :most""",
         values,
     ).fetchall()
     fields = ("start", "seconds", "memory_bytes", "name", "job", "outcome")
-    found = [ReportBlock(**dict(zip(fields, row[:6], strict=True))) for row in largest]
+    found = [
+        ReportBlock(
+            **dict(zip(fields, row[:6], strict=True)), user=user_name(row[8]), project=row[9]
+        )
+        for row in largest
+    ]
     if len(largest) == most:
         merged = database.execute(
             f"""SELECT CAST((ended - seconds / 2 - :start) / :width AS INTEGER) AS place,

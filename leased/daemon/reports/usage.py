@@ -14,6 +14,8 @@ from leased.units import GIB
 ACCOUNTS_LISTED = 100
 GIB_HOUR = GIB * 3600
 
+_Key = tuple[str, str, str]  # an account's name, user and project
+
 
 def cards(
     database: Connection, found: Sequence[CardFound], start: float, end: float, draw: bool
@@ -42,20 +44,32 @@ def cards(
 def accounts(database: Connection) -> list[list[ReportAccount]]:
     """By user, by project and by job."""
     sql = """
-        SELECT uid, project, job, total(memory_bytes * count * inside), 0 FROM leases GROUP BY 1, 2, 3
-        UNION ALL SELECT uid, project, job, 0, total(memory_bytes * inside) FROM kept
-        WHERE uid IS NOT NULL GROUP BY 1, 2, 3"""
-    totals: list[dict[str, list[float]]] = [defaultdict(lambda: [0.0, 0.0]) for _ in range(3)]
-    for uid, project, job, leased, resident in database.execute(sql):
-        for by_name, name in zip(totals, (user_name(uid), project, job), strict=True):
-            by_name[name][0] += leased / GIB_HOUR
-            by_name[name][1] += resident / GIB_HOUR
-    return [_largest(by_name) for by_name in totals]
+        SELECT uid, project, job, is_shown, total(memory_bytes * count * inside), 0 FROM leases
+        WHERE is_asked GROUP BY 1, 2, 3, 4
+        UNION ALL SELECT uid, project, job, is_shown, 0, total(memory_bytes * inside) FROM kept
+        WHERE is_asked AND uid IS NOT NULL GROUP BY 1, 2, 3, 4"""
+    totals: list[dict[_Key, list[float]]] = [defaultdict(lambda: [0.0, 0.0]) for _ in range(3)]
+    for uid, project, job, is_shown, leased, resident in database.execute(sql):
+        user = user_name(uid)
+        keys = [(user, user, "")]
+        if is_shown:
+            keys += [(project, user, project), (job, user, project)]
+        for by_key, key in zip(totals, keys, strict=False):
+            by_key[key][0] += leased / GIB_HOUR
+            by_key[key][1] += resident / GIB_HOUR
+    return [_largest(by_key) for by_key in totals]
 
 
-def _largest(hours: dict[str, list[float]]) -> list[ReportAccount]:
+def _largest(hours: dict[_Key, list[float]]) -> list[ReportAccount]:
     found = (
-        ReportAccount(name=name, gib_hours=a + b, leased_gib_hours=a, resident_gib_hours=b)
-        for name, (a, b) in hours.items()
+        ReportAccount(
+            name=name,
+            user=user,
+            project=project,
+            gib_hours=a + b,
+            leased_gib_hours=a,
+            resident_gib_hours=b,
+        )
+        for (name, user, project), (a, b) in hours.items()
     )
     return sorted(found, key=lambda account: -account.gib_hours)[:ACCOUNTS_LISTED]

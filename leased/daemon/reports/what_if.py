@@ -17,42 +17,45 @@ from leased.units import MIB, parse_cards
 MOST_LEASES = 30_000  # the latest
 RESERVED_BYTES, RESERVED_SHARE = 512 * MIB, 0.02  # by the driver: the lesser of these
 
+_Key = tuple[str, str, int]  # a job's name, project and user
+
 
 def what_if(database: Connection, question: Question) -> ReportWhatIf:
     recorded = list(_recorded(database))
-    jobs = [job for job, _ in recorded]
+    jobs = [job for job, _, _ in recorded]
     kind = max((card.workspace_bytes, card.least_context_bytes) for card in question.cards)
     others = [
         CardFound(str(n), n, "", size - min(RESERVED_BYTES, int(size * RESERVED_SHARE)), "", *kind)
         for n, size in enumerate(parse_cards(question.call.what_if))
     ]
-    results = [[result for _, result in recorded]]
+    results = [[result for _, result, _ in recorded]]
     results += [Replay(question.rules, cards).run(jobs) for cards in (question.cards, others)]
-    by_name = defaultdict(list)
-    for number, job in enumerate(jobs):
-        by_name[job.name].append(number)
+    by_key = defaultdict(list)
+    for number, (_, _, key) in enumerate(recorded):
+        by_key[key].append(number)
 
     # These never ran, so nothing says how long they would take.
-    refused = dict(
-        database.execute("SELECT job, count(*) FROM leases WHERE cards = '' GROUP BY job")
-    )
+    sql = "SELECT job, project, uid, count(*) FROM leases WHERE cards = '' GROUP BY 1, 2, 3"
+    refused = {(job, project, uid): count for job, project, uid, count in database.execute(sql)}
 
-    def forecast(name: str, numbers: Sequence[int]) -> ReportForecast:
+    def forecast(key: _Key | None, numbers: Sequence[int]) -> ReportForecast:
         was, again, then = (_timing([each[n] for n in numbers]) for each in results)
-        was = changed(was, refused=refused.get(name, 0) if name else sum(refused.values()))
-        return ReportForecast(
-            name=name, runs=len(numbers), recorded=was, replayed=again, forecast=then
-        )
+        was = changed(was, refused=refused.get(key, 0) if key else sum(refused.values()))
+        if then.refused > again.refused:  # which takes no time, so the job would seem quicker
+            then = changed(then, job_seconds=None)
+        found = ReportForecast(runs=len(numbers), recorded=was, replayed=again, forecast=then)
+        return changed(found, name=key[0], project=key[1], user=user_name(key[2])) if key else found
 
     count = sum(len(job.steps) for job in jobs)
     requests = database.execute("SELECT count(*) FROM leases").fetchone()[0]
-    commonest = sorted(by_name, key=lambda name: -len(by_name[name]))[:GROUPS_LISTED]
+    shown = (key for key in by_key if key[1])
+    commonest = sorted(shown, key=lambda key: -len(by_key[key]))[:GROUPS_LISTED]
     return ReportWhatIf(
         cards=question.call.what_if.strip(),
         leases=count,
         left_out=requests - count,
-        overall=forecast("", range(len(jobs))),
-        jobs=[forecast(name, by_name[name]) for name in sorted(commonest)],
+        overall=forecast(None, range(len(jobs))),
+        jobs=[forecast(key, by_key[key]) for key in sorted(commonest)],
     )
 
 
@@ -67,13 +70,14 @@ def _timing(results: Sequence[Result]) -> ReportTiming:
     )
 
 
-def _recorded(database: Connection) -> Iterator[tuple[Job, Result]]:
+def _recorded(database: Connection) -> Iterator[tuple[Job, Result, _Key]]:
     cursor = database.cursor()
     cursor.row_factory = Row
     cursor.execute(f"""
-        SELECT *, ended - seconds - waited AS asked_at FROM (
+        SELECT latest.*, context_bytes, ended - seconds - waited AS asked_at FROM (
             SELECT * FROM leases WHERE job_number AND cards != '' ORDER BY ended DESC LIMIT {MOST_LEASES}
-        ) LEFT JOIN projects USING (uid, project) ORDER BY job_number, asked_at""")
+        ) AS latest LEFT JOIN projects ON (projects.uid, projects.project) = (latest.uid, true_project)
+        ORDER BY job_number, asked_at""")
     for _, group in itertools.groupby(cursor, lambda row: row["job_number"]):
         rows = list(group)
         first, workers = rows[0], max(row["workers"] for row in rows)
@@ -82,7 +86,11 @@ def _recorded(database: Connection) -> Iterator[tuple[Job, Result]]:
             first["context_bytes"] or 0, workers, _steps(rows),
         )  # fmt: skip
         seconds = max(row["ended"] for row in rows) - first["asked_at"]
-        yield job, Result([row["waited"] for row in rows], seconds)
+        yield (
+            job,
+            Result([row["waited"] for row in rows], seconds),
+            (first["job"], first["project"], first["uid"]),
+        )
 
 
 def _steps(rows: Sequence[Row]) -> list[Step]:

@@ -1,0 +1,118 @@
+"""What other users' own daemons have granted, where the host has no shared one.
+
+Each daemon keeps a file that all can read, and counts the others' as taken. It runs nothing of theirs,
+and tells them only sizes. A false claim can keep a card from others, as allocating could, and no more.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import stat
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from leased import structs
+from leased.core.metering.figures import Claim
+from leased.processes import digest, read_process
+from leased.units import MAX_BYTES, MIB
+
+FOLDER, PREFIX = Path("/dev/shm"), "leased-claims-"
+TURN_SECONDS = 0.02  # a daemon that has its turn for longer has been stopped
+_EVERYTHING = Claim(MAX_BYTES, leases=1)
+
+
+class _Notice(NamedTuple):
+    family: str  # the same for one user's daemons with one state folder
+    processes: Sequence[Sequence[int]]  # pids and their starts. It is void once all have ended
+    cards: Mapping[str, Claim]
+
+
+class Claims:
+    def __init__(self, state_dir: Path) -> None:
+        self._family = digest(
+            str(state_dir.parent if state_dir.name.startswith("cards-") else state_dir)
+        )
+        self._name = f"{PREFIX}{os.getuid()}-{digest(str(state_dir))[:16]}-"
+        self._path = FOLDER / f"{self._name}{os.urandom(8).hex()}"  # which nobody can take first
+        self._folder = os.open(FOLDER, os.O_RDONLY | os.O_DIRECTORY)
+        own = read_process(os.getpid())
+        self._own = os.getpid(), own.start_ticks if own else 0
+        self._published: _Notice | None = None
+
+    @contextlib.contextmanager
+    def turn(self, cards: Sequence[str]) -> Iterator[dict[str, Claim]]:
+        """Gives the others' claims, to which none is added until this ends."""
+        deadline = time.monotonic() + TURN_SECONDS
+        while not (has_turn := self._try_lock()) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        try:
+            yield self.read(cards) if has_turn else dict.fromkeys(cards, _EVERYTHING)
+        finally:
+            fcntl.flock(self._folder, fcntl.LOCK_UN)
+
+    def _try_lock(self) -> bool:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(self._folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
+
+    def read(self, cards: Sequence[str]) -> dict[str, Claim]:
+        found = dict.fromkeys(cards, Claim())
+        for path in FOLDER.glob(f"{PREFIX}*"):
+            if not (notice := self._others_notice(path)):
+                continue
+            for card in found.keys() & notice.cards.keys():
+                found[card] = found[card].join(notice.cards[card])
+        return found
+
+    def _others_notice(self, path: Path) -> _Notice | None:
+        with contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
+            with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+                found = os.fstat(file.fileno())
+                is_mine = found.st_uid == os.getuid()
+                if not stat.S_ISREG(found.st_mode) or (
+                    is_mine and path.name.startswith(self._name)
+                ):
+                    return None
+                notice = structs.read(_Notice, json.loads(file.read(MIB)))
+            if not any(_may_live(pid, ticks) for pid, ticks in notice.processes):
+                path.unlink()  # which only its owner may
+            elif not is_mine or notice.family == self._family:
+                return notice
+        return None
+
+    def publish(self, processes: Sequence[Sequence[int]], cards: Mapping[str, Claim]) -> None:
+        notice = _Notice(self._family, [self._own, *processes], cards)
+        if notice == self._published:
+            return
+        draft = FOLDER / f".{self._path.name}-{os.urandom(4).hex()}"
+        try:
+            with draft.open("x") as file:
+                os.fchmod(file.fileno(), 0o644)
+                file.write(structs.to_json(notice))
+            draft.replace(self._path)
+        finally:
+            draft.unlink(missing_ok=True)
+        self._published = notice
+
+    def withdraw(self, is_own_too: bool) -> None:
+        """The claims of this daemon's forerunners, once it has adopted their tenants."""
+        for path in FOLDER.glob(f"{self._name}*"):
+            with contextlib.suppress(OSError):
+                if is_own_too or path != self._path:
+                    path.unlink()
+
+
+def _may_live(pid: int, start_ticks: int) -> bool:
+    if process := read_process(pid):
+        return process.start_ticks == start_ticks
+    try:
+        os.kill(max(pid, 1), 0)
+    except PermissionError:  # /proc may hide other users' processes
+        return not Path(f"/proc/{pid}").exists()
+    except (OSError, OverflowError):
+        pass
+    return False

@@ -1,0 +1,61 @@
+"""Ending what holds a lease, by the mildest step that works. `cancel` and `max_hold` both do this."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Sequence
+
+from leased.processes import Process, lives, seconds_since_start
+
+GRACE_SECONDS = 10.0  # for each step to work
+
+
+def end_holder(
+    processes: Sequence[Process],
+    held_seconds: float,
+    interrupt: int,
+    still_holds: Callable[[], bool],
+) -> list[Process]:
+    """Returns those that were signalled to end. Any of them that still lives hangs in the driver.
+
+    The first of `processes` is the tenant's own. If it takes the signal `interrupt`, its test fails,
+    and the job goes on. A job that has let go of the lease loses only what that test had started.
+    """
+    own = processes[0]
+    tests = [p for p in processes[1:] if seconds_since_start(p) <= held_seconds]
+
+    def has_let_go() -> bool:
+        return lives(own) and not still_holds()
+
+    def targets() -> Sequence[Process]:
+        return tests if has_let_go() else processes
+
+    def have_ended() -> bool:
+        """Without the interruption, a process that has let go is most likely about to exit."""
+        return not any(map(lives, targets() if interrupt else processes))
+
+    if interrupt:
+        _send([own], interrupt)
+        _send(tests, signal.SIGTERM)  # its teardown may wait for them
+        _wait_until(lambda: not (lives(own) and still_holds()))
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        _send(targets(), number)
+        if _wait_until(have_ended) or not any(map(lives, targets())):
+            break
+    return list(targets())
+
+
+def _send(processes: Sequence[Process], number: int) -> None:
+    for process in filter(lives, processes):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, number)
+
+
+def _wait_until(condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + GRACE_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
