@@ -6,14 +6,14 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 
-from leased.processes import Process, lives, seconds_since_start
+from leased.processes import Process, lives
 
 GRACE_SECONDS = 10.0  # for each step to work
 
 
 def end_holder(
     processes: Sequence[Process],
-    held_seconds: float,
+    began_ticks: int,
     interrupt: int,
     still_holds: Callable[[], bool],
 ) -> list[Process]:
@@ -23,7 +23,7 @@ def end_holder(
     and the job goes on. A job that has let go of the lease loses only what that test had started.
     """
     own = processes[0]
-    tests = [p for p in processes[1:] if seconds_since_start(p) <= held_seconds]
+    tests = [p for p in processes[1:] if p.start_ticks >= began_ticks]
 
     def has_let_go() -> bool:
         return lives(own) and not still_holds()

@@ -48,6 +48,13 @@ def seconds_since_start(process: Process) -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME) - started_at
 
 
+def ticks_ago(seconds: float) -> int:
+    """That moment, as a process's start is given."""
+    return max(
+        int((time.clock_gettime(time.CLOCK_BOOTTIME) - seconds) * os.sysconf("SC_CLK_TCK")), 0
+    )
+
+
 def owner_of(process: Process) -> int | None:
     """The real uid."""
     try:

@@ -296,6 +296,7 @@ class Holder(Message):
     metered: bool = False
     fallback: str = ""
     interrupt_signal: int = 0
+    began_ticks: int = 0
 
 
 class Waiter(Message):

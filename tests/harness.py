@@ -63,7 +63,7 @@ def add_history(host, rows):
         "ended": time.time() - 100, "seconds": 10, "waited": 0, "uid": 0, "project": "lib",
         "job": "pr", "name": "t", "cards": host.status()["cards"][0]["uuid"], "count": 1,
         "memory_bytes": GIB, "peak_bytes": GIB, "declared": 0, "overrun": 0, "outcome": "passed",
-        "job_number": 0, "tenant": 0,
+        "origin": 0, "job_number": 0, "tenant": 0,
     }  # fmt: skip
     sql = f"INSERT INTO history ({', '.join(usual)}) VALUES (:{', :'.join(usual)})"
     with contextlib.closing(sqlite3.connect(host.state / "leased.db")) as database, database:

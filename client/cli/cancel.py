@@ -28,7 +28,7 @@ def cancel_holder(holder: Holder, before: Status, status: Callable[[], Status]) 
 
     interrupt = holder.interrupt_signal if processes[0].pid == holder.pid else 0
     try:
-        ended = end_holder(processes, holder.held_seconds, interrupt, still_holds)
+        ended = end_holder(processes, holder.began_ticks, interrupt, still_holds)
     except PermissionError:
         raise Denied(f"you may not signal {holder.user}'s pid {holder.pid}: use sudo") from None
     for process in filter(lives, ended):

@@ -12,7 +12,7 @@ from leased.core import events
 from leased.daemon.host import Host
 from leased.daemon.tenants import Tenants
 from leased.ending import end_holder
-from leased.processes import Process, lives, owner_of, with_descendants
+from leased.processes import Process, lives, owner_of, ticks_ago, with_descendants
 
 log = logging.getLogger(__name__)
 
@@ -57,17 +57,18 @@ class Evictions:
             return self._host.warn(
                 "max_hold could not end a job that the daemon cannot see: give it the host's pids."
             )
+        held_seconds = functools.partial(self._host.view.held_seconds, action.id)
+        began_ticks = ticks_ago(held_seconds(time.monotonic()) or 0.0)
         family = await asyncio.to_thread(with_descendants, processes)
         # Only what the job's user could end, so that nobody borrows the daemon's right.
         family = [process for process in family if uid in (0, owner_of(process))]
         await self._host.logs.write(action.tenant, action.text)
-        held_seconds = functools.partial(self._host.view.held_seconds, action.id)
         is_leftover = action.id == action.tenant
         try:
             ended = family and await asyncio.to_thread(
                 end_holder,
                 family,
-                held_seconds(time.monotonic()) or 0.0,
+                began_ticks,
                 self._tenants.interrupt_signal(action.tenant) if family[0] == processes[0] else 0,
                 lambda: is_leftover or held_seconds(0.0) is not None,
             )

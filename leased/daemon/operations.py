@@ -19,6 +19,7 @@ from leased.daemon.tenants import Tenants
 from leased.daemon.users import user_name
 from leased.driver import find_card
 from leased.errors import BadInput, Denied, LeasedError
+from leased.processes import ticks_ago
 from leased.protocol import Done, Sizes
 from leased.text import name_pattern, printable
 from leased.units import parse_cards
@@ -106,7 +107,7 @@ class Operations:
             state="survivor" if is_leftover else "running",
             pid=owner.pid,
             user=owner.user,
-            held_seconds=held_seconds or 0.0,
+            began_ticks=ticks_ago(held_seconds or 0.0),
             interrupt_signal=self._tenants.interrupt_signal(tenant),
             processes=[
                 protocol.Process(pid=p.pid, command=printable(p.command), start_ticks=p.start_ticks)

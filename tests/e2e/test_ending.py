@@ -35,7 +35,7 @@ def test_a_test_that_can_be_interrupted_fails_and_the_run_goes_on(make_host, by,
     job = host.pytest(*workers.split(), "--junitxml=out.xml")
     host.hears("in")
     if by == "cancel":
-        assert "goes on" in host.ctl("cancel", host.holders()[0]["id"])
+        assert "goes on" in host.ctl("cancel", host.holders()[0]["id"]), job.output
         assert host.status()["cards"][0]["used_bytes"] < GIB
     host.holding("next", "20GiB", holds=20)
     host.say("later")

@@ -9,8 +9,11 @@ from pathlib import Path
 import pytest
 from harness import GIB, until
 
-from leased.daemon.schema import MIGRATIONS
-
+NEWER = """
+from leased.daemon import main, schema
+schema.MIGRATIONS.append("CREATE TABLE added (x)")
+main.main()
+"""
 SMALL_DISK = "mount -t tmpfs -o size=2m tmpfs {0} && echo mounted && exec sleep 600"
 
 
@@ -25,9 +28,11 @@ def on_small_disk(make_host):
     keeper.prints("mounted")
     host.disk = Path(f"/proc/{keeper.pid}/root{host.state}")
 
+    host.program = ["leased"]
+
     def start_daemon():
         enter = "nsenter", "--target", keeper.pid, "--user", "--mount", "--preserve-credentials"
-        host.daemon = host.start(*enter, "leased", "--state-dir", host.state)
+        host.daemon = host.start(*enter, *host.program, "--state-dir", host.state)
         host.daemon.prints(" serves ")
 
     host.start_daemon = start_daemon
@@ -52,16 +57,10 @@ def test_a_daemon_that_starts_on_a_full_disk_knows_what_is_stored(on_small_disk,
     host.ctl("drain", "0")
     host.daemon.signal(signal.SIGKILL if before == "killed" else signal.SIGTERM)
     host.daemon.ends(None)
-    if before == "an upgrade":  # of a format that needs no other change
-        older = len(MIGRATIONS) - 1
-        undo = f"ALTER TABLE projects DROP COLUMN numbers; PRAGMA user_version={older}"
-        content = host.root / "older.db"
-        content.write_bytes((host.disk / "leased.db").read_bytes())
-        with closing(sqlite3.connect(content)) as database:
-            database.executescript(undo)
-        (host.disk / "leased.db").write_bytes(content.read_bytes())
     (host.disk / "leased.db-shm").unlink(missing_ok=True)
     fill(host.disk)
+    if before == "an upgrade":
+        host.program = "python", "-c", NEWER
     host.start_daemon()
     status = host.status()
     assert status["cards"][0]["state"] == "drained" and "Cannot write" in status["problems"][0]

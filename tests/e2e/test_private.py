@@ -118,6 +118,7 @@ def test_status_tells_equal_workflows_apart(host):
     with host.connect() as one, host.connect() as other:
         for line, project in ((one, "ours"), (other, "theirs")):
             line.ask(hello={"project": project, "job_name": "ci/test"})
+        for line in (one, other):
             line.ask(acquire={"demand": {"memory_bytes": GIB}})
         shown = host.ctl("status")
     assert "ci/test (ours)" in shown and "ci/test (theirs)" in shown

@@ -201,8 +201,7 @@ def max_hold_is_ignored(patch):
 
 def max_hold_ends_a_bystander(patch):
     def oldest(state, request, card, now):
-        leased = (holding for holding in card.holdings.values() if holding.lease)
-        return sorted(leased, key=lambda holding: holding.lease.granted_at)[:1]
+        return [h for h in card.holdings.values() if limits._may_be_ended(state, h, request, now)]
 
     patch.setattr(limits, "_in_the_way", oldest)
 
