@@ -79,11 +79,13 @@ static bool make_room(int device, Card *card, uint64_t bytes, enum Fit found, ui
     return false;
 }
 
+enum { TURN_PATIENCE_MS = 250 };
+
 bool take(int device, uint64_t bytes) {
     if (device < 0 || device >= MAX_CARDS) return true;
     int saved_errno = errno, turn = -1;
-    bool is_allowed = true, has_queued = false;
-    uint64_t short_since_ms = 0;
+    bool is_allowed = true, has_queued = false, has_turn = false;
+    uint64_t short_since_ms = 0, patience_ms = TURN_PATIENCE_MS;
     identify(device);
     lock();
     while (is_allowed) {
@@ -96,9 +98,12 @@ bool take(int device, uint64_t bytes) {
         if (found == FITS) break;
         if (short_since_ms && found == OVER_LIMIT && !has_queued) {
             has_queued = true;
-            turn = await_turn(device);
+            has_turn = await_turn(&turn, device, patience_ms);
         } else if (short_since_ms) {
             is_allowed = make_room(device, card, bytes, found, short_since_ms);
+            /* Those who ask out of turn can void each other's answers, so they queue again, for longer. */
+            has_queued = has_turn;
+            if (patience_ms < 64 * TURN_PATIENCE_MS) patience_ms *= 2;
         } else { /* the count may be out of date */
             short_since_ms = now_ms();
             clear_dead_slots();

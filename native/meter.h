@@ -103,7 +103,7 @@ uint32_t new_epoch(void);
 Held lower_limit(Card *card, uint32_t epoch);
 void set_limit(Card *card, uint32_t epoch, uint64_t bytes);
 void identify(int device); /* without the lock */
-int await_turn(int device); /* with the lock, which it gives up while it waits */
+bool await_turn(int *turn, int device, uint64_t patience_ms); /* gives up the lock while it waits */
 void end_turn(int turn, int device);
 
 /* count.c. These take the lock. */

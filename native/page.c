@@ -106,15 +106,19 @@ void clear_dead_slots(void) {
    tenant's other threads and processes. So they ask one at a time, or none would ever get through.
    One whose growth must wait holds the others up only briefly, since it may be waiting for them. */
 
-enum { TURN_PATIENCE_MS = 250 };
-
-int await_turn(int device) {
-    int turn = open(page_path, O_RDWR | O_CLOEXEC);
-    uint64_t until_ms = now_ms() + TURN_PATIENCE_MS;
-    unlock();
-    while (turn >= 0 && !lock_byte(turn, MAX_SLOTS + device, F_WRLCK) && now_ms() < until_ms) poll(NULL, 0, 1);
-    lock();
-    return turn;
+bool await_turn(int *turn, int device, uint64_t patience_ms) {
+    if (*turn < 0) *turn = open(page_path, O_RDWR | O_CLOEXEC);
+    uint64_t until_ms = now_ms() + patience_ms;
+    uint32_t epoch = page->epoch;
+    while (*turn >= 0 && !lock_byte(*turn, MAX_SLOTS + device, F_WRLCK)) {
+        if (now_ms() > until_ms) return false;
+        unlock();
+        poll(NULL, 0, 1);
+        lock();
+        if (page->epoch != epoch) until_ms = now_ms() + patience_ms; /* somebody has only just asked */
+        epoch = page->epoch;
+    }
+    return true;
 }
 
 void end_turn(int turn, int device) {

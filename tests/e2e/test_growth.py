@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -345,10 +346,17 @@ def test_threads_that_grow_together_all_get_through(host):
         from concurrent.futures import ThreadPoolExecutor
 
         def test_it():
+            say("in"); hear("stopped")
             with ThreadPoolExecutor(16) as pool: list(pool.map(keep, [0.1] * 160))
     """
     )
-    host.pytest().has(passed=1)
+    job = host.pytest()
+    host.hears("in")
+    host.daemon.signal(signal.SIGSTOP)  # until some have run out of patience, and ask out of turn
+    host.say("stopped")
+    until(lambda: Path("/proc/net/unix").read_text().count(f"{host.socket}\n") >= 6)
+    host.daemon.signal(signal.SIGCONT)
+    job.has(passed=1)
     assert host.peaks()["test_it"] == pytest.approx(16, abs=0.3)
 
 
