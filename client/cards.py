@@ -9,6 +9,7 @@ from typing import NamedTuple
 from leased.client import cuda
 from leased.client.environment import Environment
 from leased.errors import BadInput, NoDriver
+from leased.protocol import Card
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
@@ -24,6 +25,15 @@ class Local(NamedTuple):
     is_checked: bool = False  # the meter has been tried with it
     fallback: str = ""  # why the meter cannot be used
     first: str = ""  # its cuda:0 without leased, where cards differ
+    # Only on a host with MIG slices, for each of `cards`:
+    numbers: Sequence[int] = ()  # as in nvidia-smi
+    parents: Sequence[str] = ()
+
+    def as_managed(self, managed: Sequence[Card]) -> dict[str, str]:
+        """Each of `cards`, with the UUID under which the daemon has its memory."""
+        known = {uuid: card.uuid for card in managed for uuid in (card.uuid, *card.other_uuids)}
+        parents = dict(zip(self.cards, self.parents, strict=False))
+        return {own: known.get(own) or known.get(parents.get(own, ""), own) for own in self.cards}
 
 
 def hidden_by_user() -> bool:
@@ -32,7 +42,7 @@ def hidden_by_user() -> bool:
 
 def probe() -> Local:
     environment = {**os.environ, ORDER: "PCI_BUS_ID"}
-    if not _names_mig():
+    if "/" not in environment.get(VISIBLE, ""):  # only CUDA can read MIG-GPU-.../1/0
         environment.pop(VISIBLE, None)
     return _ask_child(environment)
 
@@ -55,21 +65,31 @@ def _ask_child(environment: dict[str, str]) -> Local:
         raise NoDriver(f"{done.stderr.strip()}. Check that `nvidia-smi` works.")
     paths = [line for line in done.stdout.splitlines() if line.startswith("/")]
     driver, nvml, *_ = *paths, "", ""
-    return Local([word for word in done.stdout.split() if word.startswith("GPU-")], driver, nvml)
+    rows = [line.split() for line in done.stdout.splitlines() if line.startswith(("GPU-", "MIG-"))]
+    local = Local([uuid for uuid, _, _ in rows], driver, nvml)
+    if all(uuid == parent for uuid, _, parent in rows):
+        return local
+    return local._replace(numbers=[int(n) for _, n, _ in rows], parents=[p for _, _, p in rows])
 
 
 def showing_only(card: str) -> dict[str, str]:
     """The variables for a child that is to use this card."""
-    return dict(os.environ) if _names_mig() else {**os.environ, VISIBLE: card}
-
-
-def _names_mig() -> bool:
-    return "MIG-" in os.environ.get(VISIBLE, "")
+    return {**os.environ, VISIBLE: card}
 
 
 class Cards:
-    def __init__(self, local: list[str], environment: Environment, driver: cuda.Cuda) -> None:
-        self.local = local  # by the numbers that the variable has
+    def __init__(
+        self, found: Local, managed: Sequence[Card], environment: Environment, driver: cuda.Cuda
+    ) -> None:
+        self._found, self._as_managed = found, found.as_managed(managed)
+        self.local = local = list(
+            dict.fromkeys(self._as_managed.values())
+        )  # by the variable's numbers
+        self.has_slices = bool(found.parents)  # the variable then has UUIDs
+        # What CUDA calls each card. For a slice of several compute instances, that is one of those.
+        own = reversed([*self._own_names(os.environ.get(VISIBLE, "")), *found.cards])
+        self.names = {self._as_managed[name]: name for name in own}
+        driver.known_as = {name[4:]: uuid for name, uuid in self._as_managed.items()}
         self.has_own_numbers = False
         self._environment, self._driver = environment, driver
         self._written: str | None = None
@@ -88,24 +108,43 @@ class Cards:
             )
 
     def named(self, text: str) -> list[str]:
-        """As CUDA does, stop at the first name that is not a card."""
-        if _names_mig():
-            return self.local
-        named = []
+        """The cards that this value of the variable stands for."""
+        return list(dict.fromkeys(self._as_managed[name] for name in self._own_names(text)))
+
+    def _own_names(self, text: str) -> list[str]:
+        """As CUDA does, stop at the first name that is not a card. A card stands for all its slices."""
+        numbered = self._found.cards if self.has_slices else self.local
+        numbers, parents = (
+            self._found.numbers or range(len(numbered)),
+            self._found.parents or numbered,
+        )
+        named: list[str] = []
         for name in text.lower().replace(" ", "").split(","):
             found = [
-                uuid
-                for number, uuid in enumerate(self.local)
-                if name == str(number) or (len(name) > 4 and uuid.lower().startswith(name))
+                own
+                for own, number, parent in zip(numbered, numbers, parents, strict=True)
+                if name == str(number)
+                or "/" in name
+                or (len(name) > 4 and any(u.lower().startswith(name) for u in (own, parent)))
             ]
             if not found:
                 break
-            named.append(found[0])
-        return list(dict.fromkeys(named))
+            named += found if self.has_slices else found[:1]
+        return named
+
+    def usable(self, order: Sequence[str]) -> list[str]:
+        """Those that a process can have together: one slice, or else whole cards."""
+        slices = [uuid for uuid in order if self.names.get(uuid, "").startswith("MIG-")]
+        return (
+            slices[:1] if slices[:1] == list(order[:1]) else [u for u in order if u not in slices]
+        )
+
+    def for_cuda(self, order: Sequence[str]) -> list[str]:
+        return [self.names.get(uuid, uuid) for uuid in self.usable(order)]
 
     def renumber(self, order: Sequence[str]) -> bool:
         """Take `order` for life, as cards 0, 1 and so on. Returns False if it is too late for that."""
-        if not (self._is_chosen() or self._started() is not None):
+        if not (self.has_slices or self._is_chosen() or self._started() is not None):
             known = (uuid for uuid in (*order, *self.unmanaged) if uuid in self.local)
             self.local, self.has_own_numbers = list(dict.fromkeys([*known, *self.local])), True
         return self.has_own_numbers
@@ -161,9 +200,7 @@ class Cards:
     def _is_chosen(self) -> bool:
         """Whether the variable is the program's own, and so not ours to write."""
         text = os.environ.get(VISIBLE, self._written)
-        return (
-            self.is_given or _names_mig() or (self._written is not None and text != self._written)
-        )
+        return self.is_given or (self._written is not None and text != self._written)
 
     def show(self, order: Sequence[str]) -> None:
         """Make `order` this process's and its children's. A test may have cleared the variables."""
@@ -171,9 +208,10 @@ class Cards:
         if self._is_chosen():
             return
         order, is_fixed = [*order, *self.unmanaged], self.expects_pick or self.has_own_numbers
-        order = self._shown = list(self._started() or (is_fixed and self._shown) or order)
-        self._written = ",".join(
-            str(self.local.index(uuid)) for uuid in order if uuid in self.local
+        order = self._shown = list(
+            self._started() or (is_fixed and self._shown) or self.usable(order)
         )
+        numbers = [str(self.local.index(uuid)) for uuid in order if uuid in self.local]
+        self._written = ",".join(self.for_cuda(order) if self.has_slices else numbers)
         self._environment.set(VISIBLE, self._written)
         self._environment.set(ORDER, "PCI_BUS_ID")

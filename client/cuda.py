@@ -1,13 +1,14 @@
 """Questions for the CUDA driver that neither load it nor start it.
 
-Run as a script, it does start CUDA, and prints the paths of the driver and of NVML, and then the UUIDs
-of the cards in CUDA's order.
+Run as a script, it does start CUDA, and prints the paths of the driver and of NVML, and then a line
+for each card or MIG slice: its UUID, its card's number, and its card's UUID.
 """
 
 import contextlib
 import ctypes
 import os
 import sys
+from typing import Any
 
 LIBRARY, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
 _NO_CARDS = _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
@@ -16,6 +17,7 @@ _NO_CURRENT_CONTEXT = 201
 _FAULTS = {
     214: "an uncorrectable memory error",
     220: "an uncorrectable NVLink error",
+    226: "a contained memory error",
     700: "an illegal memory access",
     702: "a kernel that timed out",
     710: "a device-side assert",
@@ -25,6 +27,9 @@ _FAULTS = {
     717: "an invalid address space",
     718: "an invalid program counter",
     719: "a launch failure",
+    721: "a leak of tensor memory",
+    810: "its termination by MPS",
+    911: "an error in an external device",
 }
 
 
@@ -37,6 +42,7 @@ class Cuda:
         self._driver: ctypes.CDLL | None = None
         self._devices: list[str] | None = None
         self._context = ctypes.c_void_p()
+        self.known_as: dict[str, str] = {}  # the daemon's UUID for a MIG slice, by CUDA's digits
 
     def devices(self) -> list[str] | None:
         """UUIDs by ordinal, or None until something in this process has started CUDA."""
@@ -93,10 +99,19 @@ class Cuda:
         return total.value
 
     def _uuid(self, ordinal: int) -> str:
-        raw = ctypes.create_string_buffer(16)
-        self._call("cuDeviceGetUuid", raw, ordinal)  # unlike _v2, it names a MIG instance's card
+        digits = self.digits(ordinal)
+        return self.known_as.get(digits, f"GPU-{digits}")
+
+    def digits(self, ordinal: int, of_card: bool = False) -> str:
+        """Of a device's UUID. On a MIG slice they are the slice's, unless they are to be `of_card`."""
+        raw, newer = ctypes.create_string_buffer(16), "cuDeviceGetUuid_v2"
+        self._call(
+            newer if hasattr(self._driver, newer) and not of_card else "cuDeviceGetUuid",
+            raw,
+            ordinal,
+        )
         text = raw.raw.hex()
-        return f"GPU-{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
+        return f"{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
 
     def _call(self, name: str, *arguments: object, allowed: tuple[int, ...] = ()) -> int:
         code: int = getattr(self._driver, name)(*arguments)
@@ -124,9 +139,54 @@ def _print_devices() -> None:
     if error not in (0, _STUB_LIBRARY, _NO_DEVICE):
         sys.exit(f"CUDA does not start (error {error})")
     try:
-        print(*Cuda().devices() or [])
+        cuda = Cuda()
+        devices = [
+            (cuda.digits(n), cuda.digits(n, of_card=True)) for n in range(len(cuda.devices() or []))
+        ]
     except CudaError as failure:
         sys.exit(f"CUDA cannot list the cards ({failure})")
+    lines = [
+        f"{'GPU' if own == card else 'MIG'}-{own} {number} GPU-{card}"
+        for number, (own, card) in enumerate(devices)
+    ]
+    if any(own != card for own, card in devices) and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        lines = _listed_by_nvml() or lines
+    print(*lines, sep="\n")
+
+
+def _listed_by_nvml() -> list[str]:
+    """Once CUDA sees a slice, it hides the other slices and the whole cards."""
+    try:
+        nvml = ctypes.CDLL(NVML)
+    except OSError:
+        return []
+
+    def answer(call: str, kind: type[Any], *arguments: object) -> Any:
+        found = kind()
+        return None if getattr(nvml, call)(*arguments, ctypes.byref(found)) else found
+
+    def uuid_of(handle: object) -> str:
+        text = ctypes.create_string_buffer(96)
+        nvml.nvmlDeviceGetUUID(handle, text, len(text))
+        return text.value.decode()
+
+    lines, zero = [], ctypes.c_uint()
+    nvml.nvmlInit_v2()
+    for number in range((answer("nvmlDeviceGetCount_v2", ctypes.c_uint) or zero).value):
+        if not (card := answer("nvmlDeviceGetHandleByIndex_v2", ctypes.c_void_p, number)):
+            continue
+        mode, devices = ctypes.c_uint(), [card]
+        nvml.nvmlDeviceGetMigMode(card, ctypes.byref(mode), ctypes.byref(ctypes.c_uint()))
+        if mode.value:
+            places = range(
+                (answer("nvmlDeviceGetMaxMigDeviceCount", ctypes.c_uint, card) or zero).value
+            )
+            devices = [
+                answer("nvmlDeviceGetMigDeviceHandleByIndex", ctypes.c_void_p, card, n)
+                for n in places
+            ]
+        lines += [f"{uuid_of(device)} {number} {uuid_of(card)}" for device in devices if device]
+    return lines if any(line.startswith("MIG-") for line in lines) else []
 
 
 if __name__ == "__main__":

@@ -67,7 +67,9 @@ class Footprint:
     def readings(self) -> dict[str, Reading]:
         """The meter's, for each card on which it has counted or refused anything."""
         found = self._page.read().items() if self._page else ()
-        return {uuid: r for uuid, r in found if r.contexts or r.takes or r.refused_by}
+        return {
+            uuid: r for uuid, r in found if r.contexts or r.takes or r.refused_by or r.context_error
+        }
 
     def held(self) -> list[Held]:
         """Without the meter's figures, which are added as its limits are lowered."""

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from leased.client import cards
@@ -67,7 +67,7 @@ class Tenant:
         self._pid, self.cuda, self.visible = getpid(), Cuda(), Visible()
         parent = _enclosing_tenant()
         self.local = local or _look_for_cards(daemon)
-        self.link = _link_for(daemon, self.local.cards)
+        self.link = _link_for(daemon, self.local)
         self._own = Leasing(self.link)
         self.leasing: Leasing | Ranks = self._own
         self.page: Page | None = None
@@ -91,8 +91,10 @@ class Tenant:
         if not (link.welcome.simulated or self.local.cards):
             raise NoGpu("the daemon has GPUs, but this process can see none")
         if not (link.welcome.simulated and self.local.cards):  # or real cards would be renumbered
-            known = self.local.cards or [card.uuid for card in link.welcome.cards]
-            visible.cards = cards.Cards(list(known), visible.environment, self.cuda)
+            known = self.local._replace(
+                cards=self.local.cards or [card.uuid for card in link.welcome.cards]
+            )
+            visible.cards = cards.Cards(known, link.welcome.cards, visible.environment, self.cuda)
             if len({card.name for card in link.welcome.cards}) > 1 and not self.local.is_checked:
                 self.local = self.local._replace(first=cards.first_without_leased())
             allowed = sorted(visible.cards.allowed, key=lambda uuid: uuid != self.local.first)
@@ -133,7 +135,9 @@ class Tenant:
                     install.load(Files(meter_folder, ""))
                     self.visible.show_meter(meter_folder)
         if self.visible.cards:
-            self.visible.environment.set_default(cards.VISIBLE, ",".join(lease.order))
+            self.visible.environment.set_default(
+                cards.VISIBLE, ",".join(self.visible.cards.for_cuda(lease.order))
+            )
 
     def _is_too_late(self) -> bool:
         """Whether libraries may have taken the driver's own entries already."""
@@ -153,7 +157,7 @@ class Tenant:
             if not self.local.is_checked:
                 check.require_working(self.local.driver, self._borrow_card())
             files = install.write(self.local.driver, self.local.nvml)
-            self.page = self._own.page = Page(files, self._capacities())
+            self.page = self._own.page = Page(files, self._capacities(), names=self._names())
             daemon = self.link.daemon
             self.page.guard(
                 str(daemon.socket),
@@ -182,6 +186,9 @@ class Tenant:
             with contextlib.suppress(Unmetered):
                 self.page = Page(files, self._capacities(), is_new=False)
 
+    def _names(self) -> dict[str, str]:
+        return self.visible.cards.names if self.visible.cards else {}
+
     def _capacities(self) -> dict[str, int]:
         return {card.uuid: card.capacity_bytes for card in self.link.welcome.cards}
 
@@ -190,7 +197,8 @@ class Tenant:
         """Lease room for a context, if there is any at once. Gives the card, or else ""."""
         grant = self._own.acquire(_CHECK, check.PROBE_SECONDS, Waiter())
         try:
-            yield grant.cards[0] if isinstance(grant, Grant) and grant.cards else ""
+            card = grant.cards[0] if isinstance(grant, Grant) and grant.cards else ""
+            yield self._names().get(card, card)
         finally:
             self._own.release_later(ReleaseCall(outcome="unused", activity=Activity(children=True)))
             self._own.send_release()
@@ -249,8 +257,9 @@ def _enclosing_tenant() -> int:
     return int(number) if number.isdecimal() and len(number) < 19 else 0
 
 
-def _link_for(daemon: Daemon, own_cards: Sequence[str]) -> Link:
+def _link_for(daemon: Daemon, local: cards.Local) -> Link:
     """To the daemon that has this process's cards."""
+    own_cards = local.cards
     if daemon.has_others() and (other := daemon.for_cards(own_cards)).is_running():
         return Link(other)
     link = Link(daemon)
@@ -260,7 +269,10 @@ def _link_for(daemon: Daemon, own_cards: Sequence[str]) -> Link:
         except BaseException:
             link.close()
             raise
-        has_any = any(card.uuid in own_cards for card in link.welcome.cards)
+        has_any = any(
+            card.uuid in local.as_managed(link.welcome.cards).values()
+            for card in link.welcome.cards
+        )
         if not (has_any or link.welcome.simulated or link.welcome.lacks_cards):
             link.close()
             return Link(daemon.for_cards(own_cards))

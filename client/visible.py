@@ -33,7 +33,9 @@ class Visible:
         for name, value in NO_PREALLOCATION.items():
             self.environment.set_default(name, value)
         if self.page:
-            self.page.note_visible(os.environ.get(VISIBLE, ""), order)
+            self.page.note_visible(
+                os.environ.get(VISIBLE, ""), self.cards.for_cuda(order) if self.cards else order
+            )
             self.show_meter(self.page.files.folder)
 
     def show_meter(self, folder: str) -> None:

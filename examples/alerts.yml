@@ -18,6 +18,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Card {{ $labels.card }} of {{ $labels.instance }} is lost. See `leasectl doctor`.
+      - alert: LeasedCardSick
+        expr: leased_card_state{state="sick"} == 1
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            Card {{ $labels.card }} of {{ $labels.instance }} needs recovery, or refuses contexts, and is out of service.
+            Reset it with `nvidia-smi -r`, or reboot. `leasectl status` has the details.
       - alert: LeasedDriverStale
         expr: leased_card_state{state="silent"} == 1
         for: 1m

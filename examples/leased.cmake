@@ -58,6 +58,7 @@ function(leased_keep_meter variable)
   if(LEASED_WAY STREQUAL "metered")
     string(REGEX REPLACE "(^|;)LD_LIBRARY_PATH=([^;])" "\\1LD_LIBRARY_PATH=${LEASED_FOLDER}:\\2"
       kept "${${variable}}")
+    string(REGEX REPLACE "(^|;)LD_LIBRARY_PATH=(;|$)" "\\1LD_LIBRARY_PATH=${LEASED_FOLDER}\\2" kept "${kept}")
     set(${variable} "${kept}" PARENT_SCOPE)
   endif()
 endfunction()
@@ -65,9 +66,9 @@ endfunction()
 # ctest's clock cannot stop while a test waits. So it allows for the longest wait, and leased keeps
 # the test's own time. When that is up, leased prints a line on which ctest times the test out.
 function(leased_time test seconds)
-  get_property(has_own_match GLOBAL PROPERTY "leased_match_${test}")
+  get_property(keeps_ctests_clock GLOBAL PROPERTY "leased_unclocked_${test}")
   set_property(GLOBAL PROPERTY "leased_timeout_${test}" "${seconds}")
-  if(seconds MATCHES "^([0-9]*)[.0-9]*$" AND seconds GREATER 0 AND NOT has_own_match)
+  if(seconds MATCHES "^([0-9]*)[.0-9]*$" AND seconds GREATER 0 AND NOT keeps_ctests_clock)
     math(EXPR with_wait "0${CMAKE_MATCH_1} + ${LEASED_WAIT_SECONDS} + 60")
     _set_tests_properties("${test}" PROPERTIES TIMEOUT ${with_wait} ENVIRONMENT "LEASED_TEST_TIMEOUT=${seconds}"
       TIMEOUT_AFTER_MATCH "0.01;leased: the test's TIMEOUT has passed")
@@ -88,6 +89,9 @@ function(add_test name)
     math(EXPR at "${at} + 1")
   endwhile()
   cmake_language(EVAL CODE "_add_test(${quoted})")
+  if(ARGC GREATER 2 AND ARGV1 MATCHES "(^|/)env$" AND ARGV2 MATCHES "^(-i?|--ignore-environment)$")
+    set_property(GLOBAL PROPERTY "leased_unclocked_${name}" ON)  # leased cannot tell which test that is
+  endif()
   if(LEASED_WAY STREQUAL "locked")
     set_tests_properties("${name}" PROPERTIES RESOURCE_LOCK leased)
   else()  # The size is learned under the test's name, so it holds in any build folder.
@@ -128,7 +132,7 @@ function(leased_set test property value)
   elseif(property STREQUAL "ENVIRONMENT_MODIFICATION")
     string(APPEND value ";LD_LIBRARY_PATH=path_list_prepend:${LEASED_FOLDER}")
   elseif(property STREQUAL "TIMEOUT_AFTER_MATCH")  # ctest has only one, so this test keeps ctest's clock
-    set_property(GLOBAL PROPERTY "leased_match_${test}" ON)
+    set_property(GLOBAL PROPERTY "leased_unclocked_${test}" ON)
     get_property(seconds GLOBAL PROPERTY "leased_timeout_${test}")
     leased_time("${test}" "${seconds}")
   endif()

@@ -3,13 +3,22 @@
 Any call may hang, so the daemon's loop makes none. An error never becomes a zero.
 """
 
+import contextlib
 import ctypes
+import math
+import os
+import subprocess
+import sys
+import time
 from collections.abc import Collection
 from typing import Any, Protocol
 
 from leased import nvml
 from leased.core.events import CardFound
+from leased.core.metering.figures import Health
 from leased.errors import BadInput, NoDriver
+from leased.processes import read_process
+from leased.terms import MPS_COMMAND
 from leased.units import MIB, parse_cards
 
 # Listings are dear, so graphics processes are asked for only if this much is unaccounted for.
@@ -21,6 +30,17 @@ WORKSPACES_BYTES = 96 * MIB
 # cuSOLVER it is 934. Compute capability 12 is that of smaller cards, which have not been measured.
 LARGE_CONTEXT_BYTES, LARGE_CAPABILITIES = 950 * MIB, range(9, 12)
 USUAL_LISTING_SECONDS = 0.0045
+SICKNESS_SECONDS = 0.5  # between two questions about a card's recovery
+CONTEXT_SECONDS = 60.0
+_OPEN_CONTEXT = """
+import ctypes, sys
+cuda = ctypes.CDLL("libcuda.so.1")
+sys.exit(bool(cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)))
+"""
+# These are newer than the oldest bindings that leased accepts.
+_RECOVERY_ACTION, _NVLINK = 230, 2
+_RECOVERIES = {1: "a reset", 2: "a reboot", 3: "an end to peer traffic", 4: "a drain and a reset"}
+_FURTHER_THAN_ANY_LINK = 100  # PCIe's own distances go up to 50
 _MOST_PROCESSES = 4096
 _NO_SIZE = 2**64 - 1
 
@@ -41,7 +61,16 @@ class Driver(Protocol):
     def start(self) -> int:
         """Returns the number of cards. Raises `NoDriver`, or `ReadFailed` if it may yet load."""
 
-    def describe(self, number: int) -> CardFound: ...
+    def describe(self, number: int) -> list[CardFound]:
+        """The card, or else its slices."""
+
+    def distance(self, one: CardFound, other: CardFound) -> int:
+        """How far apart two whole cards are. The least is the closest."""
+
+    def health(self, card: CardFound) -> Health: ...
+
+    def opens_context(self, card: CardFound) -> bool:
+        """It tries, in a child."""
 
     def used_bytes(self, card: CardFound) -> int: ...
 
@@ -62,7 +91,11 @@ class Nvml:
     def __init__(self) -> None:
         self._nvml = nvml.load()
         self._handles: dict[str, Any] = {}
+        self._sickness: dict[str, tuple[float, str]] = {}  # with when it was asked for
+        self._under_mps: set[str] = set()
+        self._is_server: dict[int, bool] = {}
         self._unsupported = (
+            self._nvml.NVML_ERROR_NOT_FOUND,
             self._nvml.NVML_ERROR_NOT_SUPPORTED,
             self._nvml.NVML_ERROR_NO_PERMISSION,
             self._nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -78,7 +111,7 @@ class Nvml:
             absent = error.value == self._nvml.NVML_ERROR_LIBRARY_NOT_FOUND
             raise (no_driver if absent else ReadFailed)(str(error)) from None
 
-    def describe(self, number: int) -> CardFound:
+    def describe(self, number: int) -> list[CardFound]:
         library = self._nvml
         try:
             handle = library.nvmlDeviceGetHandleByIndex(number)
@@ -87,22 +120,99 @@ class Nvml:
             mig = self._optional(library.nvmlDeviceGetMigMode, handle)
             in_mig_mode = bool(mig) and mig[0] == library.NVML_DEVICE_MIG_ENABLE
             memory = None if in_mig_mode else self._memory(handle)
+            self._handles[uuid] = handle
+            card = CardFound(
+                uuid,
+                number,
+                name,
+                capacity_bytes=memory[0] if memory else 0,
+                workspace_bytes=WORKSPACES_BYTES if major >= 9 else 0,
+                least_context_bytes=LARGE_CONTEXT_BYTES if major in LARGE_CAPABILITIES else 0,
+            )
+            if in_mig_mode and (slices := self._slices(card)):
+                return slices
         except library.NVMLError as error:
             raise ReadFailed(str(error)) from None
-        self._handles[uuid] = handle
-        if memory is None:
-            why = "MIG is on" if in_mig_mode else "the driver gives no memory figures"
-            return CardFound(uuid, number, name, 0, why)
-        context = LARGE_CONTEXT_BYTES * (major in LARGE_CAPABILITIES)
-        return CardFound(
-            uuid, number, name, memory[0], "", WORKSPACES_BYTES * (major >= 9), context
+        why = (
+            "MIG is on, with no slice in sight"
+            if in_mig_mode
+            else "the driver gives no memory figures"
         )
+        return [card if memory else CardFound(uuid, number, name, 0, why)]
+
+    def _slices(self, card: CardFound) -> list[CardFound]:
+        """One for each GPU instance, since its compute instances share its memory."""
+        library, parent, found = self._nvml, self._handles[card.uuid], dict[int, CardFound]()
+        for place in range(self._optional(library.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
+            handle = self._optional(library.nvmlDeviceGetMigDeviceHandleByIndex, parent, place)
+            if not (handle and (memory := self._memory(handle))):
+                continue
+            uuid, id_ = (
+                library.nvmlDeviceGetUUID(handle),
+                library.nvmlDeviceGetGpuInstanceId(handle),
+            )
+            if first := found.get(id_):
+                found[id_] = first._replace(other_uuids=(*first.other_uuids, uuid))
+                continue
+            self._handles[uuid], name = handle, library.nvmlDeviceGetName(handle)
+            found[id_] = card._replace(
+                uuid=uuid, name=name, capacity_bytes=memory[0], slice=id_, parent=card.uuid
+            )
+        return list(found.values())
+
+    def distance(self, one: CardFound, other: CardFound) -> int:
+        def ask(handle: Any) -> int:
+            library, pair = self._nvml, (handle, self._handles[other.uuid])
+            over_pcie = self._optional(library.nvmlDeviceGetTopologyCommonAncestor, *pair) or 0
+            is_linked = self._optional(library.nvmlDeviceGetP2PStatus, *pair, _NVLINK) == 0
+            return over_pcie if is_linked else over_pcie + _FURTHER_THAN_ANY_LINK
+
+        return int(self._ask(one, ask))
+
+    def health(self, card: CardFound) -> Health:
+        library = self._nvml
+        mode = self._ask(card, lambda h: self._optional(library.nvmlDeviceGetComputeMode, h))
+        checked_at, sickness = self._sickness.get(card.uuid, (-math.inf, ""))
+        if time.monotonic() - checked_at > SICKNESS_SECONDS:
+            sickness = self._ask(
+                card._replace(uuid=card.parent or card.uuid), self._needed_recovery
+            )
+            self._sickness[card.uuid] = time.monotonic(), sickness
+        is_exclusive = mode == library.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+        return Health(
+            sickness=sickness,
+            is_prohibited=mode == library.NVML_COMPUTEMODE_PROHIBITED,
+            takes_one_process=is_exclusive and card.uuid not in self._under_mps,
+        )
+
+    def _needed_recovery(self, handle: Any) -> str:
+        """Only a driver before R570 has to be asked about its rows of memory."""
+        fields = self._optional(self._nvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_ACTION])
+        if fields and not fields[0].nvmlReturn:
+            action = fields[0].value.uiVal
+            return f"the driver asks for {_RECOVERIES.get(action, 'recovery')}" if action else ""
+        *_, is_pending, has_failed = self._optional(
+            self._nvml.nvmlDeviceGetRemappedRows, handle
+        ) or (0, 0)
+        return "it has faulty memory that is not yet replaced" if is_pending or has_failed else ""
+
+    def opens_context(self, card: CardFound) -> bool:
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            return not subprocess.run(
+                [sys.executable, "-S", "-c", _OPEN_CONTEXT],
+                env={**os.environ, "CUDA_VISIBLE_DEVICES": card.uuid},
+                capture_output=True,
+                timeout=CONTEXT_SECONDS,
+            ).returncode
+        return False
 
     def used_bytes(self, card: CardFound) -> int:
         if card.unmetered:  # there is no figure to ask for, only whether it is alive
             self._ask(card, self._nvml.nvmlDeviceGetUUID)
             return 0
         memory = self._ask(card, self._memory)
+        if card.parent and self._ask(card, self._nvml.nvmlDeviceGetUUID) != card.uuid:
+            raise ReadFailed("its handle has gone to another slice")
         if memory is None:
             raise ReadFailed("the driver has stopped giving memory figures")
         return int(memory[1])
@@ -111,10 +221,26 @@ class Nvml:
         if card.unmetered:
             return {}
         listed: Listing = self._ask(card, self._list, "Compute") or {}
+        if server := next(
+            filter(self._is_mps_server, listed), None
+        ):  # which is charged for its clients
+            clients: Listing = self._ask(card, self._list, "MPSCompute") or {}
+            own = (listed[server] or 0) - sum(filter(None, clients.values()))
+            listed |= clients | {server: own if own > 0 else None}
+        (self._under_mps.add if server else self._under_mps.discard)(card.uuid)
         if used_bytes - sum(filter(None, listed.values())) > UNLISTED_BYTES:
             for pid, size in (self._ask(card, self._list, "Graphics") or {}).items():
                 listed[pid] = max(listed.get(pid) or 0, size or 0) or None  # each has its total
         return listed
+
+    def _is_mps_server(self, pid: int) -> bool:
+        """Remembered, since reading /proc for each process would slow every listing."""
+        if pid not in self._is_server:
+            if len(self._is_server) > _MOST_PROCESSES:
+                self._is_server = {}
+            process = read_process(pid)
+            self._is_server[pid] = bool(process and process.command.startswith(MPS_COMMAND))
+        return self._is_server.get(pid, False)
 
     def _list(self, handle: Any, kind: str) -> Listing | None:
         """pynvml would take the driver's lock twice: to count them, and to read them."""
@@ -170,8 +296,17 @@ class Simulated:
     def start(self) -> int:
         return len(self._sizes)
 
-    def describe(self, number: int) -> CardFound:
-        return CardFound(f"SIMULATED-{number}", number, "simulated card", self._sizes[number])
+    def describe(self, number: int) -> list[CardFound]:
+        return [CardFound(f"SIMULATED-{number}", number, "simulated card", self._sizes[number])]
+
+    def distance(self, one: CardFound, other: CardFound) -> int:
+        return 0
+
+    def health(self, card: CardFound) -> Health:
+        return Health()
+
+    def opens_context(self, card: CardFound) -> bool:
+        return True
 
     def used_bytes(self, card: CardFound) -> int:
         return 0
@@ -181,14 +316,16 @@ class Simulated:
 
 
 def is_named(card: CardFound, name: str) -> bool:
-    """By index, or by a UUID or its beginning."""
-    wanted = name.strip().lower()
-    return wanted == str(card.number) or (len(wanted) > 4 and card.uuid.lower().startswith(wanted))
+    """By label, or by a UUID or its beginning. A card's name stands for all its slices."""
+    wanted, uuids = name.strip().lower(), (card.uuid, card.parent, *card.other_uuids)
+    is_uuid = len(wanted) > 4 and any(uuid.lower().startswith(wanted) for uuid in uuids)
+    return is_uuid or wanted in (str(card.number), card.label)
 
 
-def find_card(cards: Collection[CardFound], name: str) -> CardFound:
+def find_cards(cards: Collection[CardFound], name: str) -> list[CardFound]:
+    """One card or slice, or all of one card's slices."""
     found = [card for card in cards if is_named(card, name)]
-    if len(found) != 1:
-        known = ", ".join(f"{card.number} ({card.uuid})" for card in cards)
+    if len({card.number for card in found}) != 1:
+        known = ", ".join(f"{card.label} ({card.uuid})" for card in cards)
         raise BadInput(f"{name!r} does not name one card. The cards are {known}")
-    return found[0]
+    return found

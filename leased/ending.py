@@ -12,6 +12,7 @@ GRACE_SECONDS = 10.0  # for each step to work
 
 
 def end_holder(
+    members: Sequence[Process],
     processes: Sequence[Process],
     began_ticks: int,
     interrupt: int,
@@ -19,11 +20,12 @@ def end_holder(
 ) -> list[Process]:
     """Returns those that were signalled to end. Any of them that still lives hangs in the driver.
 
-    The first of `processes` is the tenant's own. If it takes the signal `interrupt`, its test fails,
-    and the job goes on. A job that has let go of the lease loses only what that test had started.
+    `members` are the tenant's own process, and then those that use a card. `processes` also has their
+    descendants. If the first takes the signal `interrupt`, its test fails, and the job goes on. A job
+    that has let go of the lease loses only the members that this test had started.
     """
     own = processes[0]
-    tests = [p for p in processes[1:] if p.start_ticks >= began_ticks]
+    tests = [p for p in members[1:] if p.start_ticks >= began_ticks and p in processes]
 
     def has_let_go() -> bool:
         return lives(own) and not still_holds()

@@ -103,6 +103,7 @@ class Held(Message):
     peak_bytes: int = 0
     child_bytes: int = 0
     estimated_bytes: int = 0
+    context_error: int = 0
 
 
 class Fixture(Message):
@@ -267,6 +268,8 @@ class Card(Message):
     holders: Sequence[Holder] = ()
     outside: Sequence[Process] = ()
     names_processes: bool = False
+    slice: int | None = None
+    other_uuids: Sequence[str] = ()
     finishing: int = 0
 
 
@@ -421,6 +424,7 @@ class ReportCardUse(Message):
     resident_share: float = 0.0
     outside_share: float = 0.0
     columns: Sequence[ReportColumn] = ()
+    slice: int | None = None
 
 
 class ReportColumn(Message):

@@ -10,6 +10,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def card_label(index: int, slice_: int | None) -> str:
+    """A MIG slice goes by its card's index and its GPU instance's id, as in 0:3."""
+    return str(index) if slice_ is None else f"{index}:{slice_}"
+
+
 def printable(text: str) -> str:
     """Escape whatever could drive a terminal or forge a line of a log."""
     if text.isprintable():

@@ -8,6 +8,7 @@
 typedef struct {
     Held held;
     uint64_t context_bytes, climb_bytes, most_child_contexts, takes, refused_by, forgiven_by, refused_climb_bytes;
+    uint64_t context_error;
 } Reading;
 
 EXPORT bool leased_meter_use_page(const char *path, bool is_new) {
@@ -19,11 +20,12 @@ EXPORT bool leased_meter_use_page(const char *path, bool is_new) {
 }
 
 /* A capacity of 0 is unknown. */
-EXPORT void leased_meter_add_card(const char *uuid, uint64_t capacity_bytes, uint64_t context_bytes) {
+EXPORT void leased_meter_add_card(const char *uuid, const char *own_uuid, uint64_t capacity_bytes, uint64_t context_bytes) {
     lock();
     if (page->card_count < MAX_CARDS) {
         Card *card = &page->cards[page->card_count];
         snprintf(card->uuid, sizeof card->uuid, "%s", uuid);
+        snprintf(card->own_uuid, sizeof card->own_uuid, "%s", own_uuid);
         card->capacity_bytes = capacity_bytes ? capacity_bytes : NO_LIMIT;
         card->cap_bytes = NO_LIMIT;
         card->context_bytes = context_bytes;
@@ -73,6 +75,7 @@ EXPORT void leased_meter_begin(void) {
         card->most_child_contexts = held.child_contexts;
         card->climb_bytes = card->takes = card->refused_bytes = card->refused_climb_bytes = 0;
         card->refused_by = card->forgiven_by = BY_NOBODY;
+        card->context_error = 0;
     }
     unlock();
 }
@@ -96,6 +99,7 @@ EXPORT uint32_t leased_meter_read(Reading *readings, bool lowers) {
             .refused_by = card->refused_by,
             .forgiven_by = card->forgiven_by,
             .refused_climb_bytes = card->refused_climb_bytes,
+            .context_error = card->context_error,
         };
     }
     unlock();

@@ -163,3 +163,13 @@ void give_context(int device) {
     store(device, (struct Count){counts[device].data_bytes, false});
     unlock();
 }
+
+/* A process that has a context elsewhere may only be repeating the error of one of its own kernels. */
+void note_context(int device, int error) {
+    lock();
+    bool is_telling = error != OUT_OF_MEMORY;
+    for (int other = 0; error && other < MAX_CARDS; other++) is_telling &= !counts[other].has_context;
+    Card *card = card_of(device);
+    if (card && is_telling) card->context_error = (uint64_t)error;
+    unlock();
+}

@@ -51,7 +51,7 @@ enum { CAPTURE_MODE_RELAXED = 2 };
 #define QUESTIONS(CALL)                                        \
     CALL(cuCtxGetCurrent, (Context *))                         \
     CALL(cuCtxGetDevice, (int *))                              \
-    CALL(cuDeviceGetUuid, (unsigned char *, int))              \
+    CALL(cuDeviceGetUuid_v2, (unsigned char *, int))           \
     CALL(cuDevicePrimaryCtxGetState, (int, unsigned *, int *)) \
     CALL(cuDeviceGetMemPool, (Pool *, int))                    \
     CALL(cuMemPoolGetAttribute, (Pool, int, void *))           \

@@ -46,6 +46,7 @@ int cuDevicePrimaryCtxRetain(Context *context, int device) {
         give_context(device);
     else
         primary_contexts[device] = *context;
+    note_context(device, error);
     return error;
 }
 

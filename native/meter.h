@@ -15,6 +15,7 @@
 #define _GNU_SOURCE
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <string.h>
 
 #include "driver.h"
 
@@ -30,6 +31,7 @@ typedef uint64_t Limit;
 /* One card's figures for the whole tenant. Each process writes only its own slot of the arrays. */
 typedef struct {
     char uuid[UUID_BYTES];
+    char own_uuid[UUID_BYTES]; /* of the tenant's compute instance, on a MIG slice that has several */
     uint64_t capacity_bytes;
     _Atomic Limit limit;            /* on the data and the contexts together */
     _Atomic uint64_t cap_bytes;     /* on the data alone: above it, the daemon is not even asked */
@@ -43,6 +45,7 @@ typedef struct {
     _Atomic uint64_t refused_bytes; /* an allocation that was refused, and nothing as large since */
     _Atomic uint64_t refused_climb_bytes; /* the climb that it would have made */
     _Atomic uint64_t refused_by;
+    _Atomic uint64_t context_error; /* with which a process's first context has failed */
     _Atomic uint64_t forgiven_by; /* who had refused an allocation, before one as large was granted */
     _Atomic uint64_t data_bytes[MAX_SLOTS];
     _Atomic bool has_context[MAX_SLOTS];
@@ -112,6 +115,7 @@ int after_take(int device, uint64_t bytes, int error);
 void add_unasked(int device, uint64_t bytes);
 void give(int device, uint64_t bytes);
 void give_context(int device);
+void note_context(int device, int error); /* after give_context, if it has failed */
 void publish_all(void);
 
 /* ask.c. It is called with the lock, which it gives up while it waits. */
@@ -145,6 +149,11 @@ size_t list_pools(Pool *pools, size_t most);
 /* memory.c and pools.c. These take the lock. */
 int current_device(void);
 void recount_pools(void);
+
+/* CUDA does not say whether a UUID begins with GPU- or MIG-. */
+static inline bool is_named(const Card *card, const char *uuid) {
+    return strcmp(card->uuid + 4, uuid + 4) == 0 || strcmp(card->own_uuid + 4, uuid + 4) == 0;
+}
 
 static inline uint64_t round_up(uint64_t bytes, uint64_t step) {
     return bytes > NO_LIMIT ? NO_LIMIT : (bytes + step - 1) / step * step;

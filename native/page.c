@@ -188,7 +188,7 @@ bool find_page(void) {
 void identify(int device) {
     unsigned char raw[16];
     if (device < 0 || device >= MAX_CARDS || is_identified[device]) return;
-    if (driver.cuDeviceGetUuid(raw, device) != SUCCESS) return;
+    if (driver.cuDeviceGetUuid_v2(raw, device) != SUCCESS) return;
     lock();
     char *end = stpcpy(uuids[device], "GPU");
     for (int at = 0; at < 16; at++) {
@@ -204,7 +204,7 @@ Card *card_of(int device) {
     if (cards[device]) return cards[device];
     if (find_page() && slot < 0) claim_slot();
     for (uint32_t at = 0; slot >= 0 && at < page->card_count; at++)
-        if (strcmp(page->cards[at].uuid, uuids[device]) == 0) cards[device] = &page->cards[at];
+        if (is_named(&page->cards[at], uuids[device])) cards[device] = &page->cards[at];
     return cards[device];
 }
 

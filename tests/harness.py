@@ -80,7 +80,7 @@ def real_card_bytes():
 
     try:
         driver = Nvml()
-        return driver.start() and driver.describe(0).capacity_bytes
+        return driver.start() and driver.describe(0)[0].capacity_bytes
     except ReadFailed:
         return 0
 

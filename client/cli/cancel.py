@@ -15,7 +15,8 @@ RETURN_SECONDS = 30.0  # for the driver to free what the processes held
 
 def cancel_holder(holder: Holder, before: Status, status: Callable[[], Status]) -> str:
     named = (Process(p.pid, 0, p.start_ticks, p.command) for p in holder.processes)
-    if not (processes := with_descendants(list(filter(lives, named)))):
+    members = list(filter(lives, named))
+    if not (processes := with_descendants(members)):
         raise Denied(f"the holder of {holder.id} cannot be seen from here: run this on the host")
 
     def still_holds() -> bool:
@@ -28,7 +29,7 @@ def cancel_holder(holder: Holder, before: Status, status: Callable[[], Status]) 
 
     interrupt = holder.interrupt_signal if processes[0].pid == holder.pid else 0
     try:
-        ended = end_holder(processes, holder.began_ticks, interrupt, still_holds)
+        ended = end_holder(members, processes, holder.began_ticks, interrupt, still_holds)
     except PermissionError:
         raise Denied(f"you may not signal {holder.user}'s pid {holder.pid}: use sudo") from None
     for process in filter(lives, ended):

@@ -15,12 +15,10 @@ from leased.client.cli.remote import connect
 from leased.client.discovery import Daemon
 from leased.client.meter import check, install
 from leased.errors import Denied, LeasedError, NoDriver
-from leased.processes import read_process
 from leased.protocol import Status, StatusCall, Welcome
 from leased.rpc import paths
 from leased.settings import HOST_CONFIG, load_settings
-from leased.terms import MPS_COMMAND
-from leased.text import plural
+from leased.text import card_label, plural
 
 DRIVER_SECONDS = 10.0
 _STYLES = {"ok": "green", "warn": "yellow", "FAIL": "bold red"}
@@ -34,7 +32,7 @@ class Finding(NamedTuple):
 
 def examine() -> int:
     console, failed = output.console(), False
-    for look in (_driver, _meter, _config, _socket, _daemon, _mps):
+    for look in (_driver, _meter, _config, _socket, _daemon):
         for finding in look():
             failed |= finding.level == "FAIL"
             lines = [
@@ -91,16 +89,7 @@ def _ask_driver() -> Iterator[Finding]:
     for index in range(count):
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-            if pynvml.nvmlDeviceGetComputeMode(handle) != pynvml.NVML_COMPUTEMODE_DEFAULT:
-                remedy = f"Run: sudo nvidia-smi -i {index} -c DEFAULT"
-                yield Finding("FAIL", f"Card {index}'s compute mode forbids sharing.", remedy)
-            if pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
-                remedy = "To share it by memory: " + _with_daemon_stopped(
-                    f"nvidia-smi -i {index} -mig 0"
-                )
-                yield Finding(
-                    "warn", f"Card {index} has MIG on, so it takes one lease at a time.", remedy
-                )
+            pynvml.nvmlDeviceGetUUID(handle)
         except pynvml.NVMLError as error:
             if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
                 remedy = "The other cards go on. Reboot, or " + _with_daemon_stopped(
@@ -173,17 +162,16 @@ def _daemon() -> Iterator[Finding]:
     for problem in status.problems:
         yield Finding("FAIL", problem, "See the daemon's log: journalctl -u leased")
     for card in status.cards:
+        label = card_label(card.index, card.slice)
         if card.state == "drained":
             yield Finding(
-                "warn",
-                f"Card {card.index} is {card.note}.",
-                f"Run: sudo leasectl resume {card.index}",
+                "warn", f"Card {label} is {card.note}.", f"Run: sudo leasectl resume {label}"
             )
-        elif card.state == "unmetered":
+        elif card.state == "prohibited":
+            yield Finding("warn", f"Card {label} is never granted: {card.note}.")
+        elif card.state in ("ok", "unmetered") and card.note:
             yield Finding(
-                "warn",
-                f"Card {card.index}: {card.note}.",
-                "That is safe; expect no sharing there.",
+                "warn", f"Card {label}: {card.note}.", "That is safe; expect no sharing there."
             )
 
 
@@ -205,12 +193,3 @@ def _visibility(welcome: Welcome, status: Status) -> Iterator[Finding]:
         )
     else:
         yield Finding("ok", "The daemon can see processes, and who holds the memory now in use.")
-
-
-def _mps() -> Iterator[Finding]:
-    processes = (read_process(int(name)) for name in os.listdir("/proc") if name.isdecimal())
-    if any(process and process.command.startswith(MPS_COMMAND) for process in processes):
-        text = "MPS is running. Its server holds its clients' memory, which is then counted twice."
-        yield Finding("warn", text, "Stop it: echo quit | sudo nvidia-cuda-mps-control")
-    else:
-        yield Finding("ok", "MPS is not running.")

@@ -21,7 +21,7 @@ from leased.protocol import (
     ReportWhatIf,
 )
 from leased.structs import to_json
-from leased.text import plural
+from leased.text import card_label, plural
 from leased.units import format_duration, format_size
 
 HIDDEN = "(not shown)"
@@ -69,7 +69,7 @@ def _overview(report: Report) -> list[Section]:
     groups, hours = ">REQUESTS,>PASSED,>MEDIAN WAIT,>P95 WAIT,GPUS,", ">TOTAL,>LEASED,>RESIDENT,"
     cards = [
         [
-            str(card.index),
+            card_label(card.index, card.slice),
             *map(
                 _percent,
                 (card.leased_share, card.used_share, card.resident_share, card.outside_share),

@@ -10,7 +10,7 @@ from string import Template
 
 from leased.client.cli.report import HIDDEN, Owner, Section, labels, period, sections
 from leased.protocol import Report, ReportBlock, ReportCardUse
-from leased.text import plural
+from leased.text import card_label, plural
 from leased.units import format_duration, format_size
 
 WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 1000, 180, 64, 8, 24
@@ -118,7 +118,8 @@ def _timeline(report: Report, card: ReportCardUse, classes: dict[Owner, str]) ->
             f'height="{max(HEIGHT * height(block) / top, 1):.2f}" aria-label="{escape(_tip(block))}"/>'
         )
     box = f"0 0 {LEFT + WIDTH + 2} {TOP + HEIGHT + BOTTOM}"
-    return f'<h2>Card {card.index}: {escape(card.name)}</h2><svg viewBox="{box}">{"".join(shapes)}</svg>'
+    title = f"Card {card_label(card.index, card.slice)}: {escape(card.name)}"
+    return f'<h2>{title}</h2><svg viewBox="{box}">{"".join(shapes)}</svg>'
 
 
 def _stacked(

@@ -43,10 +43,10 @@ def run_under_lease(
         _complain(f"{command[0]}: {'cannot be executed' if exists else 'command not found'}")
         sys.exit(CANNOT_EXECUTE if exists else NOT_FOUND)
     name = name.strip() or commands.name_of(command)
-    hello = hello_for(project.strip(), priority)
-    with holding(
-        name, demand, timeout_seconds, hello, for_child=True, ranks=launch.find()
-    ) as block:
+    hello, ranks = hello_for(project.strip(), priority), launch.find()
+    if ranks:  # a shell or a pod may export a rank's variables for a launcher that is yet to run
+        ranks = ranks._replace(is_patient=False)
+    with holding(name, demand, timeout_seconds, hello, for_child=True, ranks=ranks) as block:
         if announce:
             _complain("the lease is granted")
         status = _run(command, block.tenant.link if block.tenant else None)

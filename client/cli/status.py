@@ -17,7 +17,7 @@ from leased.client.cli.output import line, table
 from leased.errors import LeasedError, Unreachable
 from leased.protocol import Card, Holder, Process, Status, Waiter
 from leased.structs import changed, to_json
-from leased.text import plural
+from leased.text import card_label, plural
 from leased.units import MIB, format_duration, format_size
 
 Row = TypeVar("Row", Holder, Waiter)
@@ -63,16 +63,20 @@ def show(fetch: Callable[[], Status], as_json: bool, watch: bool) -> None:
 def await_empty(fetch: Callable[[], Status], name: str) -> None:
     while True:
         with contextlib.suppress(Unreachable):  # it may be restarting
-            named = (
-                c
-                for c in fetch().cards
-                if name == str(c.index) or c.uuid.lower().startswith(name.lower())
-            )
-            if not (card := next(named, None)) or card.state == "ok":
+            if not (drained := [card for card in fetch().cards if _is_named(card, name)]):
+                raise LeasedError(
+                    f"card {name} is gone, or is named by a UUID that its slices lack"
+                )
+            if any(card.state == "ok" for card in drained):
                 raise LeasedError(f"card {name} is no longer drained")
-            if not card.finishing:
+            if not any(card.finishing for card in drained):
                 return
         time.sleep(WATCH_SECONDS / 4)
+
+
+def _is_named(card: Card, name: str) -> bool:
+    is_uuid = len(name) > 4 and card.uuid.lower().startswith(name.lower())
+    return is_uuid or name in (str(card.index), card_label(card.index, card.slice))
 
 
 def render(status: Status, console: Console) -> Iterator[Text]:
@@ -107,9 +111,12 @@ def _with_jobs_told_apart(status: Status) -> Status:
 
 def _card(card: Card, console: Console) -> Iterator[Text]:
     size = f", {format_size(card.capacity_bytes)}" if card.capacity_bytes else ""
-    yield line(f"card {card.index}", "bold") + line(f"  {card.name}{size}")
+    yield line(f"card {card_label(card.index, card.slice)}", "bold") + line(f"  {card.name}{size}")
     if card.note:
-        yield line(f"  {card.state.upper()}: {card.note}", "yellow")
+        yield line(
+            f"  {card.note}" if card.state == "ok" else f"  {card.state.upper()}: {card.note}",
+            "yellow",
+        )
     if card.capacity_bytes and card.state != "lost":
         yield from _bar(card, min(BAR_WIDTH, console.width - 4), console.options.ascii_only)
     if not card.names_processes:

@@ -17,7 +17,7 @@ from leased.client.leasing import Waiter
 from leased.client.meter.page import Page
 from leased.client.tenant import Tenant
 from leased.errors import LeasedError, Refused
-from leased.processes import environment_of
+from leased.processes import Process, environment_of, lives
 from leased.protocol import AcquireCall, Demand, HelloCall
 from leased.structs import changed
 from leased.text import wire_name
@@ -32,6 +32,7 @@ class Terms(NamedTuple):
     hello: HelloCall
     local: Local
     timeout_seconds: float
+    ctest: Process
 
 
 class Keeper(Waiter):
@@ -53,10 +54,12 @@ class Keeper(Waiter):
                     raise Refused(f"the test cannot be metered: {tenant.fallback}")
                 self._hold(tenant, tenant.page)
                 tenant.leave_children()
+                reason = "" if self._test.is_detached else reason
         except LeasedError as error:
             reason = str(error)
         finally:
-            self._test.fail(reason)  # unless it is over, as is usual
+            if reason:
+                self._test.fail(reason)  # unless it is over, as is usual
 
     def _hold(self, tenant: Tenant, page: Page) -> None:
         chosen, is_detached = self._chosen_cards(tenant), self._test.is_detached
@@ -92,19 +95,21 @@ class Keeper(Waiter):
     def _show_cards(self, tenant: Tenant, page: Page, order: Sequence[str]) -> None:
         """The test's variables were set before it had its cards, so the meter gives it `order`."""
         page.note_test(self._test.process.pid)
-        page.note_visible(self._inherited or "", order)
-        if order and self._inherited is None and tenant.visible.cards:  # then NVML can agree
-            page.number(dict.fromkeys([*order, *tenant.visible.cards.local]))
+        if not (cards := tenant.visible.cards):
+            return
+        page.note_visible(self._inherited or "", cards.for_cuda(order))
+        if order and self._inherited is None and not cards.has_slices:  # then NVML can agree
+            page.number(dict.fromkeys([*order, *cards.local]))
 
     def _serve(self, tenant: Tenant, page: Page) -> None:
-        """Until the test has ended."""
+        """Until the test has ended, or for a detached process, the run."""
         answer = page.files.page, tenant.link.welcome.tenant
         waited_seconds, daemon = time.monotonic() - self._began_at, tenant.link.connection
         self._first.answer(*answer)
         awaited = [self._door.fileno()]
         with contextlib.suppress(OSError, AttributeError):  # without a pidfd, its end is seen later
             awaited.append(os.pidfd_open(self._test.process.pid))
-        while self._test.lives():
+        while self._test.lives() and (not self._test.is_detached or lives(self._terms.ctest)):
             if awaited[0] in select.select(awaited, [], [], LOOK_SECONDS)[0]:
                 Caller(self._door).answer(*answer)
             self._test.keep_time(waited_seconds + page.all_waits_seconds)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import stat
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -40,25 +39,42 @@ class RunningTest:
         is_up = seconds_since_start(self.process) - waited_seconds > self._limit_seconds
         if self._told_at is None and is_up:
             self._told_at = now
-            self._say(TIME_IS_UP)
+            if not self._say(TIME_IS_UP):  # it has sent its output elsewhere
+                self._kill()
         elif self._told_at is not None and now - self._told_at > HEEDING_SECONDS:
-            self._kill()  # it has sent its output elsewhere
+            self._kill()
 
     def fail(self, reason: str) -> None:
         """ctest fails a test that is killed, where WILL_FAIL or a pattern could pass one that exits."""
         self._say(f"leased: {printable(reason)}")
         self._kill()
 
-    def _say(self, text: str) -> None:
+    def pipes(self) -> list[str]:
+        """Those that it writes its output to, as /proc names them."""
+        return [
+            pipe
+            for number in (2, 1)
+            if (pipe := pipe_at(Path(f"/proc/{self.process.pid}/fd/{number}")))
+        ]
+
+    def _say(self, text: str) -> bool:
         for number in (2, 1):
             path = Path(f"/proc/{self.process.pid}/fd/{number}")
             with contextlib.suppress(OSError):
-                if self.lives() and stat.S_ISFIFO(path.stat().st_mode):
+                if self.lives() and pipe_at(path):
                     with open(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as pipe:
                         pipe.write(f"\n{text}\n".encode())
-                    return
+                    return True
+        return False
 
     def _kill(self) -> None:
         for process in with_descendants([self.process]) if self.lives() else ():
             with contextlib.suppress(OSError):
                 os.kill(process.pid, signal.SIGKILL)
+
+
+def pipe_at(descriptor: Path) -> str:
+    with contextlib.suppress(OSError):
+        if (name := os.readlink(descriptor)).startswith("pipe:"):
+            return name
+    return ""

@@ -27,6 +27,7 @@ from leased.client.visible import NO_PREALLOCATION
 from leased.errors import LeasedError, Refused
 from leased.processes import Process, all_pids, environment_of, lineage, lives, read_process
 from leased.protocol import AcquireCall, Demand
+from leased.structs import changed
 from leased.text import printable
 
 USHER = "LEASED_CTEST"  # the path of its door
@@ -64,9 +65,8 @@ class _Usher(Waiter):
         self._ctest, self._doing = ctest, doing
         self._arguments = os.fsdecode(Path(f"/proc/{ctest.pid}/cmdline").read_bytes()).split("\0")
         # By pid:
-        self._unkept: dict[int, RunningTest] = {}  # the tests that have not started CUDA
-        self._kept: set[int] = set()  # the others
-        self._strangers: set[int] = set()
+        self._processes: dict[int, RunningTest | None] = {}  # None for one that is no test's
+        self._kept: dict[int, str] = {}  # the names of the tests that have started CUDA
 
     def attend(self, project: str, timeout_seconds: float) -> None:
         os.setsid()  # so that it can tidy up after a Ctrl-C
@@ -81,12 +81,19 @@ class _Usher(Waiter):
             ):
                 return self._settle("aside")
             hello = hello_for(project)
-            with contextlib.closing(Tenant(hello, timeout_seconds, mode() == "require")) as tenant:
+            own = Tenant(changed(hello, supervisor=True), timeout_seconds, mode() == "require")
+            with contextlib.closing(own) as tenant:
                 if tenant.link.welcome.shared:
                     return self._settle("aside")
                 if not tenant.page:
+                    tenant.link.say_hello(changed(tenant.link.hello, supervisor=False))
                     return self._lock(tenant, timeout_seconds)
-            self._usher(Terms(hello, tenant.local._replace(is_checked=True), timeout_seconds))
+                # It stays a tenant only so that the daemon knows of the run between its tests.
+                tenant.page.close()
+                tenant.visible.close()
+                os.environ["LEASED_TENANT"] = str(tenant.link.welcome.tenant)
+                local = tenant.local._replace(is_checked=True)
+                self._usher(Terms(hello, local, timeout_seconds, self._ctest))
         except NoGpu:
             self._settle("aside")
         except LeasedError as error:
@@ -159,6 +166,8 @@ class _Usher(Waiter):
         caller = Caller(front)
         line = list(lineage(caller.pid))
         own = next((p for p in line if p.parent == self._ctest.pid or p.pid in self._kept), None)
+        name = environment_of(caller.pid).get(running.NAME)  # for one that has left its parent
+        own = own or next(filter(None, (read_process(pid) for pid in self._first_of(name))), None)
         if not (process := own or next(iter(line), None)):
             return caller.answer("")
         path = Path(f"{files.page}.{process.pid}")
@@ -175,23 +184,41 @@ class _Usher(Waiter):
                 finally:
                     path.unlink(missing_ok=True)
 
-            self._unkept.pop(process.pid, None)
-            self._kept.add(process.pid)
+            self._kept[process.pid] = "" if test.is_detached else test.name
             with open_door(path) as door:
                 _fork(keep)
         return caller.answer(path)
 
+    def _first_of(self, name: str | None) -> list[int]:
+        """The pid of the test of this name, as its variable has it, if that is running."""
+        children = (p for p in map(read_process, all_pids()) if p and p.parent == self._ctest.pid)
+        return [p.pid for p in children if name and environment_of(p.pid).get(running.NAME) == name]
+
     def _keep_time(self, door: str) -> None:
         """For the tests that have no keeper to do that."""
         pids = set(all_pids())
-        self._strangers &= pids
-        self._kept &= pids
-        self._unkept = {pid: test for pid, test in self._unkept.items() if pid in pids}
-        for pid in pids.difference(self._strangers, self._kept, self._unkept):
-            process = read_process(pid)
-            if not (process and process.parent == self._ctest.pid):
-                self._strangers.add(pid)
-            elif running.NAME in (found := environment_of(pid)) and found.get(USHER) == door:
-                self._unkept[pid] = RunningTest(process, found)
-        for test in self._unkept.values():
-            test.keep_time()
+        self._kept = {pid: name for pid, name in self._kept.items() if pid in pids}
+        self._processes = {pid: test for pid, test in self._processes.items() if pid in pids}
+        for pid in pids - self._processes.keys():
+            process, found = read_process(pid), environment_of(pid)
+            if process and running.NAME in found and found.get(USHER) == door:
+                self._processes[pid] = RunningTest(process, found)
+            elif not (
+                process and process.parent == self._ctest.pid
+            ):  # which may not have begun yet
+                self._processes[pid] = None
+        tests = sorted(filter(None, self._processes.values()), key=lambda t: t.process.start_ticks)
+        timed = set(self._kept.values())
+        for test in tests:
+            if test.name not in timed and self._is_awaited(test):
+                timed.add(test.name)
+                test.keep_time()
+
+    def _is_awaited(self, test: RunningTest) -> bool:
+        """ctest waits for a test's own process, and then for any that keeps its output open."""
+        if test.process.parent == self._ctest.pid:
+            return True
+        with contextlib.suppress(OSError):
+            read = map(running.pipe_at, Path(f"/proc/{self._ctest.pid}/fd").iterdir())
+            return not set(test.pipes()).isdisjoint(read)
+        return False

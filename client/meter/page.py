@@ -41,6 +41,7 @@ class Reading(NamedTuple):
     refused_by: int = 0
     forgiven_by: int = 0
     refused_climb_bytes: int = 0
+    context_error: int = 0
 
     def as_held(self, held: Held) -> Held:
         """`held`, with the figures that the meter knows better."""
@@ -50,12 +51,19 @@ class Reading(NamedTuple):
             context=self.contexts > self.child_contexts,
             counted_bytes=self.data_bytes + contexts_bytes,
             child_bytes=self.child_data_bytes + contexts_bytes,
+            context_error=self.context_error,
         )
 
 
 class Page:
-    def __init__(self, files: Files, capacities: Mapping[str, int], is_new: bool = True) -> None:
-        """`capacities` is by UUID. Only the process that makes a page sets anything on it."""
+    def __init__(
+        self,
+        files: Files,
+        capacities: Mapping[str, int],
+        is_new: bool = True,
+        names: Mapping[str, str] = {},
+    ) -> None:
+        """`capacities` is by UUID, and `names` is as in `Cards`. Only a page's maker sets anything on it."""
         self.files, self._is_own, self._pid = files, is_new, getpid()
         self._places = {uuid: place for place, uuid in enumerate(capacities)}
         self._terms, self._capped = (0.0, 0.0), set[str]()
@@ -68,7 +76,7 @@ class Page:
             raise Unmetered(f"its page {files.page} cannot be used")
         for uuid, size in capacities.items() if is_new else ():
             sizes = c_uint64(size), c_uint64(DEFAULT_CONTEXT_BYTES)
-            native.leased_meter_add_card(uuid.encode(), *sizes)
+            native.leased_meter_add_card(uuid.encode(), names.get(uuid, uuid).encode(), *sizes)
         install.show_view(files)
         _pages.append(self)
 
@@ -146,7 +154,7 @@ class Page:
         return [
             reading.as_held(held.get(uuid) or Held(card=uuid))
             for uuid, reading in readings.items()
-            if reading.contexts or reading.data_bytes or uuid in held
+            if reading.contexts or reading.data_bytes or reading.context_error or uuid in held
         ], epoch
 
     def _read(self, lowers: bool) -> tuple[dict[str, Reading], int]:

@@ -12,6 +12,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|RESOURCE_EXHAUSTED: out of memory|OOM when allocating"  # JAX, TensorFlow
     r"|Cuda failure 2\b|Failed to CUDA calloc"  # NCCL
     r"|Failed to allocate memory for requested buffer"  # ONNX Runtime
+    r"|NVML_SUCCESS == .{1,80} INTERNAL ASSERT"  # PyTorch, on a MIG slice
     r"|std::bad_alloc: out_of_memory",  # RMM
     re.I,
 )

@@ -49,6 +49,7 @@ class Launch(NamedTuple):
     spans_hosts: bool
     name: str  # the same for all its ranks, and for no other run's
     variables: _Launcher
+    is_patient: bool = True  # for ranks that are started one by one, or are out of sight
 
     def may_have_others(self) -> bool:
         """False once the launcher's other processes here have all ended, so that none can come.
@@ -56,8 +57,9 @@ class Launch(NamedTuple):
         A shell in a Slurm step has a rank's variables, though the step's other tasks are over.
         """
         names = self.variables
-        if not (names.size and _find_launcher(names).pid) or names.run == _TORCH_RUN:
-            return True  # they may be started one by one, or be out of sight
+        starts_together = names.size and names.run != _TORCH_RUN and _find_launcher(names).pid
+        if self.is_patient and not starts_together:
+            return True
         rank = os.environ[names.rank]
         return any(
             found.get(names.rank, rank) != rank

@@ -20,6 +20,7 @@ from leased.protocol import (
     Reply,
 )
 from leased.terms import DEFAULT_CONTEXT_BYTES
+from leased.text import card_label
 from leased.units import MIB
 
 
@@ -40,6 +41,31 @@ class CardFound(NamedTuple):
     unmetered: str = ""  # why NVML gives no memory figures, if it gives none
     workspace_bytes: int = 0  # what cuBLAS may add to a process during any test
     least_context_bytes: int = 0  # what any context here may grow to, whatever it has shown so far
+    distances: Mapping[str, int] = {}  # to other cards. The least is the closest
+    # For a MIG slice, `number` is its card's:
+    slice: int | None = None
+    parent: str = ""
+    other_uuids: Sequence[str] = ()
+
+    @property
+    def label(self) -> str:
+        return card_label(self.number, self.slice)
+
+    @property
+    def place(self) -> str:
+        """What it is stored under. A slice's UUID lasts only until a repartition or a reboot."""
+        return self.uuid if self.slice is None else f"{self.parent}:{self.slice}"
+
+
+class CardRemoved(NamedTuple):
+    """By a repartition."""
+
+    card: str
+
+
+class Recovered(NamedTuple):
+    card: str
+    is_told: bool = False  # by an operator, whose word also wins over the driver's
 
 
 class CardLost(NamedTuple):
@@ -157,9 +183,9 @@ class Tick(NamedTuple):
 
 
 Event = (
-    CardFound | Sample | CardLost | Claimed | Drained | Joined | Adopted | Left | SizesRead | Seeded
-    | Planned | Requested | GrowthAsked | Withdrawn | Cancelled | CutShort | Confirmed | WentOn | Measured
-    | Released | Tick
+    CardFound | Sample | CardLost | CardRemoved | Recovered | Claimed | Drained | Joined | Adopted
+    | Left | SizesRead | Seeded | Planned | Requested | GrowthAsked | Withdrawn | Cancelled
+    | CutShort | Confirmed | WentOn | Measured | Released | Tick
 )  # fmt: skip
 
 

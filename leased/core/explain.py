@@ -68,8 +68,8 @@ def cause(state: State, request: Request, now: float) -> str:
                 ledger.wanted_bytes(state, tenant, card, test, need),
             )
             if not (room.leases or card.lost or card.drained_by) and wanted <= room.free_bytes:
-                tie = f"its process is tied to card {tenant.order[0].number}"
-                return f"{text}; card {card.number} is idle, but {tie}"
+                tie = f"its process is tied to card {tenant.order[0].label}"
+                return f"{text}; card {card.label} is idle, but {tie}"
     return text
 
 
@@ -136,14 +136,18 @@ def too_big(tenant: Tenant, option: Option) -> str:
 
 
 def _size_of(card: Card) -> str:
-    return "size unknown" if card.unmetered else format_size(card.capacity_bytes)
+    size = "size unknown" if card.unmetered else format_size(card.capacity_bytes)
+    return f"{size} as a MIG slice" if card.parent else size
 
 
 def out_of_reach(tenant: Tenant, option: Option) -> str:
     test, need = option
-    lost = [str(card.number) for card in tenant.order if card.lost]
-    if lost:
-        cause = f"card {', '.join(lost)} is lost. See `leasectl doctor`, and run the job again"
+    lost = [card for card in tenant.order if card.lost]
+    if lost and lost[0].trouble:
+        cause = f"card {lost[0].label} is out of service: {lost[0].trouble}"
+    elif lost:
+        labels = ", ".join(card.label for card in lost)
+        cause = f"card {labels} is lost. See `leasectl doctor`, and run the job again"
     else:
         cause = (
             "its process started CUDA on a smaller card before that was known. "
@@ -155,7 +159,7 @@ def out_of_reach(tenant: Tenant, option: Option) -> str:
 def cards(state: State, request: Request, now: float) -> str:
     possible = placement.candidates(request.tenant, request.options[0][1])
     ordered = sorted(possible, key=lambda card: card.number)
-    return "\n".join(f"  card {card.number}: {_card(state, card, now)}" for card in ordered)
+    return "\n".join(f"  card {card.label}: {_card(state, card, now)}" for card in ordered)
 
 
 def _card(state: State, card: Card, now: float) -> str:

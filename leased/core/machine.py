@@ -20,6 +20,8 @@ _TRANSITIONS: dict[type, Callable[[Step, Any], None]] = {
     events.CardFound: cards.found,
     Sample: cards.sampled,
     events.CardLost: cards.lost,
+    events.CardRemoved: cards.removed,
+    events.Recovered: cards.recovered,
     events.Claimed: cards.claimed,
     events.Drained: cards.drained,
     events.Joined: tenants.joined,
@@ -58,7 +60,7 @@ class Machine:
         before = self._prospects(event, now)
         _TRANSITIONS[type(event)](step, event)
         leases.answer_those_sampled(step)
-        if isinstance(event, Sample | events.Left | events.CardLost):
+        if isinstance(event, Sample | events.Left | events.CardLost | events.CardRemoved):
             tenants.sweep(state)
         if step.needs_scheduling or before != self._prospects(event, now):
             if is_thorough := is_tick and now - self._thorough_at >= THOROUGH_SECONDS:
@@ -79,4 +81,10 @@ class Machine:
             card.use.sampled_at < max(r.sample_after, oldest) or r.awaits_list(card)
             for r in state.requests.values()
         )
-        return ledger.room_on(state, card), now < card.use.lingering_until, unsure
+        return (
+            ledger.room_on(state, card),
+            now < card.use.lingering_until,
+            unsure,
+            card.health,
+            card.lost,
+        )

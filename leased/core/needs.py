@@ -1,5 +1,6 @@
 """A test, what it declares, and what it is judged to need."""
 
+import re
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Literal, NamedTuple
@@ -88,4 +89,5 @@ Option = tuple[Test, Need]
 
 
 def title(test_name: str) -> str:
-    return test_name or "(collection)"
+    """As every user may see it. A command's digest would let them try guesses at its arguments."""
+    return re.sub(r" #[0-9a-f]{12}$", " ...", test_name) or "(collection)"

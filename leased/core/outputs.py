@@ -156,23 +156,18 @@ def saved(tenant: Tenant) -> Saved:
 def as_events(state: State, now: float) -> Iterator[events.Event]:
     """What brings a new machine to this state, as nearly as a restart would."""
     for card in state.cards.values():
-        yield events.CardFound(
-            card.uuid,
-            card.number,
-            card.name,
-            card.capacity_bytes,
-            card.unmetered,
-            card.workspace_bytes,
-            card.least_context_bytes,
-        )
+        yield events.CardFound._make(getattr(card, name) for name in events.CardFound._fields)
         yield events.Drained(card.uuid, card.drained_by)
-        yield from [events.CardLost(card.uuid)] * card.lost
+        if card.lost:
+            yield (events.CardRemoved if card.is_removed else events.CardLost)(card.uuid)
     tenants = [tenant for tenant in state.tenants.values() if not tenant.gone]
     for tenant in tenants:
         yield from (tenant.joined, events.Adopted(tenant.id, saved(tenant)))
     for card in state.cards.values():
         if not card.lost:
-            yield Sample(card.uuid, card.use.sampled_at, card.use.used_bytes, card.use.processes)
+            yield Sample(
+                card.uuid, card.use.sampled_at, card.use.used_bytes, card.use.processes, card.health
+            )
     for project in state.projects.values():
         learned = {name: project.learned(name) for name in project.records}
         yield events.SizesRead(project.uid, project.name, learned, project.facts)

@@ -51,7 +51,7 @@ class Snapshots:
         ]
 
     def order(self, tenant: int) -> list[str]:
-        return [card.uuid for card in self._state.tenants[tenant].order]
+        return [card.uuid for card in self._state.tenants[tenant].order if not card.is_removed]
 
     def facts(self, tenant: int) -> Facts:
         return self._state.tenants[tenant].project.facts
@@ -92,6 +92,12 @@ class Snapshots:
         """Since its test began, with any waits. None unless this is a lease that runs."""
         lease = self._state.leases.get(id_)
         return now - lease.granted_at + lease.waited_seconds if lease and lease.is_running else None
+
+    def out_for_contexts(self) -> list[str]:
+        """The cards that are out of service because contexts have failed there."""
+        return [
+            uuid for uuid, card in self._state.cards.items() if card.trouble and card.context_error
+        ]
 
     def has_card(self, uuid: str) -> bool:
         return uuid in self._state.cards
@@ -182,7 +188,11 @@ class Snapshots:
 
     def cards(self, now: float, fresh_after: float) -> list[protocol.Card]:
         """One with no sample since `fresh_after` is called silent."""
-        return [_card(self._state, card, now, fresh_after) for card in self._state.cards.values()]
+        return [
+            _card(self._state, card, now, fresh_after)
+            for card in self._state.cards.values()
+            if not card.is_removed
+        ]
 
     def queue(self, now: float) -> list[protocol.Waiter]:
         starts = forecast.expected_starts(self._state, now)
@@ -217,11 +227,16 @@ def _finishing(state: State, card: Card) -> int:
     jobs = {h.tenant.job for h in card.holdings.values() if h.charged_bytes or h.lease}
     for job in state.jobs.values():
         count = max((need.count for need in job.needs_ahead()), default=0)
-        jobs.update(job for worker in job.workers if count and worker.is_tied_to(card, count))
-    return len(jobs)
+        if any(count and worker.is_tied_to(card, count) for worker in job.workers):
+            jobs.add(job)
+        if not job.workers and any(tenant.is_tied_to(card) for tenant in job.supervisors):
+            jobs.add(job)  # a run of ctest, between its tests
+    return len({job.run or job for job in jobs})
 
 
 def _condition(card: Card, fresh_after: float, finishing: int) -> tuple[str, str]:
+    if card.trouble:
+        return "prohibited" if card.health.is_prohibited else "sick", card.trouble
     if card.lost:
         return "lost", "the driver has lost it, so it is out of service"
     if card.use.sampled_at < fresh_after:
@@ -230,7 +245,10 @@ def _condition(card: Card, fresh_after: float, finishing: int) -> tuple[str, str
         return "drained", f"drained by {card.drained_by}, {_progress(card, finishing)}"
     if card.unmetered:
         return "unmetered", f"{card.unmetered}, so it takes one lease at a time"
-    return "ok", ""
+    return (
+        "ok",
+        "its compute mode allows one process at a time" if card.health.takes_one_process else "",
+    )
 
 
 def _progress(card: Card, finishing: int) -> str:
@@ -250,6 +268,8 @@ def _card(state: State, card: Card, now: float, fresh_after: float) -> protocol.
     return protocol.Card(
         uuid=card.uuid,
         index=card.number,
+        slice=card.slice,
+        other_uuids=card.other_uuids,
         name=card.name,
         state=condition,
         note=note,

@@ -12,11 +12,12 @@ from leased.core.events import Joined, Rules
 from leased.core.lease import LONG_SECONDS, Lease
 from leased.core.limits import UserLimits
 from leased.core.load import Load, of_job
-from leased.core.metering.figures import CardUse, Claim, Share
+from leased.core.metering.figures import CardUse, Claim, Health, Share
 from leased.core.needs import Need, Option, Test
 from leased.core.plan import Plan
 from leased.core.sizing import Project
 from leased.protocol import AcquireCall, Demand, Fixture, GrowCall, Refusal
+from leased.text import card_label
 
 FRESH_SECONDS = 1.0  # a card with no newer sample is granted to nobody
 SILENT_SECONDS = 3.0  # even an idle card is sampled more often
@@ -42,6 +43,7 @@ class Blocked(Enum):
     SHEDDING = "its own process to free memory"
     PLAN = "its job's list of tests"
     PORT = "other jobs to be done with a fixed port that it binds"
+    ONE_PROCESS = "another process to exit, since the card's compute mode allows only one"
     FIRST_RUN = "another new test to end, since each may need the other's card"
     CARD_LIMIT = "fewer leases on the card"
     USER_LIMIT = "its user to hold less, or others to stop waiting"
@@ -56,13 +58,31 @@ class Card:
     unmetered: str
     workspace_bytes: int
     least_context_bytes: int
+    distances: Mapping[str, int]
+    slice: int | None
+    parent: str
+    other_uuids: Sequence[str]
     # What there is to share out. Without figures all fits, and the ledger allows one lease.
     size_bytes: int
-    lost: bool = False
+    lost: bool = False  # it is out of service: the driver has lost it, or it has `trouble`
+    is_removed: bool = False
+    health: Health = field(default_factory=Health)
+    trouble: str = ""  # as `health.py` has judged it
+    excused: str = ""  # a sickness in spite of which an operator has resumed it
+    context_error: int = 0  # with which the latest new context failed
+    has_worked: bool = False  # a context has opened there
     drained_by: str = ""
     use: CardUse = field(default_factory=CardUse)
     claim: Claim = field(default_factory=Claim)
     holdings: dict[int, Holding] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return card_label(self.number, self.slice)
+
+    def distance(self, other: Card) -> tuple[int, int]:
+        """Where the driver does not tell two apart, neighbours by number are likeliest to be close."""
+        return self.distances.get(other.uuid, 0), self.number ^ other.number
 
     def is_silent(self, now: float) -> bool:
         return now - self.use.sampled_at > SILENT_SECONDS
@@ -161,6 +181,7 @@ class Job:
     saved_needs: Sequence[Need] = ()  # after a restart, until the plan is sent again
     load: Load = field(default_factory=of_job)
     context_bytes: int = 0  # the largest that its processes have shown
+    run: Job | None = None  # for a test of ctest's: the job that stands for its whole run
     began_on: set[Card] = field(default_factory=set)  # its cards that were in service at a grant
 
     def needs_ahead(self) -> Sequence[Need]:
@@ -275,7 +296,14 @@ class Tenant:
         cards = (holding.card for holding in self.holdings.values())
         own = [p for card in cards for p in card.use.processes if p.tenant == self.id]
         has_gone = self.gone and not any(process.is_tenant for process in own)
+        if self.job.run and self.job.run.supervisors:  # a fixture's server, for the tests to come
+            return False
         return bool(own) and (has_gone or self.joined.hello.leaves_children)
+
+    @property
+    def most_cards(self) -> int:
+        """For one lease. A process can use only one slice, and nothing beside it."""
+        return max(sum(not card.parent for card in self.order), min(len(self.order), 1))
 
     def is_tied_to(self, card: Card, count: int = 1) -> bool:
         """Whether its job began before the card was drained, and needs it for a lease of `count`."""

@@ -7,6 +7,7 @@ and tells them only sizes. A false claim can keep a card from others, as allocat
 import contextlib
 import fcntl
 import json
+import math
 import os
 import stat
 import time
@@ -20,7 +21,8 @@ from leased.processes import digest, read_process
 from leased.units import MAX_BYTES, MIB
 
 FOLDER, PREFIX = Path("/dev/shm"), "leased-claims-"
-TURN_SECONDS = 0.02  # a daemon that has its turn for longer has been stopped
+TURN_SECONDS = 0.02
+STOPPED_SECONDS = 2.0  # a daemon that has its turn for this long has been stopped, and is passed
 _EVERYTHING = Claim(MAX_BYTES, leases=1)
 
 
@@ -40,16 +42,20 @@ class Claims:
         self._folder = os.open(FOLDER, os.O_RDONLY | os.O_DIRECTORY)
         own = read_process(os.getpid())
         self._own = os.getpid(), own.start_ticks if own else 0
+        self._shut_out_at = math.inf
         self._published: _Notice | None = None
 
     @contextlib.contextmanager
     def turn(self, cards: Sequence[str]) -> Iterator[dict[str, Claim]]:
         """Gives the others' claims, to which none is added until this ends."""
-        deadline = time.monotonic() + TURN_SECONDS
+        now = time.monotonic()
+        deadline = now + (TURN_SECONDS if self._shut_out_at > now else 0)
         while not (has_turn := self._try_lock()) and time.monotonic() < deadline:
             time.sleep(0.001)
+        self._shut_out_at = math.inf if has_turn else min(self._shut_out_at, now)
+        may_go_on = has_turn or now - self._shut_out_at > STOPPED_SECONDS
         try:
-            yield self.read(cards) if has_turn else dict.fromkeys(cards, _EVERYTHING)
+            yield self.read(cards) if may_go_on else dict.fromkeys(cards, _EVERYTHING)
         finally:
             fcntl.flock(self._folder, fcntl.LOCK_UN)
 
@@ -86,7 +92,7 @@ class Claims:
 
     def publish(self, processes: Sequence[Sequence[int]], cards: Mapping[str, Claim]) -> None:
         notice = _Notice(self._family, [self._own, *processes], cards)
-        if notice == self._published:
+        if notice == self._published and self._path.exists():  # a logout may remove it
             return
         draft = FOLDER / f".{self._path.name}-{os.urandom(4).hex()}"
         try:

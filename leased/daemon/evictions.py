@@ -67,6 +67,7 @@ class Evictions:
         try:
             ended = family and await asyncio.to_thread(
                 end_holder,
+                processes,
                 family,
                 began_ticks,
                 self._tenants.interrupt_signal(action.tenant) if family[0] == processes[0] else 0,

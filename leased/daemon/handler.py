@@ -153,7 +153,12 @@ class Handler:
             sees_caller=read_process(caller.pid) is not None,
             cards=[
                 protocol.Card(
-                    uuid=c.uuid, index=c.number, name=c.name, capacity_bytes=c.capacity_bytes
+                    uuid=c.uuid,
+                    index=c.number,
+                    name=c.name,
+                    capacity_bytes=c.capacity_bytes,
+                    slice=c.slice,
+                    other_uuids=c.other_uuids,
                 )
                 for c in host.cards.values()
             ],

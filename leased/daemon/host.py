@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from leased import __version__
@@ -22,6 +22,7 @@ from leased.daemon.store import Store
 from leased.protocol import Card, Refusal, Reply, Status, Waiting
 from leased.structs import changed
 from leased.terms import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
+from leased.text import card_label
 from leased.units import format_duration
 
 log = logging.getLogger(__name__)
@@ -81,11 +82,35 @@ class Host:
         self.failures: dict[str, Failure] = {}  # the first of those in a row
         self._tick: asyncio.TimerHandle | None = None
         self._last_id = self._reserved_id = store.fact("next_id", int) or 0
-        self._drained = dict(store.fact("drained", Mapping[str, str]) or {})
+        # By place, with slices that are gone, since the history has those too.
+        self.ever_had = {c.place: c for c in store.fact("places", Sequence[CardFound]) or ()}
+        self._places: dict[str, str] = {}  # by UUID
+        self._drained: dict[str, str] = dict(store.fact("drained", Mapping[str, str]) or {})
 
     def add_card(self, card: CardFound) -> None:
-        self.cards[card.uuid], self.answered_at[card.uuid] = card, time.monotonic()
-        self.feed(card, events.Drained(card.uuid, self._drained.get(card.uuid, "")))
+        """Or bring it up to date."""
+        self.cards[card.uuid] = self.ever_had[card.place] = card
+        self.answered_at.setdefault(card.uuid, time.monotonic())
+        self.store.put_fact("places", list(self.ever_had.values()))
+        self._places[card.uuid] = card.place
+        self.feed(card, events.Drained(card.uuid, self._drained_by(card)))
+
+    def remove_card(self, uuid: str) -> None:
+        self.samplers.forget(uuid)
+        del self.cards[uuid], self.answered_at[uuid]
+        self.failures.pop(uuid, None)
+        self.feed(events.CardRemoved(uuid))
+
+    def _drained_by(self, card: CardFound) -> str:
+        return self._drained.get(card.parent) or self._drained.get(card.place, "")
+
+    def note_stays(self) -> None:
+        kept = self.view.beside_leases().items()
+        self.stays.note({(self._places[uuid], owner): size for (uuid, owner), size in kept})
+
+    def _as_stored(self, ended: events.Ended, now: float) -> events.Ended:
+        places = [self._places[uuid] for uuid in ended.cards]
+        return ended._replace(ended_at=time.time() - (now - ended.ended_at), cards=places)
 
     def watch(self, card: CardFound) -> None:
         loop = asyncio.get_running_loop()
@@ -175,7 +200,7 @@ class Host:
             case events.Learned():
                 self.store.put_learned(action)
             case events.Ended():
-                self.store.put_history(_in_unix_time(action, now))
+                self.store.put_history(self._as_stored(action, now))
             case events.Log(text):
                 log.info("%s", " ".join(text.split()))
             case events.SampleSoon(cards, listed):
@@ -195,35 +220,55 @@ class Host:
 
     def bring_history_up_to_date(self) -> list[events.Ended]:
         """Returns what it still lacks: the running leases."""
-        self.stays.note(self.view.beside_leases())
+        self.note_stays()
         self.stays.write_all()
         self.store.database.commit()
         now = time.monotonic()
-        return [_in_unix_time(ended, now) for ended in self.view.running(now)]
+        return [self._as_stored(ended, now) for ended in self.view.running(now)]
 
-    def drain(self, card: str, by: str) -> None:
-        self._drained[card] = by
-        self.store.put_fact("drained", {uuid: user for uuid, user in self._drained.items() if user})
-        self.feed(events.Drained(card, by))
+    def drain(self, cards: Sequence[CardFound], is_whole: bool, by: str) -> None:
+        """With an empty `by`, resume. A drain of a whole card holds however it is split."""
+        whole = cards[0].parent or cards[0].uuid
+        if not is_whole and (earlier := self._drained.pop(whole, "")):  # its other slices stay so
+            self._drained |= {c.place: earlier for c in self.cards.values() if c.parent == whole}
+        if is_whole:
+            self._drained = {
+                key: user for key, user in self._drained.items() if not key.startswith(whole)
+            }
+        self._drained[whole if is_whole else cards[0].place] = by
+        self.store.put_fact(
+            "drained", {place: user for place, user in self._drained.items() if user}
+        )
+        for card in cards:
+            self.feed(events.Drained(card.uuid, by))
+            if not by:
+                self.feed(events.Recovered(card.uuid, is_told=True))
 
     def _sampled(self, sample: Sample | Failure) -> None:
+        if sample.card not in self.cards:
+            return None
         if isinstance(sample, Sample):
             self.failures.pop(sample.card, None)
             self.answered_at[sample.card] = sample.began_at
             return self.feed(sample)
         first = self.failures.setdefault(sample.card, sample)
         if first is sample:
-            log.error("cannot read card %d: %s", self.cards[sample.card].number, sample.cause)
+            log.error("cannot read card %s: %s", self.cards[sample.card].label, sample.cause)
         if sample.lost or sample.began_at - first.began_at > FAILING_SECONDS:
             self.feed(events.CardLost(sample.card))
+        return None
 
     def status(self, fresh_after: float) -> Status:
         """A card with no sample since `fresh_after` is called silent."""
         now, database = time.monotonic(), self.store.database
         cards = [self._explained(card, now) for card in self.view.cards(now, fresh_after)]
         cards += [_missing_card(number, error) for number, error in self.missing.items()]
-        cards.sort(key=lambda card: card.index)
-        problems = [f"Card {c.index}: {c.note}." for c in cards if c.state in ("lost", "silent")]
+        cards.sort(key=lambda card: (card.index, card.slice or 0))
+        problems = [
+            f"Card {card_label(c.index, c.slice)}: {c.note}."
+            for c in cards
+            if c.state in ("lost", "silent", "sick")
+        ]
         return Status(
             version=__version__,
             simulated=self.rules.simulated,
@@ -268,10 +313,6 @@ class Host:
                 if isinstance(line, GrowthLine) and now - waiter.arrived_at >= line.notice_seconds:
                     line.notice_seconds = now - waiter.arrived_at + NOTICE_SECONDS
                     self.logs.start_writing(waiter.tenant, why)
-
-
-def _in_unix_time(ended: events.Ended, now: float) -> events.Ended:
-    return ended._replace(ended_at=time.time() - (now - ended.ended_at))
 
 
 def _missing_card(number: int, error: str) -> Card:

@@ -1,5 +1,6 @@
 """Which cards there are. At boot the driver, or any one card, may be late, and any may hang."""
 
+import contextlib
 import logging
 import threading
 import time
@@ -7,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from leased.core.events import CardFound
-from leased.driver import Driver, ReadFailed, find_card, is_named, no_driver
+from leased.driver import Driver, ReadFailed, find_cards, is_named, no_driver
 from leased.errors import BadInput, NoDriver
 from leased.settings import Settings
 from leased.units import format_size
@@ -15,6 +16,7 @@ from leased.units import format_size
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.5
+REPARTITION_SECONDS = 1.0
 DRIVER_SECONDS = 25.0  # then the daemon exits. A new one also gets device files that were missing
 STRAGGLER_SECONDS = 3.0  # once there is a card to serve, for each further one
 
@@ -27,7 +29,8 @@ class Inventory:
     def __init__(self, driver: Driver, settings: Settings, known: Sequence[CardFound]) -> None:
         self._driver, self._settings = driver, settings
         self._known = () if driver.simulated else known
-        self.described: dict[str, CardFound] = {}
+        self._found: dict[int, list[CardFound]] = {}  # each card, or its slices
+        self._distances: dict[str, dict[str, int]] = {}
         self._asking: dict[int | None, str] = {None: ""}  # by card, or the driver: the last error
         self._fatal: Exception | None = None
         self._began_at = self._heard_at = time.monotonic()
@@ -44,10 +47,31 @@ class Inventory:
             threading.Thread(target=self._describe, args=[number], daemon=True).start()
 
     def _describe(self, number: int) -> None:
-        card = self._persist(number, lambda: self._driver.describe(number))
-        self.described[card.uuid] = card
+        """For ever, since the card may be split or joined again at any time."""
+        self._found[number] = self._persist(number, lambda: self._driver.describe(number))
         self._heard_at = time.monotonic()
         del self._asking[number]
+        for other in list(self._found):  # one that answers later measures this one
+            if other != number:
+                threading.Thread(target=self._measure, args=[number, other], daemon=True).start()
+        while True:
+            time.sleep(REPARTITION_SECONDS)
+            with contextlib.suppress(ReadFailed):  # which its samples report
+                self._found[number] = self._driver.describe(number)
+
+    def _measure(self, *numbers: int) -> None:
+        one, other = (self._found[number][0] for number in numbers)
+        with contextlib.suppress(ReadFailed):
+            if not (one.parent or other.parent):
+                distance = self._driver.distance(one, other)
+                self._distances.setdefault(one.uuid, {})[other.uuid] = distance
+                self._distances.setdefault(other.uuid, {})[one.uuid] = distance
+
+    @property
+    def described(self) -> dict[str, CardFound]:
+        """The cards that have answered this daemon."""
+        cards = (card for found in list(self._found.values()) for card in found)
+        return {c.uuid: c._replace(distances=self._distances.get(c.uuid, {}).copy()) for c in cards}
 
     def _persist(self, number: int | None, ask: Callable[[], T]) -> T:
         while True:
@@ -84,16 +108,21 @@ class Inventory:
     def _check_names(self) -> None:
         try:
             for name in self._settings.cards:
-                find_card(self.cards(), name)
+                find_cards(self.cards(), name)
         except BadInput as error:
             raise BadInput(f"the config's cards: {error}") from None
 
     def cards(self) -> list[CardFound]:
         """An earlier daemon's word stands in for a card that has yet to answer."""
-        asking, described = self._asking.copy(), self.described.copy()
-        awaited = [c for c in self._known if None in asking or c.number in asking]
+        asking, described = self._asking.copy(), self.described
+        answered = {card.number for card in described.values()}
+        awaited = [
+            c
+            for c in self._known
+            if (None in asking or c.number in asking) and c.number not in answered
+        ]
         cards = {card.uuid: card for card in awaited} | described
-        return sorted(cards.values(), key=lambda card: card.number)
+        return sorted(cards.values(), key=lambda card: (card.number, card.slice or 0))
 
     def gives_errors(self, card: CardFound) -> bool:
         asking = self._asking.copy()
@@ -108,7 +137,7 @@ class Inventory:
             if 0 < card.capacity_bytes < 2 * headroom:
                 raise BadInput(
                     f"a headroom of {format_size(headroom)} is over half of card "
-                    f"{card.number}: lower `headroom` in the config"
+                    f"{card.label}: lower `headroom` in the config"
                 )
         return cards
 

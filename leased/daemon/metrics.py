@@ -19,9 +19,10 @@ from leased.daemon.host import Host
 from leased.daemon.sampler import IDLE_SECONDS
 from leased.daemon.wire import OUTCOMES
 from leased.errors import CannotStart
+from leased.text import card_label
 
 WAIT_BUCKETS = (0.01, 0.1, 1, 5, 15, 60, 300, 900, 1800, 3600)
-CARD_STATES = ("ok", "drained", "lost", "silent", "unmetered")
+CARD_STATES = ("ok", "drained", "lost", "silent", "sick", "prohibited", "unmetered")
 REFUSALS = ("too_big", "timeout", "deadlock", "card_lost", "cancelled")
 # A test that usually takes a moment is not hung after ten moments.
 SHORTEST_USUAL_SECONDS = 30
@@ -96,7 +97,7 @@ class _Gauges(Collector):
         )
         age = gauge("card_sample_age_seconds", "Time since the driver last answered.", "card")
         for card in status.cards:
-            index = str(card.index)
+            index = card_label(card.index, card.slice)
             leases = [holder for holder in card.holders if holder.state == "running"]
             ratios = [
                 lease.held_seconds / max(lease.usual_seconds, SHORTEST_USUAL_SECONDS)

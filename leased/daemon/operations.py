@@ -17,7 +17,7 @@ from leased.daemon.reports import Question
 from leased.daemon.store import SIZES_AT_ONCE, NamedSize
 from leased.daemon.tenants import Tenants
 from leased.daemon.users import user_name
-from leased.driver import find_card
+from leased.driver import find_cards, is_named
 from leased.errors import BadInput, Denied, LeasedError
 from leased.processes import ticks_ago
 from leased.protocol import Done, Sizes
@@ -67,12 +67,16 @@ class Operations:
     async def drain(self, caller: Caller, call: protocol.DrainCall) -> Replies:
         if not caller.is_operator:
             raise Denied(f"only an operator can drain or resume a card: {_BECOME_OPERATOR}")
-        card, user = find_card(self._host.cards.values(), call.card), user_name(caller.uid)
-        self._host.drain(card.uuid, "" if call.resume else user)
-        log.info("card %d %s by %s", card.number, "resumed" if call.resume else "drained", user)
-        yield Done(
-            count=sum(c.finishing for c in self._host.status(0).cards if c.uuid == card.uuid)
+        cards, user = find_cards(self._host.cards.values(), call.card), user_name(caller.uid)
+        as_whole = cards[0]._replace(
+            uuid=cards[0].parent or cards[0].uuid, slice=None, other_uuids=()
         )
+        is_whole = is_named(as_whole, call.card)
+        self._host.drain(cards, is_whole, "" if call.resume else user)
+        label = as_whole.label if is_whole else cards[0].label
+        log.info("card %s %s by %s", label, "resumed" if call.resume else "drained", user)
+        uuids = {card.uuid for card in cards}
+        yield Done(count=sum(c.finishing for c in self._host.status(0).cards if c.uuid in uuids))
 
     async def cancel(self, caller: Caller, call: protocol.CancelCall) -> Replies:
         tenant = self._host.view.tenant_with(call.id)
@@ -185,6 +189,7 @@ class Operations:
             question = Question(
                 str(self._store.database.path), call, list(host.cards.values()), host.rules,
                 time.time(), running, line.job_number if line else 0,
+                gone=[card for card in host.ever_had.values() if card.uuid not in host.cards],
                 viewer=None if caller.is_operator else caller.uid,
                 uid=_uid_of(call.user) if call.user.strip() else None,
             )  # fmt: skip

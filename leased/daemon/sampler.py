@@ -44,7 +44,11 @@ class Samplers:
 
     def watch(self, card: CardFound, deliver: Deliver) -> None:
         sampler = self._of_card[card.uuid] = _Sampler(self, card, deliver)
-        threading.Thread(target=sampler.run, name=f"card {card.number}", daemon=True).start()
+        threading.Thread(target=sampler.run, name=f"card {card.label}", daemon=True).start()
+
+    def forget(self, card: str) -> None:
+        if sampler := self._of_card.pop(card, None):
+            sampler.is_wanted = False
 
     def watches(self, card: str) -> bool:
         return card in self._of_card
@@ -64,7 +68,7 @@ class Samplers:
 class _Sampler:
     def __init__(self, shared: Samplers, card: CardFound, deliver: Deliver) -> None:
         self._shared, self._card, self._deliver = shared, card, deliver
-        self.wake = threading.Event()
+        self.wake, self.is_wanted = threading.Event(), True
         self._asked_at = self._insisted_at = time.monotonic()
         self._sent_at = self._listed_at = -math.inf
         self._outdated_at = math.inf  # since when the last list may be wrong
@@ -82,7 +86,7 @@ class _Sampler:
         self.wake.set()
 
     def run(self) -> None:
-        while True:
+        while self.is_wanted:
             began_at, uuid = time.monotonic(), self._card.uuid
             try:
                 sample: Sample | Failure | None = self._sample(began_at)
@@ -106,10 +110,12 @@ class _Sampler:
         if asked or used != before or now - self._listed_at > RELIST_SECONDS:
             self._outdated_at = min(self._outdated_at, now)
         if self._may_list(now):
-            return self._list(now, used)
-        if due or used != before:
-            return Sample(self._card.uuid, now, used, None)
-        return None
+            sample = self._list(now, used)
+        elif due or used != before:
+            sample = Sample(self._card.uuid, now, used, None)
+        else:
+            return None
+        return sample._replace(health=self._shared.driver.health(self._card))
 
     def _may_list(self, now: float) -> bool:
         if self._turn_at is None and self._outdated_at <= now:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from leased import __version__
 from leased.core.events import CardFound, CardLost, Rules
+from leased.daemon.checkups import check_up
 from leased.daemon.claims import FOLDER, Claims
 from leased.daemon.database import Database
 from leased.daemon.evictions import Evictions
@@ -111,7 +112,7 @@ async def serve(options: Options) -> None:
     gc.freeze()
     gc.set_threshold(50_000)  # a large suite's sizes would otherwise be scanned over and over
     options.ready()
-    noting = asyncio.ensure_future(_note_stays(host))
+    chores = asyncio.gather(_note_stays(host), check_up(host, options.driver))
     while not stop.is_set() and not _may_leave(options, handler):
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(stop.wait(), TIDY_SECONDS)
@@ -124,7 +125,7 @@ async def serve(options: Options) -> None:
     # Tenants stay in the database, for the next daemon.
     server.close()
     await grpc_server.stop(0)
-    noting.cancel()
+    chores.cancel()
     host.stays.write_all()
     store.database.close()
     if claims and not host.lines:
@@ -136,7 +137,7 @@ async def serve(options: Options) -> None:
 async def _note_stays(host: Host) -> None:
     while True:
         await asyncio.sleep(STAYS_SECONDS if host.lines else TIDY_SECONDS)
-        host.stays.note(host.view.beside_leases())
+        host.note_stays()
 
 
 def _may_leave(options: Options, handler: Handler) -> bool:
@@ -147,16 +148,19 @@ def _may_leave(options: Options, handler: Handler) -> bool:
 
 
 def _take_stock(host: Host, inventory: Inventory) -> None:
-    for card in inventory.managed():
-        if inventory.described.get(card.uuid) != card:
-            if card.uuid not in host.cards:
-                host.add_card(card)
-        elif not host.samplers.watches(card.uuid):  # until then, it is granted to nobody
+    managed, described = inventory.managed(), inventory.described
+    for uuid in host.cards.keys() - {card.uuid for card in managed}:
+        log.info("card %s is gone", host.cards[uuid].label)
+        host.remove_card(uuid)
+    for card in managed:
+        is_new = card.uuid in described and not host.samplers.watches(card.uuid)
+        if is_new or host.cards.get(card.uuid) != card:
             host.store.put_fact("cards", _KnownCards(boot_id(), inventory.cards()))
             host.add_card(card)
+        if is_new:  # until then, it is granted to nobody
             host.watch(card)
             if card.number in host.missing:
-                log.info("card %d has answered, and is in service", card.number)
+                log.info("card %s has answered, and is in service", card.label)
     for card in filter(inventory.gives_errors, host.cards.values()):
         host.feed(CardLost(card.uuid))
     host.missing = inventory.missing()

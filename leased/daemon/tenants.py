@@ -137,7 +137,7 @@ class Tenants:
         if own >= MAX_TENANTS_PER_USER or len(self._watches) >= MAX_TENANTS:
             raise Denied(f"too many tenants: the limit is {MAX_TENANTS_PER_USER} for each user")
         if not self._has_cards(hello):
-            managed = ", ".join(str(card.number) for card in self._host.cards.values())
+            managed = ", ".join(card.label for card in self._host.cards.values())
             remedy = "change CUDA_VISIBLE_DEVICES, or `cards` in the daemon's config"
             if self._host.missing:
                 remedy = f"card {min(self._host.missing)} does not answer. See `leasectl doctor`"
@@ -186,7 +186,8 @@ class Tenants:
 
     def hung_up(self, tenant: int) -> None:
         """A lease outlasts its connection for as long as we can see its process live."""
-        if watch := self._watches.get(tenant):
+        # It may have died first, and passed the tenant on to a process that was never connected.
+        if (watch := self._watches.get(tenant)) and watch.connected:
             watch.connected = False
             watched = watch.pidfd is not None or watch.identity.start_ticks
             if not (self._host.view.has_lease(tenant) and watched and watch.identity.may_live()):

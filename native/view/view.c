@@ -78,7 +78,7 @@ static const Card *card_for(const Page *own, Handle handle) {
     if (!own || !own->is_guarded) return NULL;
     if (REAL("nvmlDeviceGetUUID", (Handle, char *, unsigned))(handle, uuid, sizeof uuid) != SUCCESS) return NULL;
     for (uint32_t at = 0; at < own->card_count; at++)
-        if (strcmp(own->cards[at].uuid, uuid) == 0) return &own->cards[at];
+        if (is_named(&own->cards[at], uuid)) return &own->cards[at];
     return NULL;
 }
 

@@ -22,6 +22,7 @@ endfunction()
 WORK = """
     import os, sys, time, rawcuda
     from suitekit import *
+    def start_helper(word): os.system(f"{sys.executable} {sys.argv[0]} 'use(2)|say(sys.argv[2])' {word} &")
     exec(sys.argv[1].replace("|", "\\n"))
 """
 
@@ -53,12 +54,15 @@ MIXED = r"""
     py(hangs "time.sleep(600)")
     py(hangs_on_card "use(1)|time.sleep(600)")
     add_test(NAME unbuilt COMMAND ${CMAKE_BINARY_DIR}/missing)
+    add_test(NAME hangs_quietly COMMAND sh -c "exec sleep 600 >/dev/null 2>&1")
+    add_test(NAME hangs_bare COMMAND env -i /bin/sleep 600)
+    py(helper "keep(1)|own = str(os.getpid())|start_helper(own)|hear(own)")
     set_tests_properties(pattern PROPERTIES PASS_REGULAR_EXPRESSION "^OK\n$")
     set_tests_properties(will_fail unbuilt PROPERTIES WILL_FAIL ON)
     set_tests_properties(two_cards two_more PROPERTIES SKIP_RETURN_CODE 77)
     set_tests_properties(hides PROPERTIES ENVIRONMENT "A=b;CUDA_VISIBLE_DEVICES=")
     set_tests_properties(own_path PROPERTIES ENVIRONMENT "LD_LIBRARY_PATH=$ENV{LD_LIBRARY_PATH}")
-    set_tests_properties(hangs hangs_on_card PROPERTIES TIMEOUT 1 WILL_FAIL ON)
+    set_tests_properties(hangs hangs_on_card hangs_quietly hangs_bare PROPERTIES TIMEOUT 1 WILL_FAIL ON)
 """
 
 
@@ -69,7 +73,9 @@ def test_every_test_has_the_verdict_of_plain_ctest(make_host):
     alone = verdicts(ctest(host, folder="plain"))
     assert {name: verdict for name, verdict in alone.items() if verdict != "Passed"} == {
         "fails": "Failed", "hangs": "Timeout", "hangs_on_card": "Timeout", "unbuilt": "Not Run",
+        "hangs_quietly": "Timeout", "hangs_bare": "Timeout",
     }  # fmt: skip
+    alone["hangs_quietly"] = "Subprocess killed"  # no line of leased's could reach ctest
     for _ in ("first", "learned"):
         assert verdicts(ctest(host, "-j8")) == alone
     sizes = host.sizes()
@@ -155,6 +161,38 @@ def test_a_test_goes_to_the_free_card_and_cancel_ends_it(make_host, inherited):
     assert holder["used_bytes"] > 14 * GIB
     host.ctl("cancel", holder["id"])
     assert verdicts(job)["a"].startswith("Subprocess") and not host.refused()
+
+
+def test_a_child_that_keeps_ctest_waiting_is_timed_and_an_empty_path_keeps_the_meter(host):
+    tests = """
+        add_test(NAME child COMMAND sh -c "sleep 600 & exit 0")
+        add_test(NAME path COMMAND sh -c [[test -e "$LD_LIBRARY_PATH/libcuda.so.1"]])
+        set_tests_properties(child PROPERTIES TIMEOUT 1)
+        set_tests_properties(path PROPERTIES ENVIRONMENT "LD_LIBRARY_PATH=;LD_PRELOAD=")
+    """
+    configure(host, tests)
+    configure(host, tests, "plain", "-DNO_RECIPE=1")
+    assert verdicts(ctest(host)) == verdicts(ctest(host, folder="plain")) | {"path": "Passed"}
+
+
+def test_a_run_is_one_job_to_a_drain_and_its_fixtures_server_is_no_leftover(host):
+    server = (
+        "os.fork() and (hear('up'), os._exit(0))|os.closerange(0, 3)|keep(10)|say('up')|hear('end')"
+    )
+    configure(
+        host,
+        f"""py(server "{server}")\npy(cpu "say('in')|hear('drained')")\npy(last "use(1)|say('end')")""",
+    )
+    job = ctest(host)
+    try:
+        host.hears("in")
+        assert "1 job still running" in host.ctl("drain", "0")
+        until(lambda: [holder["state"] for holder in host.holders()] == ["resident"])
+        host.say("drained")
+        job.ends()
+    finally:
+        host.say("end")
+    host.ctl("drain", "0", "--wait")
 
 
 def test_a_fixtures_server_stays_metered_and_pytest_shares_its_tests_lease(host):

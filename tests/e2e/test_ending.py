@@ -12,11 +12,11 @@ HANGS = """
         with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
             yield process
 
-    def test_fails(server): assert False
+    def test_fails(): assert False
 
     @pytest.mark.xfail
     @pytest.mark.gpu(memory="20GiB")
-    def test_hangs():
+    def test_hangs(server):
         child = subprocess.Popen([sys.executable, "-c", "from suitekit import *; keep(19); say('in'); hear('never')"])
         try: hear("never")
         except BaseException: child.wait()

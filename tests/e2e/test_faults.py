@@ -293,7 +293,7 @@ def test_while_the_driver_hangs_nothing_is_granted_and_status_says_so(host):
 
 
 @pytest.mark.parametrize(
-    ("option", "why"), [("--mig", "MIG is on"), ("--no-memory-info", "no memory figures")]
+    ("option", "why"), [("--mig", "no slice in sight"), ("--no-memory-info", "no memory figures")]
 )
 def test_a_card_without_memory_figures_takes_one_lease_at_a_time(make_host, option, why):
     host = make_host("24GiB", option)

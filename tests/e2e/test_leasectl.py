@@ -157,19 +157,14 @@ def test_doctor_gives_a_remedy_for_each_finding(make_host):
     healthy.kill_daemon()
     assert "systemctl start leased" in findings(healthy, 1)
 
-    assert "systemctl stop leased; sudo nvidia-smi -i 0 -mig 0" in findings(
-        make_host("24GiB", "--mig"), 0
-    )
+    assert "MIG is on, with no slice in sight" in findings(make_host("24GiB", "--mig"), 0)
     blind = make_host("2x24GiB", "--pids", "hidden")
     blind.holding("lease", "1GiB", holds=1)
     blind.rig("lose", "1")
-    (blind.root / "nvidia-cuda-mps-server").symlink_to("/bin/sleep")
-    blind.start(blind.root / "nvidia-cuda-mps-server", "600")
     found = findings(blind, 1)
     for text in (
         "does not say who holds the memory on card 0",
         "systemctl stop leased; sudo nvidia-smi -i 1 -r",
-        "MPS is running",
     ):
         assert text in found
 

@@ -29,7 +29,7 @@ def test_a_commands_arguments_are_stored_logged_and_shown_nowhere(host):
     seen += [host.ctl("report", "--json"), host.ctl("sizes", "export"), host.daemon.output]
     seen += [path.read_text(errors="replace") for path in host.state.iterdir()]
     assert not any("hunter2" in text for text in seen)
-    assert "python #" in seen[0]
+    assert "python ..." in seen[0] and " #" not in seen[0] + seen[1]
 
 
 @pytest.mark.parametrize("source", ["database", "export"])
@@ -94,6 +94,7 @@ def test_a_user_sees_other_users_only_as_totals(teams):
         os.seteuid(0)
     with line:
         report = line.ask(report={"timeline": True, "run_id": "7", "what_if": "24GiB"})["report"]
+        assert not line.ask(report={"project": "secret"})["report"]["user_accounts"]
     assert not any(word in json.dumps(report) for word in ("secret", "theirs", "third"))
     assert [account["name"] for account in report["user_accounts"]] == ["uid 60002", "uid 60001"]
     assert [(job["name"], job["user"]) for job in report["jobs"]] == [("pr", "uid 60001")]

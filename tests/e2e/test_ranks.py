@@ -207,3 +207,11 @@ def test_a_shell_in_a_slurm_step_is_no_rank(host):
     code += "import pytest; pytest.main(['-p', 'leased.client'])"
     step = {"SLURM_LOCALID": 0, "SLURM_STEP_TASKS_PER_NODE": 4, "SLURM_JOB_ID": free_port()}
     host.start("sh", "-c", '"$@"; true', "sh", sys.executable, "-c", code, env=step).has(passed=1)
+
+
+def test_a_command_does_not_wait_for_ranks_that_its_shell_only_names(host):
+    code = "from leased.client.ranks import group; group.MEETING_SECONDS = 9999\n"
+    code += "from leased.client.cli.main import main; main()"
+    host.start(
+        "python", "-c", code, "run", "true", env=LAUNCHERS["variables"](0, free_port())
+    ).ends()

@@ -137,7 +137,7 @@ def test_prometheus_scrapes_the_daemon_and_the_rules_fire(make_host):
     until(lambda: "LeasedCardLost" in fetch(f"http://{web}/api/v1/alerts"))
     used = json.loads(fetch(f"http://{web}/api/v1/query?query=max(leased_card_used_bytes)"))
     assert int(used["data"]["result"][0]["value"][1]) == 4 * GIB + 450 * 2**20
-    assert "6 rules found" in host.start("promtool", "check", "rules", rules).ends().output
+    assert "7 rules found" in host.start("promtool", "check", "rules", rules).ends().output
     host.start("sh", "-c", "promtool check metrics < metrics.txt").ends()
     exposed = (host.suite / "metrics.txt").read_text()
     assert "secret" not in exposed and "_created" not in exposed

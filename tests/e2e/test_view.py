@@ -78,7 +78,7 @@ def test_a_daemon_that_starts_inside_a_lease_sees_the_truth(host):
     code = """
         from leased.driver import Nvml
         driver = Nvml(); driver.start()
-        assert driver.used_bytes(driver.describe(0)) > 7 << 30
+        assert driver.used_bytes(driver.describe(0)[0]) > 7 << 30
     """
     host.python(code, "leasectl", "run", "--memory=1GiB", "--").ends()
 

@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 bool leased_meter_use_page(const char *path, bool is_new);
-void leased_meter_add_card(const char *uuid, uint64_t capacity_bytes, uint64_t context_bytes);
+void leased_meter_add_card(const char *uuid, const char *own_uuid, uint64_t capacity_bytes, uint64_t context_bytes);
 void leased_meter_guard(const char *socket, const char *key, uint64_t silence_ms);
 void leased_meter_begin(void);
 
@@ -311,7 +311,7 @@ int main(int count, char **arguments) {
         if (strcmp(arguments[1], CASES[at].name) != 0) continue;
         use_fake_driver();
         assert(leased_meter_use_page(arguments[2], true));
-        leased_meter_add_card(CARD_UUID, CARD_BYTES, mib(CONTEXT_MIB));
+        leased_meter_add_card(CARD_UUID, CARD_UUID, CARD_BYTES, mib(CONTEXT_MIB));
         leased_meter_guard(socket_path = arguments[3], "key", 0);
         leased_meter_begin();
         card = &page->cards[0];

@@ -113,7 +113,7 @@ void use_fake_driver(void) {
         .cuDevicePrimaryCtxGetState = context_state,
         .cuCtxGetCurrent = get_context,
         .cuCtxGetDevice = get_device,
-        .cuDeviceGetUuid = get_uuid,
+        .cuDeviceGetUuid_v2 = get_uuid,
         .cuMemGetInfo_v2 = get_info,
         .cuMemAlloc_v2 = allocate,
         .cuMemAllocPitch_v2 = allocate_pitched,

@@ -58,6 +58,21 @@ def test_while_one_has_its_turn_the_other_grants_nothing(pair):
     assert one.read(["c"]) == {"c": Claim()}
 
 
+def test_a_turn_that_never_ends_is_passed_and_a_removed_file_comes_back(
+    pair, monkeypatch, tmp_path
+):
+    one, other = pair
+    monkeypatch.setattr(claims, "STOPPED_SECONDS", 0)
+    for _ in range(2):
+        for path in tmp_path.glob("leased-claims-*"):
+            path.unlink()
+        one.publish([], {"c": Claim(GIB)})
+    with one.turn(["c"]):
+        for expected in (MAX_BYTES, GIB):
+            with other.turn(["c"]) as found:
+                assert found["c"].charged_bytes == expected
+
+
 def test_files_that_are_no_claims_or_whose_processes_have_ended_count_for_nothing(pair, tmp_path):
     one, other = pair
     one.publish([], {"c": Claim(-GIB, -3)})

@@ -133,7 +133,11 @@ def test_a_misspelt_field_is_refused_by_name():
 
 def test_simulated_cards_are_written_like_the_rigs():
     driver = Simulated("2 X 24gb, 80GiB")
-    assert [driver.describe(n).capacity_bytes // GIB for n in range(driver.start())] == [24, 24, 80]
+    assert [driver.describe(n)[0].capacity_bytes // GIB for n in range(driver.start())] == [
+        24,
+        24,
+        80,
+    ]
     for text in ("", "2x", "0x1GiB", "2x24", "2x50%", "1,5GiB", "99x1GiB"):
         with pytest.raises(BadInput):
             Simulated(text)

@@ -20,7 +20,7 @@ class FailsOnce(Simulated):
 
 def test_sampling_goes_on_after_an_error_that_nobody_foresaw():
     driver, samples = FailsOnce(), queue.Queue()
-    samplers, card = Samplers(driver, Owners(), 0.03), driver.describe(0)
+    samplers, card = Samplers(driver, Owners(), 0.03), driver.describe(0)[0]
     samplers.watch(card, samples.put)
     assert samples.get(timeout=60).cause == "IndexError('a surprise')"
     samplers.request([card.uuid])

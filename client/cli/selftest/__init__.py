@@ -16,9 +16,10 @@ from leased.client.cli import output
 from leased.client.cli.selftest.checks import Checks, Finding
 from leased.client.tenant import Tenant
 from leased.core.events import CardFound
-from leased.driver import Nvml, ReadFailed, find_card
+from leased.driver import Nvml, ReadFailed, find_cards
 from leased.errors import BadInput, NoDriver
 from leased.protocol import Card, HelloCall, Status, StatusCall
+from leased.text import card_label
 from leased.units import format_size
 
 DRIVER_SECONDS = 30.0
@@ -30,10 +31,11 @@ def examine(card_name: str, timeout_seconds: float, as_json: bool) -> int:
     usable = [c for c in status.cards if c.uuid in allowed and c.state in ("ok", "unmetered")]
     try:
         if card_name:
-            named = find_card(
-                [CardFound(c.uuid, c.index, c.name, 0) for c in status.cards], card_name
+            named = find_cards(
+                [CardFound(c.uuid, c.index, c.name, 0, slice=c.slice) for c in status.cards],
+                card_name,
             )
-            usable = [card for card in usable if card.uuid == named.uuid]
+            usable = [card for card in usable if card.uuid in {found.uuid for found in named}]
         # The emptiest of each model, since a context's size goes with the model.
         chosen = {card.name: card for card in sorted(usable, key=lambda card: card.free_bytes)}
         if not chosen:
@@ -44,7 +46,9 @@ def examine(card_name: str, timeout_seconds: float, as_json: bool) -> int:
             size = format_size(card.capacity_bytes) if card.capacity_bytes else card.note
             if not as_json:
                 output.console().print(
-                    output.line(f"Card {card.index}: {card.name}, {size}", "bold")
+                    output.line(
+                        f"Card {card_label(card.index, card.slice)}: {card.name}, {size}", "bold"
+                    )
                 )
             findings = list(Checks(driver, _describe(driver, card), status, timeout_seconds).run())
             results.append((card, findings))
@@ -90,8 +94,9 @@ def _describe(driver: Nvml, wanted: Card) -> CardFound:
 
     def ask(number: int) -> None:
         with contextlib.suppress(ReadFailed):
-            if (card := driver.describe(number)).uuid == wanted.uuid:
-                found.put(card)
+            for card in driver.describe(number):
+                if card.uuid == wanted.uuid:
+                    found.put(card)
 
     for number in range(driver.start()):
         threading.Thread(target=ask, args=[number], daemon=True).start()

@@ -21,11 +21,20 @@ class GpuProcess(NamedTuple):
     start_ticks: int = 0  # 0 if /proc does not show it
 
 
+class Health(NamedTuple):
+    """What the driver says of a card, besides its memory. Any of it can change at any time."""
+
+    sickness: str = ""  # why it needs recovery
+    is_prohibited: bool = False
+    takes_one_process: bool = False
+
+
 class Sample(NamedTuple):
     card: str
     began_at: float
     used_bytes: int = 0
     processes: Sequence[GpuProcess] | None = ()  # None if they were not listed
+    health: Health = Health()
 
 
 class Claim(NamedTuple):

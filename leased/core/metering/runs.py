@@ -122,7 +122,7 @@ def _overrun(lease: Lease, peaks: dict[Card, int], is_counted: bool) -> str:
         return ""
     for card, peak in peaks.items():
         if card.uuid not in lease.cards[: need.count] and peak > TOLERANCE_BYTES:
-            return f"used {format_size(peak)} on card {card.number}, which it had not leased"
+            return f"used {format_size(peak)} on card {card.label}, which it had not leased"
         if not lease.exclusive and peak > lease.memory_bytes + _tolerance(card):
             return f"used {format_size(peak)} under a lease of {format_size(lease.memory_bytes)}"
     met_cap = lease.outcome == "retried" and not (is_counted or lease.activity.crowded_out)

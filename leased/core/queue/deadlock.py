@@ -202,6 +202,8 @@ def _fits_beside(
         test, need = option
         holdings = [t.holdings[card.uuid] for t in others if card.uuid in t.holdings]
         holdings = [holding for holding in holdings if holding.charged_bytes or holding.lease]
+        if card.health.takes_one_process and holdings:
+            return False
         if need.alone and any(h.tenant not in tenant.job.supervisors for h in holdings):
             return False
         wanted = ledger.wanted_bytes(state, tenant, card, test, need)

@@ -169,6 +169,8 @@ class Round:
             or (own and own.lease and not is_there)
         ):
             return Blocked.SAMPLE
+        if card.health.takes_one_process and _has_another_process(tenant, room, self.now):
+            return Blocked.ONE_PROCESS
         wanted = ledger.wanted_bytes(self.state, tenant, card, test, need)
         extra = wanted - (own.charged_bytes if own else 0)
         exclusive = ledger.is_exclusive(self.state, card, need, wanted)
@@ -198,3 +200,10 @@ class Round:
         if not self.reservations.lets_pass(request, card, need, extra):
             return Blocked.TURN
         return None
+
+
+def _has_another_process(tenant: Tenant, room: ledger.Room, now: float) -> bool:
+    """Or may have at any moment. One is there until it has exited, and its memory is back."""
+    others = (holding for holding in room.card.holdings.values() if holding.tenant is not tenant)
+    has_stranger = room.outside_bytes > NOISE_BYTES or now < room.card.use.lingering_until
+    return has_stranger or any(holding.lease or holding.charged_bytes for holding in others)

@@ -10,7 +10,8 @@ from leased.core.state import Blocked, Card, Holding, Request, State
 # Running leases end in their own time, so holding a user back for these waiters cannot deadlock.
 _FOR_LEASES = (Blocked.MEMORY, Blocked.TURN, Blocked.CARD_LIMIT, Blocked.OVERDUE)
 _FOR_HOLDERS = (
-    Blocked.MEMORY, Blocked.OVERDUE, Blocked.CARD_LIMIT, Blocked.RESIDENTS, Blocked.ADMISSION, Blocked.OUTSIDE
+    Blocked.MEMORY, Blocked.OVERDUE, Blocked.CARD_LIMIT, Blocked.RESIDENTS, Blocked.ADMISSION, Blocked.OUTSIDE,
+    Blocked.ONE_PROCESS,
 )  # fmt: skip
 LEAST_WAIT_SECONDS = 1.0
 EVICTION_SECONDS = 30.0  # for a process to die, and its memory to come back
@@ -90,6 +91,9 @@ def _in_the_way(state: State, request: Request, card: Card, now: float) -> list[
             wanted - ledger.charged_bytes(tenant, card) <= room.free_bytes + freed
             and leases < (1 if is_exclusive else state.rules.limits.max_leases)
             and not any(holding.is_exclusive for holding in left)
+            and not (
+                card.health.takes_one_process and any(holding.charged_bytes for holding in left)
+            )
             and not (request.blocked is Blocked.ADMISSION and any(map(_has_tests_ahead, left)))
         )
 

@@ -8,7 +8,7 @@ from leased.terms import TOLERANCE_BYTES
 
 
 def need_of(tenant: Tenant, test: Test, repeats: bool) -> Need:
-    default, project, cards = tenant.default, tenant.project, len(tenant.order)
+    default, project, cards = tenant.default, tenant.project, tenant.most_cards
     need = project.need(test, default, cards, repeats and tenant.is_metered)
     if need.total_bytes and need.source == "learned" and not is_counted(tenant, test.name):
         need = _with_missing_leftovers(need, tenant, test)

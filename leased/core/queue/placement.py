@@ -8,6 +8,7 @@ Most suites use cuda:0, and some have worker N use cuda:N. Both kinds spread ove
 workers' first cards differ, and their Nth cards do too. With two cards, only one of those can hold.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
@@ -34,7 +35,14 @@ def _best_homes(state: State, tenant: Tenant, now: float) -> list[Card]:
     homed = Counter(other.order[0] for job in state.jobs.values() for other in job.workers)
     return sorted(
         homes(tenant, [card for card in tenant.order if not card.lost] or tenant.order),
-        key=lambda c: (bool(c.drained_by), c.is_silent(now), homed[c], c.use.used_bytes, c.number),
+        key=lambda c: (
+            bool(c.drained_by),
+            bool(c.context_error),
+            c.is_silent(now),
+            homed[c],
+            c.use.used_bytes,
+            c.number,
+        ),
     )
 
 
@@ -50,19 +58,27 @@ def first_order(state: State, tenant: Tenant, now: float) -> list[Card]:
         homed = Counter(
             o.order[0] for job in state.jobs.values() if job is not tenant.job for o in job.workers
         )
-        is_fit = wanted in best and not (wanted.drained_by or wanted.is_silent(now))
+        is_fit = wanted in best and not (
+            wanted.drained_by or wanted.context_error or wanted.is_silent(now)
+        )
         if is_fit and (picks_cards or homed[wanted] <= homed[rival] + 1):
             return order_after(tenant, [wanted])
     return order_after(tenant, best[:1])
 
 
 def order_after(tenant: Tenant, first: Sequence[Card]) -> list[Card]:
-    """Cards in service and large ones next; then neighbours, which often share a switch."""
+    """Cards in service and large ones next; then those that are closest to the first."""
     if tenant.placement.pinned or not first:
         return list(tenant.order)
     rest = sorted(
         (card for card in tenant.order if card not in first),
-        key=lambda c: (c.lost, bool(c.drained_by), -c.capacity_bytes, c.number ^ first[0].number),
+        key=lambda c: (
+            c.lost,
+            bool(c.drained_by),
+            bool(c.parent),
+            -c.capacity_bytes,
+            first[0].distance(c),
+        ),
     )
     order, place = [*first, *rest], _place(tenant)
     if tenant.project.facts.worker_card == "first":
@@ -87,6 +103,8 @@ def homes(tenant: Tenant, cards: Sequence[Card]) -> Sequence[Card]:
     if plan:
         largest = max((need.bytes for need in plan.largest_needs()), default=0)
     biggest = max(cards, key=lambda card: card.capacity_bytes)
+    if any(card.parent for card in cards):
+        return _homes_among_slices(tenant, cards, largest)
     wanted = min((largest or 0) + 2 * tenant.project.context_bytes, biggest.capacity_bytes)
     usual = next((card for card in cards if card.uuid in hello.cards[:1]), biggest)
     if usual.capacity_bytes >= wanted and (hello.job_id or hello.may_use_any or largest is None):
@@ -96,19 +114,32 @@ def homes(tenant: Tenant, cards: Sequence[Card]) -> Sequence[Card]:
     return [card for card in cards if card.capacity_bytes >= wanted]
 
 
+def _homes_among_slices(tenant: Tenant, cards: Sequence[Card], largest: int | None) -> list[Card]:
+    """Any that holds the job's largest test, or the largest there is while that is not known."""
+    plan, whole = tenant.job.plan, [card for card in cards if not card.parent]
+    if len(whole) > 1 and any(need.count > 1 for need in tenant.job.needs_ahead()):
+        return whole
+    most = max(card.capacity_bytes for card in cards)
+    if largest is not None and not (plan and plan.has_unknown):
+        most = min(largest + 2 * tenant.project.context_bytes, most)
+    return [card for card in cards if card.capacity_bytes >= most]
+
+
 def holds(card: Card, need: Need) -> bool:
     """Whether the card ever could. An estimate that is too large gets the whole card instead."""
+    if card.parent and need.count > 1 and not need.grows_on:
+        return False
     return need.source != "declared" or need.bytes <= advertised_bytes(card.size_bytes)
 
 
 def candidates(tenant: Tenant, need: Need) -> list[Card]:
     """The cards that `need` could ever be given, in the tenant's order."""
     if need.grows_on:
-        return [card for uuid in need.grows_on if not (card := tenant.holdings[uuid].card).lost]
+        return [card for uuid in need.grows_on if _answers(card := tenant.holdings[uuid].card)]
     cards = [
         c
         for c in (tenant.order[: need.count] if tenant.placement.pinned else tenant.order)
-        if not c.lost
+        if not (c.lost or (c.parent and need.count > 1))
     ]
     large_enough = [card for card in cards if need.bytes <= card.size_bytes]
     if len(large_enough) >= need.count:
@@ -117,6 +148,11 @@ def candidates(tenant: Tenant, need: Need) -> list[Card]:
         return [card for card in cards if holds(card, need)]
     largest = sorted(cards, key=lambda card: -card.size_bytes)[: need.count]
     return [card for card in cards if card in largest]
+
+
+def _answers(card: Card) -> bool:
+    """A test that is at work on a card may go on, whatever keeps new ones off it."""
+    return bool(card.trouble) or not card.lost
 
 
 def is_reachable(tenant: Tenant, need: Need) -> bool:
@@ -135,8 +171,14 @@ def choose(tenant: Tenant, need: Need, possible: list[Card], open_: list[Card]) 
     if tenant.placement.pinned or need.grows_on:
         return open_
     allowed = homes(tenant, possible)
-    home = next((card for card in open_ if card in allowed), None)
-    return nearest(home, open_, need.count) if home else []
+    sets = [nearest(card, open_, need.count) for card in open_ if card in allowed]
+    return min(sets, key=_drawbacks, default=[])
+
+
+def _drawbacks(cards: list[Card]) -> tuple[bool, int]:
+    """Whether a context has failed on one of them, and how far apart they are."""
+    pairs = itertools.combinations(cards, 2)
+    return any(card.context_error for card in cards), sum(a.distance(b)[0] for a, b in pairs)
 
 
 def in_whole_groups(open_: list[Card], cards: Sequence[Card], count: int) -> list[Card]:
@@ -144,5 +186,5 @@ def in_whole_groups(open_: list[Card], cards: Sequence[Card], count: int) -> lis
 
 
 def nearest(home: Card, cards: Sequence[Card], count: int) -> list[Card]:
-    """Itself, then the rest of its pair, and of its four."""
-    return sorted(cards, key=lambda card: card.number ^ home.number)[:count]
+    """Itself, and then the closest."""
+    return sorted(cards, key=lambda card: (card is not home, home.distance(card)))[:count]

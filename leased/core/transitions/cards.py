@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from leased.core import events, ledger
+from leased.core import events, health, ledger
 from leased.core.lease import Phase
 from leased.core.metering import runs, samples
 from leased.core.metering.figures import (
@@ -29,7 +29,7 @@ def found(step: Step, event: events.CardFound) -> None:
     card = step.state.cards.setdefault(event.uuid, Card(*event, size))
     for name, value in event._asdict().items():
         setattr(card, name, value)
-    card.size_bytes = size
+    card.size_bytes, card.is_removed = size, False
 
 
 def sampled(step: Step, sample: Sample) -> None:
@@ -37,7 +37,9 @@ def sampled(step: Step, sample: Sample) -> None:
     last_at = card.use.sampled_at
     if sample.began_at < last_at:
         return
-    _set_lost(state, card, False)
+    card.health = sample.health
+    card.has_worked |= any(process.tenant for process in sample.processes or ())
+    _judge(step, card)
     card.use = card.use._replace(sampled_at=sample.began_at, latest_bytes=sample.used_bytes)
     if sample.processes is not None:
         _listed(step, card, sample.processes)
@@ -96,12 +98,38 @@ def wants_list(state: State, sample: Sample) -> bool:
 
 def lost(step: Step, event: events.CardLost) -> None:
     card = step.state.cards[event.card]
+    card.trouble = ""
     _set_lost(step.state, card, True)
     card.use = CardUse(card.use.sampled_at)
     for holding in card.holdings.values():
         holding.share = Share(holding.share.held, context_bytes=holding.share.context_bytes)
         if holding.lease:
             step.put(replace(holding.lease, was_unseen=True))
+
+
+def removed(step: Step, event: events.CardRemoved) -> None:
+    lost(step, events.CardLost(event.card))
+    step.state.cards[event.card].is_removed = True
+
+
+def recovered(step: Step, event: events.Recovered) -> None:
+    card = step.state.cards[event.card]
+    card.context_error = 0
+    if event.is_told:
+        card.excused = card.health.sickness
+    step.actions.append(events.SampleSoon([card.uuid]))
+    if card.trouble:
+        _judge(step, card)
+
+
+def _judge(step: Step, card: Card) -> None:
+    """For a card that answers."""
+    card.excused = card.excused if card.health.sickness else ""
+    if (trouble := health.trouble(step.state, card)) != card.trouble:
+        news = f"is out of service: {trouble}" if trouble else "is in service again"
+        step.actions.append(events.Log(f"card {card.label} {news}"))
+        card.trouble = trouble
+    _set_lost(step.state, card, bool(trouble))
 
 
 def _set_lost(state: State, card: Card, is_lost: bool) -> None:

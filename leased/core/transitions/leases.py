@@ -89,8 +89,22 @@ def _await_sample(step: Step, tenant: Tenant, lease: Lease) -> None:
     activity = step.put(lease).activity
     step.note_held(tenant, activity.held, activity.epoch)
     step.pin(tenant, activity.pinned_order)
+    _note_contexts(step, lease)
     if cards := runs.cards_to_sample(tenant, lease):
         step.actions.append(SampleSoon(cards))
+
+
+def _note_contexts(step: Step, lease: Lease) -> None:
+    """Which cards have opened a context for this run, and which have refused one."""
+    for held in lease.activity.held:
+        if not (card := step.state.cards.get(held.card)):
+            continue
+        is_by_mode = card.health.is_prohibited or card.health.takes_one_process
+        if held.context_error and not is_by_mode:
+            card.context_error = held.context_error
+            step.actions.append(SampleSoon([card.uuid]))
+        elif (held.context or held.peak_bytes) and not lease.resident_bytes(card.uuid):
+            card.context_error, card.has_worked = 0, True
 
 
 def answer_those_sampled(step: Step) -> None:

@@ -24,10 +24,22 @@ def joined(step: Step, event: events.Joined) -> None:
             key, Project(*key, event.facts, state.rules.context_bytes)
         )
         job, default = _job_of(state, event), hello.default or state.rules.limits.default
-        cards = [c for c in state.cards.values() if not hello.cards or c.uuid in hello.cards]
+        cards = [
+            c
+            for c in state.cards.values()
+            if not c.is_removed and (not hello.cards or c.uuid in hello.cards)
+        ]
         tenant = Tenant(
             event.tenant, event, project, job, default, Placement(cards), idle_since=now
         )
+        usher = state.tenants.get(hello.parent)
+        if (
+            usher
+            and usher.joined.uid == event.uid
+            and usher.job.supervisors
+            and not usher.joined.hello.job_id
+        ):
+            job.run, job.began_on = usher.job, usher.job.began_on
         if hello.worker is not None and not job.numbering:
             job.numbering = placement.numbering(state, tenant, now)
         tenant.placement.order = placement.first_order(state, tenant, now)
@@ -118,6 +130,10 @@ def sweep(state: State) -> None:
     gone = [t for t in state.tenants.values() if t.gone and not (t.holdings or t.id in leasing)]
     for tenant in gone:
         del state.tenants[tenant.id]
+    for card in [card for card in state.cards.values() if card.is_removed and not card.holdings]:
+        is_known = any(card in (*t.order, *t.job.numbering) for t in state.tenants.values())
+        if not is_known:
+            del state.cards[card.uuid]
     if gone:
         projects = {tenant.project for tenant in state.tenants.values()}
         state.projects = {key: p for key, p in state.projects.items() if p in projects}

@@ -21,6 +21,7 @@ class Question(NamedTuple):
     asked_at: float
     running: Sequence[Ended]
     job_number: int  # the caller's
+    gone: Sequence[CardFound] = ()  # slices and cards that the host has had
     viewer: int | None = (
         None  # the only user whose names the caller may see, if there is such a limit
     )

@@ -36,7 +36,7 @@ def answer(database: Connection, question: Question) -> Report:
     report = Report(
         start=start, end=end, requests=database.execute("SELECT count(*) FROM leases WHERE is_asked").fetchone()[0],
         projects=projects, jobs=jobs, largest=largest, oversized=oversized, overruns=overruns,
-        cards=usage.cards(database, question.cards, start, end, call.timeline),
+        cards=usage.cards(database, question, start, end),
         user_accounts=by_user, project_accounts=by_project, job_accounts=by_job,
         runs=runs.latest(database, runs.OF_RUN if run_id else "1"),
         grown=growth.grown(database, start, runs.OF_RUN if run_id else "1"),
@@ -60,7 +60,7 @@ def _add_views(database: Connection, question: Question) -> None:
         asked = f"uid = {question.uid}"
     if project := question.call.project.strip().rstrip("/"):
         text = database.execute("SELECT quote(lower(?))", [f"{project}/"]).fetchone()[0]
-        asked += f" AND instr(lower(project) || '/', {text}) = 1"
+        asked += f" AND instr(lower(project) || '/', {text}) = 1 AND {seen}"
 
     def masked(table: str) -> str:
         shown, blanks = (

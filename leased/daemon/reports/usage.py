@@ -2,11 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from sqlite3 import Connection
 
-from leased.core.events import CardFound
-from leased.daemon.reports import timeline
+from leased.daemon.reports import Question, timeline
 from leased.daemon.users import user_name
 from leased.protocol import ReportAccount, ReportCardUse
 from leased.units import GIB
@@ -18,19 +16,22 @@ _Key = tuple[str, str, str]  # an account's name, user and project
 
 
 def cards(
-    database: Connection, found: Sequence[CardFound], start: float, end: float, draw: bool
+    database: Connection, question: Question, start: float, end: float
 ) -> list[ReportCardUse]:
     sql = "SELECT cards, total(memory_bytes * inside), sum(peak_bytes * inside) FROM leases GROUP BY 1"
     areas = database.execute(sql).fetchall()
     sql = "SELECT cards, uid IS NULL, total(memory_bytes * inside) FROM kept GROUP BY 1, 2"
     kept = {(uuid, is_outside): area for uuid, is_outside, area in database.execute(sql)}
-    rows = []
-    for uuid, index, name, capacity, *_ in found:
+    in_use = {place for names, _, _ in areas for place in names.split(",")}
+    found = [*question.cards, *(card for card in question.gone if card.place in in_use)]
+    rows, draw = [], question.call.timeline
+    for card in sorted(found, key=lambda card: (card.number, card.slice or 0)):
+        uuid, capacity = card.place, card.capacity_bytes
         whole = capacity * (end - start) or math.inf
         own = [(leased, used) for names, leased, used in areas if uuid in names.split(",")]
         measured = [used for _, used in own if used is not None]
         rows.append(ReportCardUse(
-            index=index, name=name, capacity_bytes=capacity,
+            index=card.number, slice=card.slice, name=card.name, capacity_bytes=capacity,
             leased_share=sum(leased for leased, _ in own) / whole,
             used_share=sum(measured) / whole if capacity and (measured or not own) else None,
             resident_share=kept.get((uuid, 0), 0) / whole,
