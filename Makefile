@@ -6,7 +6,7 @@ export PYTHONPATH := tests
 # Each install compiles the meter, and most of that time goes into Zig's own support files.
 export ZIG_GLOBAL_CACHE_DIR := $(CURDIR)/.zig-cache
 
-.PHONY: demo test test-versions check proto bench simulate chaos verdicts
+.PHONY: demo test test-all test-versions check proto bench simulate chaos verdicts
 
 demo: .venv-demo/ready
 	@.venv-demo/bin/python examples/demo.py
@@ -14,6 +14,9 @@ demo: .venv-demo/ready
 # The tests import a small part of PyTorch, and compiling all of it takes most of a minute.
 .venv-test/ready: PIP_OPTIONS = --no-compile
 test: .venv-test/ready
+	.venv-test/bin/pytest -n 3 -m "not thorough" $(ARGS)
+
+test-all: .venv-test/ready
 	.venv-test/bin/pytest -n 3 $(ARGS)
 
 # NVIDIA's own libcuda, which loads without a card. Without it, the tests against it are skipped.

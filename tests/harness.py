@@ -311,7 +311,11 @@ class Host:
         return until(found, f"{name} waiting")[0]
 
     def sizes(self):
-        return {size["name"]: size for size in json.loads(self.ctl("sizes", "export"))["sizes"]}
+        with self.connect() as line:
+            pages = [line.ask(sizes={})["sizes"]]
+            while pages[-1]["more"]:
+                pages.append(line.read()["sizes"])
+        return {size["name"]: size for page in pages for size in page["sizes"]}
 
     def peaks(self):
         """The last run's peak in GiB, by test."""

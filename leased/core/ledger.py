@@ -164,7 +164,8 @@ def staying_bytes(holding: Holding) -> int:
     if lease is None:
         return holding.charged_bytes
     stays = lease.kept_bytes(card.uuid) + lease.need.fixture_bytes + lease.need.leaves_bytes
-    return context_bytes(holding.tenant, card) + stays
+    told = 0 if lease.is_running else holding.floor_bytes  # as it released the lease
+    return max(context_bytes(holding.tenant, card) + stays, told)
 
 
 def is_exclusive(state: State, card: Card, need: Need, wanted: int) -> bool:

@@ -216,6 +216,7 @@ def test_garbage_on_either_socket_gets_an_error_and_disturbs_nobody(host):
     holder.ends()
 
 
+@pytest.mark.thorough
 def test_connections_and_waiters_are_limited_for_each_user(host):
     host.holding("hog", None, exclusive=True)
     crowd = host.python(f"""

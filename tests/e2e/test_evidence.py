@@ -114,7 +114,7 @@ def test_a_test_that_frees_a_leftover_to_make_room_is_learned_whole(host):
 
 
 @pytest.mark.parametrize(
-    "call", ["cuDevicePrimaryCtxGetState", "cuDeviceGetUuid", "cuDeviceGetCount"]
+    "call", ["cuDevicePrimaryCtxGetState", "cuDeviceGetUuid_v2", "cuDeviceGetCount"]
 )
 def test_an_error_from_cuda_is_never_read_as_no_context(host, call):
     host.write(

@@ -209,6 +209,7 @@ def test_workers_spread_over_the_cards_however_they_pick_one(make_host, habit):
     assert [(card["contexts"], card["refused"]) for card in host.counters()] == [(2, 0)] * 4
 
 
+@pytest.mark.thorough
 @needs_pytorch(2, 10)
 def test_workers_that_are_known_to_take_the_first_card_get_whole_pairs(make_host):
     host = make_host("4x24GiB")
@@ -228,6 +229,7 @@ def test_workers_that_are_known_to_take_the_first_card_get_whole_pairs(make_host
     assert pairs == [["0", "1"]] * 2 + [["2", "3"]] * 2
 
 
+@pytest.mark.thorough
 def test_a_worker_that_takes_its_card_is_capped_and_leased_there_on_two_cards_too(make_host):
     host = make_host("2x24GiB")
     host.write(

@@ -56,6 +56,7 @@ def test_it_passes_beside_a_neighbour_and_leaves_nothing_behind(card):
     assert report["requests"] == 1 and "selftest" not in str([report["projects"], report["jobs"]])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -77,6 +78,7 @@ def test_what_is_odd_but_safe_is_named_and_passes(make_host, options, expected):
     assert host.refused() == 0
 
 
+@pytest.mark.thorough
 def test_a_large_context_fails_until_the_setting_that_it_names_is_made(make_host):
     host = make_host("24GiB", "--context-mib", "1230")
     assert 'context = "1250MiB"' in selftest(host, status=1)["context"]
@@ -88,6 +90,7 @@ def test_a_large_context_fails_until_the_setting_that_it_names_is_made(make_host
     assert host.holders()[0]["charged_bytes"] >> 20 == 1024 + 1250
 
 
+@pytest.mark.thorough
 def test_pytorchs_context_counts_where_processes_have_no_name(make_host):
     host = make_host("24GiB", "--pids", "hidden", "--library-mib", "600")
     assert "1 GiB with PyTorch" in selftest(host, status=1, pytorch=True)["context"]
@@ -108,6 +111,7 @@ def test_a_competing_job_that_is_refused_memory_fails(host):
     assert "FAIL: refused" in selftest(host, status=1)["jobs"]
 
 
+@pytest.mark.thorough
 def test_it_takes_the_card_that_is_named_and_says_why_it_cannot_run(make_host):
     host = make_host("2x24GiB")
     host.rig("stall", 1000, "--card", 0)

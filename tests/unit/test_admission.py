@@ -6,7 +6,7 @@ from simulation.bench import Bench
 from leased.core import events
 from leased.core.needs import Test as Named
 from leased.core.state import Blocked
-from leased.protocol import Demand, PlanCall
+from leased.protocol import Activity, Demand, GrowCall, Grown, Held, PlanCall, ReleaseCall
 from leased.units import GIB, MIB
 
 FIRST, WORKERS, NEIGHBOURS = 1001, range(1001, 1007), range(2001, 2004)
@@ -49,3 +49,27 @@ def test_a_new_suites_workers_do_not_keep_each_other_out():
         bench.request(tenant, f"small{number}", 1)
     bench.sample()
     assert len(bench.started) == len(WORKERS)
+
+
+def test_a_model_counts_as_staying_from_the_moment_that_its_test_is_released():
+    bench = Bench()
+    for tenant in (1, 2):
+        bench.join(tenant, metered=True, job_id=str(tenant))
+        planned(bench, tenant, {"loads": None, "uses": None})
+        bench.request(tenant, "loads", repeats=True)
+        bench.sample()
+
+    def grow(tenant):
+        call = GrowCall(
+            epoch=1, held=Held(card="c0", context=True), wanted_bytes=11 * GIB, timeout_ms=10**6
+        )
+        bench.feed(events.GrowthAsked(tenant, 50 + tenant, call))
+
+    grow(1), grow(2)
+    held = Held(card="c0", context=True, counted_bytes=10 * GIB)
+    bench.now += 0.01
+    bench.feed(
+        events.Released(1, ReleaseCall(activity=Activity(held=[held], epoch=2, children=True)))
+    )
+    bench.feed(events.Tick())
+    assert [len(bench.told(tenant, Grown)) for tenant in (1, 2)] == [1, 0]

@@ -25,7 +25,7 @@ from leased.core.transitions import grants, requests, scheduling, tenants
 from leased.protocol import Done
 from leased.structs import changed
 
-SEEDS = range(60)
+SEEDS = range(40)  # `make simulate` runs thousands
 
 
 @pytest.mark.parametrize("first", SEEDS[::10])
