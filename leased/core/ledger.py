@@ -4,7 +4,7 @@
                          what NVML shows)
     free           = capacity - headroom - outside - sum of charges
 
-Where NVML names no processes, what a lease has taken since its tenant last told is counted twice: as
+Where NVML names no processes, what a running lease holds beside its context is counted twice: as
 promised, and as outside. So is what a card has gained since its processes were last listed.
 """
 
@@ -47,8 +47,7 @@ def room_on(state: State, card: Card) -> Room:
     exclusive = False
     for holding in card.holdings.values():
         named += holding.share.named_bytes
-        # A running test may free its fixture and build it again, so that part is no credit.
-        credited += max(holding.share.guessed_bytes - holding.reused_bytes, 0)
+        credited += _surely_held_bytes(holding)
         charged += holding.charged_bytes
         exclusive |= holding.is_exclusive
         if holding.lease and holding.lease.kind.is_work:
@@ -66,6 +65,19 @@ def room_on(state: State, card: Card) -> Room:
     # The headroom also covers what the leases may each take beyond their size.
     headroom = max(state.rules.headroom_bytes, (leases + 1) * TOLERANCE_BYTES if leases else 0)
     return Room(card, outside, card.size_bytes - headroom - outside - charged, leases, exclusive)
+
+
+def _surely_held_bytes(holding: Holding) -> int:
+    """Its part of the memory for which NVML names no process.
+
+    A test at work may free what its tenant last told of, and a count may be newer than the sample.
+    Credit for either would hide an outside process.
+    """
+    share, is_at_work = holding.share, holding.lease and holding.lease.is_running
+    is_too_new = holding.card.use.sampled_at < holding.asked_at
+    if is_too_new or (is_at_work and not holding.tenant.growths):
+        return min(share.guessed_bytes, share.context_bytes or holding.tenant.project.context_bytes)
+    return max(share.guessed_bytes - holding.reused_bytes, 0)
 
 
 def without_own_lease(room: Room, tenant: Tenant) -> Room:

@@ -106,6 +106,7 @@ class Holding:
     # What the meter lets the tenant have even without a lease: what it last told of, or has grown to.
     floor_bytes: int = 0
     has_grown: bool = False  # since it last told, so it may hold more than `share.held`
+    asked_at: float = -math.inf  # to grow, with a count that earlier samples may not show
     uncounted_bytes: int = 0  # residents that NVML shows and the meter does not count
 
     @property

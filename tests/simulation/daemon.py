@@ -26,6 +26,7 @@ class Daemon:
         self.clock, self.random, self.cards, self.trace = clock, random, cards, trace
         self.names_processes = names_processes
         self.clients = {}  # by tenant id
+        self.granted_at = {}  # by lease. A new daemon may repeat a grant long after it was made
         self.saved, self.facts, self.records = (
             {},
             defaultdict(Facts),
@@ -108,6 +109,7 @@ class Daemon:
         match action:
             case events.Granted(lease):
                 self.leases += lease.kind.is_work
+                self.granted_at[lease.id] = self.clock.now
             case events.Learned(_, project, facts, name, record):
                 self.facts[project] = facts
                 if record:

@@ -120,7 +120,6 @@ class Worker:
         while True:
             answers = Grant | Refusal | protocol.Shed
             reply = yield from self._call(lambda call=call: self._request(call), answers)
-            granted_at = self.mailbox.sent_at
             if isinstance(reply, protocol.Shed):
                 call = changed(call, shed=reply.level)
                 if reply.level == Shed.PROCESS:
@@ -138,7 +137,10 @@ class Worker:
         self.waits_since = None
         if isinstance(reply, Grant):
             self.order = self.order if self.memory.contexts else list(reply.order)
-            self._kept, self._granted_at = (reply, self.daemon.machine), granted_at
+            self._kept, self._granted_at = (
+                (reply, self.daemon.machine),
+                self.daemon.granted_at[reply.lease],
+            )
             self._enter(reply, reply.allowances)
         return reply
 

@@ -38,6 +38,11 @@ def test_each_standoff_ends_well(name):
     assert all(standoff(name, seed) for seed in range(2))
 
 
+@pytest.mark.parametrize("seed", [121, 152])
+def test_a_tenants_own_count_hides_no_outsider_where_no_process_is_named(seed):
+    assert simulate(seed)
+
+
 def test_a_seed_replays_exactly():
     def replay():
         steps = []
@@ -235,7 +240,7 @@ PLANTED = [
     (the_meter_holds_nobody, "tests_that_have_grown", "was hurt on"),
     (a_growth_ignores_its_neighbours, 1, "exclusive is shared"),
     (contexts_are_free, 3, "oversubscribed"),
-    (a_restart_forgets_leases, 5, "oversubscribed"),
+    (a_restart_forgets_leases, 13, "oversubscribed"),
     (a_restart_multiplies_needs, 1, "swells"),
     (peaks_are_halved, 1, "learned too low"),
     (every_context_is_admitted, "cached_models", "a test was refused"),
@@ -257,7 +262,7 @@ PLANTED = [
     (each_worker_has_a_turn, 7, "most of the turns"),
     (priority_is_ignored, "priorities", "priority counts for nothing"),
     (grants_never_lapse, "a_stopped_job", "lies unused"),
-    (a_lapsed_grant_is_confirmed, 25, "oversubscribed"),
+    (a_lapsed_grant_is_confirmed, 3, "oversubscribed"),
     (nothing_is_overdue, "behind_a_hung_test", "idle behind a hung"),
     (max_hold_is_ignored, "max_hold", "ends nothing"),
     (max_hold_ends_a_bystander, "max_hold", "for nothing"),

@@ -36,8 +36,10 @@ def asked(step: Step, event: events.GrowthAsked) -> None:
         return _allow(step, event.id, holding, promised)
     if is_news:
         _give_up_the_rest(holding, call)
+        holding.asked_at = now
         step.save(tenant)
     test = Test(lease.name, kind=lease.kind) if lease else BETWEEN_TESTS
+    is_unnamed = holding.share.guessed_bytes and not holding.share.named_bytes
     arrived_at = now - call.waited_ms / 1000
     request = Request(
         id=event.id,
@@ -46,7 +48,7 @@ def asked(step: Step, event: events.GrowthAsked) -> None:
         test=test,
         arrived_at=arrived_at,
         deadline=arrived_at + call.timeout_ms / 1000,
-        sample_after=now - 2 * RECENT_SECONDS,
+        sample_after=now if is_unnamed else now - 2 * RECENT_SECONDS,
         list_after=-math.inf,
         queued_at=arrived_at,
         options=[(test, need := _need(tenant, call, uuid, now))],
@@ -88,11 +90,12 @@ def _need(tenant: Tenant, call: GrowCall, card: str, now: float) -> Need:
 def grant(step: Step, request: Request, choice: Choice) -> None:
     state, tenant, (test, need, cards) = step.state, request.tenant, choice
     assert request.growth and request.growth.call.held
+    rooms = {card: ledger.room_on(state, card) for card in cards}  # as they are while it waits
     step.withdraw(request)
     lease, size = tenant.lease, 0
     is_leased = lease and lease.is_running and lease.id == request.growth.lease
     for card in cards:
-        holding, room = step.holding(tenant, card), ledger.room_on(state, card)
+        holding, room = step.holding(tenant, card), rooms[card]
         wanted = ledger.wanted_bytes(state, tenant, card, test, need)
         within_reach = holding.charged_bytes + max(room.free_bytes, 0)
         takes_all = wanted > within_reach or ledger.is_exclusive(state, card, need, wanted)
