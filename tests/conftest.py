@@ -24,6 +24,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def pytest_collection_modifyitems(items):
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("variants"):
+            if item.function in seen:
+                item.add_marker("thorough")
+            seen.add(item.function)
+
+
 @pytest.fixture(scope="session")
 def checked_meter(tmp_path_factory):
     """A cache folder in which the meter has passed its check, as on a runner that has had a job."""

@@ -61,6 +61,7 @@ def test_jobs_with_a_librarys_pool_run_side_by_side_and_any_test_may_build_it(ho
     assert host.refused() == 0
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("workers", ["-n0", "-n2"])
 def test_a_process_pool_that_outlives_its_test_is_leased_by_whichever_comes_first(host, workers):
     host.write(
@@ -85,6 +86,7 @@ def test_a_process_pool_that_outlives_its_test_is_leased_by_whichever_comes_firs
     )
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("hook", ["configure(config)", "sessionstart(session)"])
 def test_a_server_that_the_controller_starts_is_leased(host, hook):
     host.write(
@@ -129,6 +131,7 @@ def test_a_server_that_one_worker_starts_for_all_is_leased_by_whichever_comes_fi
     all_pass(host, 3, "-n1", "-k", "test_later", passed=1)
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("model", [0, 13], ids=["contexts", "fixtures"])
 def test_eight_new_projects_that_queue_together_all_pass(host, model):
     host.write(

@@ -25,6 +25,7 @@ SUITE = """
 PLUGIN = "import leased.client.plugin.xdist_worker\nfrom leased.client import footprint, plugin\n"
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize(
     ("place", "workers"),
     [
@@ -68,6 +69,7 @@ compat.getattr = as_if_renamed
 """
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize(
     ("name", "effect"),
     [

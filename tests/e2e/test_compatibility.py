@@ -27,6 +27,7 @@ def with_database(make_host, version, kind="state"):
     return host
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_what_each_format_stored_still_opens(make_host, version):
     stored = with_database(make_host, version)

@@ -48,6 +48,7 @@ def test_without_the_plugin_they_do_not(host):
         job.has(failed=1, passed=1)
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("dist", ["load", "loadfile", "worksteal"])
 def test_idle_contexts_of_one_jobs_workers_leave_room_too(host, dist):
     suite = SMALL_THEN_LARGE.replace("range(4)", "[0]").replace(">= 4", ">= 1")

@@ -61,6 +61,7 @@ def test_a_process_that_lets_go_on_sigterm_is_not_killed_later(host):
     job.ends()
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("by", ["cancel", "max_leftover"])
 @pytest.mark.parametrize("restarts", [False, True])
 def test_what_a_finished_job_has_left_can_be_ended(make_host, by, restarts):

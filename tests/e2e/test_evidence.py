@@ -41,6 +41,7 @@ def run_unseen(host, blinding, seen):
     job.has(passed=1)
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("blinding", ["hang", "pause"])
 @pytest.mark.parametrize(("large", "seen"), [(IN_PROCESS, 1), (IN_CHILD, 0)], ids=["own", "child"])
 def test_without_the_meter_a_gap_sets_no_first_size_and_lowers_none(

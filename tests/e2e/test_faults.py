@@ -307,6 +307,7 @@ def test_a_card_without_memory_figures_takes_one_lease_at_a_time(make_host, opti
     assert host.peaks() == {"first": 1, "test_it": 20}
 
 
+@pytest.mark.thorough
 def test_a_short_chaos_run(make_host):
     from chaos import run_chaos
 
@@ -336,6 +337,7 @@ def test_a_command_keeps_its_lease_if_only_leasectl_is_killed(host):
     assert host.refused() == 0
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize(
     "damage",
     [

@@ -26,6 +26,7 @@ def grows_and_is_capped(card, body, gib=2, **env):
     assert "met the cap" in card.pytest("--leased-strict", env=env).has(failed=1).output
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("settings", ALLOCATORS)
 def test_pytorchs_allocators(card, settings):
     grows_and_is_capped(card, "tensor(2)", PYTORCH_CUDA_ALLOC_CONF=settings)

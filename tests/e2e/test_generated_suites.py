@@ -84,6 +84,7 @@ def generate(random, is_serial):
     )
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("seed", SEEDS)
 def test_each_test_and_the_run_end_as_they_do_alone(make_host, seed):
     random = Random(seed)

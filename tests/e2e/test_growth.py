@@ -49,6 +49,7 @@ def passes_after(host, other, job, name="", **outcomes):
     return output
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize(
     "takes",
     [
@@ -240,6 +241,7 @@ def test_a_fixture_outside_pytorch_is_not_taken_for_a_context(host):
         job.has(passed=1)
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("settings", ["", "expandable_segments:True", "max_split_size_mb:512"])
 def test_pytorchs_cache_does_not_grow_a_lease(host, settings):
     host.write(
@@ -475,6 +477,7 @@ def test_under_strict_a_declared_size_is_a_hard_cap(host):
     assert len(host.said("ran")) == 1 and host.counters()[0]["peak"] < 3.2 * GIB
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("method", ["signal", "thread"])
 @pytest.mark.parametrize("takes", ["use(16)", IN_CHILD.format(16)], ids=["own", "child"])
 def test_pytest_timeouts_clock_stops_while_a_test_waits_to_grow(host, method, takes):
@@ -634,6 +637,7 @@ def test_where_the_driver_names_no_process_a_growth_does_not_wait_for_itself(mak
     assert host.peaks()["test_it"] == 17
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("workers", ["-n0", "-n1"])
 def test_a_driver_that_was_loaded_before_the_plugin_is_metered_too(host, workers):
     host.write(early="import torch, rawcuda", test_it=f"{SMALL}\ndef test_it(): tensor(16)")

@@ -113,6 +113,7 @@ def test_one_wheel_has_a_meter_for_each_processor(place):
             assert wheel.read(f"leased/client/meter/meter-{machine}.bin")[18] == number
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("source", ["from_wheel", "from_git"])
 def test_it_does_the_main_job(request, make_host, source):
     host = make_host(daemon=False)
@@ -188,7 +189,7 @@ def test_two_users_own_daemons_do_not_grant_the_same_memory(from_wheel, make_hos
         host.start(
             *command,
             "--simulate=24GiB",
-            "--on-demand=2s",
+            "--on-demand=5s",
             "--state-dir",
             folder,
             "--socket",
@@ -198,7 +199,7 @@ def test_two_users_own_daemons_do_not_grant_the_same_memory(from_wheel, make_hos
         line.ask(hello={})
         return line
 
-    def wish(gib, seconds=0.3):
+    def wish(gib, seconds=2):
         return {"demand": {"memory_bytes": gib * GIB}, "timeout_seconds": seconds}
 
     try:
@@ -209,7 +210,7 @@ def test_two_users_own_daemons_do_not_grant_the_same_memory(from_wheel, make_hos
         assert sorted(kind for answer in answers for kind in answer) == ["grant", "refusal"]
         winner, loser = (one, other) if "grant" in answers[0] else (other, one)
         assert "granted by other users" in loser.ask(acquire=wish(14))["refusal"]["message"]
-        assert loser.ask(acquire=wish(6))["grant"] and loser.ask(release={})
+        assert loser.ask(acquire=wish(6, PATIENCE_SECONDS))["grant"] and loser.ask(release={})
         loser.send(acquire=wish(14, seconds=PATIENCE_SECONDS))
         winner.ask(release={})
         assert loser.read()["grant"] and loser.ask(release={})

@@ -202,6 +202,7 @@ def test_new_tests_share_the_card_on_their_first_run(host):
     assert host.said("leased") == ["1"] * 6
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize(("meter", "again"), [("on", False), ("off", True)])
 def test_tests_that_outgrow_their_sizes_pass_and_are_reported_once(make_host, meter, again):
     host = make_host("2x24GiB")

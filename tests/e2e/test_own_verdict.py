@@ -166,6 +166,7 @@ WATCHDOG = """
 """
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("handler", [1, None], ids=["handled", "fatal"])
 @pytest.mark.parametrize("meter", ["on", "off"], ids=["growth", "second run"])
 def test_a_watchdog_stands_still_while_its_test_waits(host, meter, handler):

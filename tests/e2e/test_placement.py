@@ -184,6 +184,7 @@ PICKS = {
 }
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("habit", PICKS)
 def test_workers_spread_over_the_cards_however_they_pick_one(make_host, habit):
     host = make_host("4x24GiB")

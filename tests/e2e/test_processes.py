@@ -42,6 +42,7 @@ def host(host):
     host.say("end")
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("ends", ["os._exit(9)", "assert False"])
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_lease_lasts_until_the_last_rank_is_done(make_host, ends, restarts):

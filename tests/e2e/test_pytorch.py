@@ -181,6 +181,7 @@ def test_a_two_card_test_that_cannot_run_twice_passes_at_once(make_host):
     assert host.sizes()["test_it.py::test_it"]["counts"] == [2]
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize("env", [{}, ASYNC], ids=["native", "async"])
 @pytest.mark.parametrize("meter", ["on", "off"])
 def test_the_current_device_is_left_alone(make_host, env, meter):

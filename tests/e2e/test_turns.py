@@ -17,6 +17,7 @@ SHORT = """
 UNTIL_TOLD = 'request.session.shouldstop = bool(said("enough")) and "enough"'
 
 
+@pytest.mark.variants
 @pytest.mark.parametrize(("workers", "takes"), [([], "tensor"), (["-n2"], "use")])
 def test_short_tests_share_a_lease_and_are_each_learned_and_reported(host, workers, takes):
     suite = SHORT.format(count=200, then="").replace("15GiB", "5GiB").replace("tensor", takes)
