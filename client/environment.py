@@ -19,6 +19,9 @@ class Environment:
         if name not in os.environ:
             self.set(name, value)
 
+    def is_as_written(self) -> bool:
+        return all(os.environ.get(name) == value for name, value in self._written.items())
+
     def restore(self) -> None:
         """Unless the program has set any of them itself. It then relies on what is there."""
         if any(os.environ.get(name, value) != value for name, value in self._written.items()):

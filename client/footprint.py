@@ -11,7 +11,7 @@ import threading
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from leased.client.compat.torch import Allocator, Counters
+from leased.client.compat.torch import NO_COUNTERS, Allocator, Counters
 from leased.client.cuda import CudaError
 from leased.client.meter.page import Reading, Refuser
 from leased.client.tenant import Tenant
@@ -27,7 +27,7 @@ WORKSPACE_BYTES = 32 * MIB
 CACHE_SHARE = 0.25
 
 Bytes = Mapping[str, int]  # by card
-_NO_COUNTERS, _NO_READING = Counters(), Reading()
+_NO_READING = Reading()
 
 
 class Footprint:
@@ -98,7 +98,7 @@ class Footprint:
         size = grant.memory_bytes + TOLERANCE_BYTES + grant.workspace_bytes
 
         def kept_bytes(uuid: str) -> int:
-            start, reading = self._start.get(uuid, _NO_COUNTERS), self._start_readings.get(uuid)
+            start, reading = self._start.get(uuid, NO_COUNTERS), self._start_readings.get(uuid)
             held = reading.data_bytes if reading else start.reserved
             return max(held - start.cache - fixtures.get(uuid, 0), 0)
 
@@ -135,7 +135,7 @@ class Footprint:
     def has_pytorch_run_out(self) -> bool:
         """Since `begin`, even if the test caught the error."""
         now = self._counters().items()
-        return any(end.refusals > self._start.get(uuid, _NO_COUNTERS).refusals for uuid, end in now)
+        return any(end.refusals > self._start.get(uuid, NO_COUNTERS).refusals for uuid, end in now)
 
     def refusers(self, gives_benefit: bool) -> dict[str, Refuser]:
         """Who has kept the test from memory, on each card.
@@ -146,7 +146,7 @@ class Footprint:
         refused = {uuid: r for uuid, r in self.readings().items() if r.refused_by or r.forgiven_by}
         found, now = {}, self._counters() if refused else {}
         for uuid, reading in refused.items():
-            start, end = self._start.get(uuid, _NO_COUNTERS), now.get(uuid, _NO_COUNTERS)
+            start, end = self._start.get(uuid, NO_COUNTERS), now.get(uuid, NO_COUNTERS)
             has_recovered = gives_benefit or end.retries > start.retries
             has_backed_off = end.refusals > start.refusals or not has_recovered
             if refuser := reading.refused_by or (reading.forgiven_by if has_backed_off else 0):
@@ -161,7 +161,7 @@ class Footprint:
             return Activity(idle=True)
         counters, held = self._counters(), []
         for uuid in {**counters, **readings}:
-            start, end = self._start.get(uuid, _NO_COUNTERS), counters.get(uuid, _NO_COUNTERS)
+            start, end = self._start.get(uuid, NO_COUNTERS), counters.get(uuid, NO_COUNTERS)
             first, last = (
                 self._start_readings.get(uuid, _NO_READING),
                 readings.get(uuid, _NO_READING),
@@ -188,7 +188,7 @@ class Footprint:
         """
         reserved_peak = allocated_peak = 0
         for uuid, end in self._counters().items():
-            start = self._start.get(uuid, _NO_COUNTERS)
+            start = self._start.get(uuid, NO_COUNTERS)
             own = fixtures.get(uuid, 0) - self._workspaces(start, end)
             reserved_peak = max(reserved_peak, _reserved_gain_bytes(start, end) + own)
             allocated_peak = max(allocated_peak, end.peak_allocated - start.allocated + own)
@@ -200,7 +200,7 @@ class Footprint:
         counters = self._counters()
         allocated = Counter({uuid: c.allocated + c.stuck for uuid, c in counters.items()})
         beside = {
-            uuid: reading.as_held(Held()).counted_bytes - counters.get(uuid, _NO_COUNTERS).reserved
+            uuid: reading.as_held(Held()).counted_bytes - counters.get(uuid, NO_COUNTERS).reserved
             for uuid, reading in self.readings().items()
             if uuid in counters or not self._tenant.leasing.has_ranks  # the rest is other ranks'
         }
@@ -211,11 +211,14 @@ class Footprint:
             self.fault, self.is_blind = fault, True
         return bool(self.fault)
 
-    def hand_back(self, fixture_bytes: int = 0, thorough: bool = False) -> None:
-        """Free garbage and PyTorch's cache, where they are large or if `thorough`."""
+    def hand_back(self, fixture_bytes: int = 0, thorough: bool = False) -> bool:
+        """Free garbage and PyTorch's cache, where they are large or if `thorough`.
+
+        Returns whether that may have changed what the process holds.
+        """
         now = self._counters()
         if not now:
-            return
+            return False
         unexplained = _in_use(now) - fixture_bytes
         self._collected_at_bytes = min(self._collected_at_bytes, unexplained)
         has_grown = unexplained - self._collected_at_bytes > SMALL_BYTES
@@ -223,14 +226,18 @@ class Footprint:
             gc.collect()
             now = self._counters()
             self._collected_at_bytes = _in_use(now) - fixture_bytes
-        self.free_cache(thorough, now)
+        has_freed = self.free_cache(thorough, now)
         self.has_faulted()
+        return has_freed or has_grown
 
-    def free_cache(self, thorough: bool = False, now: dict[str, Counters] | None = None) -> None:
+    def free_cache(self, thorough: bool = False, now: dict[str, Counters] | None = None) -> bool:
+        """Returns whether it was large enough to be freed."""
         counters = (now or self._counters()).values()
-        if thorough or any(card.cache + card.stuck > SMALL_BYTES for card in counters):
-            with contextlib.suppress(CudaError):
-                self.allocator.empty_cache()
+        if not (thorough or any(card.cache + card.stuck > SMALL_BYTES for card in counters)):
+            return False
+        with contextlib.suppress(CudaError):
+            self.allocator.empty_cache()
+        return True
 
 
 def _gain_bytes(reading: Reading) -> int:

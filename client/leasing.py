@@ -10,6 +10,7 @@ from leased import protocol
 from leased.client.connection import Connection, ConnectionLost
 from leased.client.link import Link
 from leased.client.meter.page import Page
+from leased.client.resources import peak_ram_bytes
 from leased.client.unmocked import monotonic
 from leased.errors import LeasedError, Refused, TooBig, Unreachable
 from leased.protocol import (
@@ -21,6 +22,7 @@ from leased.protocol import (
     GoOnCall,
     Grant,
     GrantNext,
+    LearnedSize,
     MeasureCall,
     Refusal,
     ReleaseCall,
@@ -65,10 +67,12 @@ class Leasing:
         self.page: Page | None = None  # the meter's, whose limits follow the leases
         self.notices: dict[str, None] = {}  # of the host's limits that it has met
         self.following: dict[str, GrantNext] = {}  # the tests that may yet run under the last grant
+        self.sizes: list[LearnedSize] = []  # of its runs, if it writes a file of sizes
         self.may_hold = False  # as far as the daemon knows
         self._sequence = 0
         self._unsent_release: ReleaseCall | None = None
         self._kept: tuple[Grant, Connection | None] = Grant(), None
+        self._repeats = False  # as in the call for that grant
 
     def acquire(self, call: AcquireCall, timeout_seconds: float, waiter: Waiter) -> Grant | Refusal:
         self._link.hurry(False)  # it may have seemed to be done, before a second run
@@ -125,7 +129,7 @@ class Leasing:
             raise
         self.may_hold = isinstance(reply, Grant)
         if isinstance(reply, Grant):
-            self._kept = reply, self._link.connection
+            self._kept, self._repeats = (reply, self._link.connection), sent.repeats
             self.notices.update(dict.fromkeys(reply.notices))
             self.following = {test.name: test for test in reply.following}
             if self.page:
@@ -139,14 +143,14 @@ class Leasing:
             return False
         return connection.recalled != grant.lease and not connection.has_news()
 
-    def go_on(self, name: str, demand: Demand) -> Grant | None:
+    def go_on(self, name: str, demand: Demand, repeats: bool) -> Grant | None:
         """After `release_later`: the same lease for this test, if the daemon has allowed that."""
         test, previous, (kept, connection) = (
             self.following.get(name),
             self._unsent_release,
             self._kept,
         )
-        if not (test and previous and connection and self.may_go_on()):
+        if not (test and previous and connection and repeats == self._repeats and self.may_go_on()):
             return None
         planned = vars(test.demand) if test.demand else {}
         if vars(demand) != planned and demand != (test.demand or Demand()):
@@ -208,7 +212,11 @@ class Leasing:
             self.page.make_final()
             held, epoch = self.page.settle(call.activity.held)
             call = changed(call, activity=changed(call.activity, held=held, epoch=epoch))
+        if call.activity:
+            call = changed(call, activity=changed(call.activity, ram_bytes=peak_ram_bytes()))
         usage, self.may_hold = self._link.ask(call, Usage), False
+        if usage.size:
+            self.sizes.append(usage.size)
         return usage
 
 

@@ -22,11 +22,15 @@ class Visible:
         self.environment, self._for_lease = Environment(), Environment()
         self.cards: Cards | None = None
         self.page: Page | None = None
+        self._shown: object = None  # what `show` last wrote the variables for
         self._undo = contextlib.ExitStack()
         self.has_launcher = "RANK" in os.environ and "MASTER_PORT" in os.environ
 
     def show(self, tenant: int, order: Sequence[str]) -> None:
         """Again at each lease, since a test may have cleared the variables."""
+        if self._shown == (tenant, order, self.page) and self.environment.is_as_written():
+            return
+        self._shown = tenant, order, self.page
         if self.cards:
             self.cards.show(order)
         self.environment.set("LEASED_TENANT", str(tenant))

@@ -37,6 +37,7 @@ class HelloCall(Message):
     joins_as: str = ""
     leaves_children: bool = False
     interrupt_signal: int = 0
+    writes_sizes: bool = False
     may_use_any: bool = False
 
 
@@ -66,6 +67,8 @@ class Welcome(Message):
     lacks_cards: bool = False
     own_numbers: bool = False
     meter_folder: str = ""
+    context_bytes: int = 0
+    ram_bytes: int = 0
 
 
 class Demand(Message):
@@ -225,6 +228,7 @@ class Activity(Message):
     pinned_order: Sequence[str] = ()
     epoch: int = 0
     goes_by_numbers: bool = False
+    ram_bytes: int = 0
 
 
 class MeasureCall(Message):
@@ -247,6 +251,7 @@ class Usage(Message):
     denial: Refusal | None = None
     other_jobs: bool = False
     was_full: bool = False
+    size: LearnedSize | None = None
 
 
 class StatusCall(Message):

@@ -6,12 +6,16 @@ PROTOCOL = 1  # changes only when an older peer could no longer be served correc
 MAX_MESSAGE_BYTES = 4 * 2**20
 MAX_NAME_LENGTH = 1024
 MAX_CARDS = 64
+MAX_TESTS = 2_000_000  # in a job, a file of sizes or an import
 PRIORITIES = {"low": -1, "normal": 0, "high": 1}
+NEEDS = ("", "card", "alone", "port")  # what a test may need beside its size. Stored by place
 FIRST_NOTICE_SECONDS, NOTICE_SECONDS = 5.0, 60.0  # when a job's log says what it waits for
 PORTS_PER_LEASE = 4
 MPS_COMMAND = "nvidia-cuda-mps"  # as /proc shortens its server's and its controller's names
 SMALLEST_CONTEXT_BYTES = 250 * 2**20
 DEFAULT_CONTEXT_BYTES = 600 * 2**20
+# A test never seen starts with this much of a card. It is small, since growing costs little.
+STARTING_SHARE = 1 / 16
 # PyTorch reserves in blocks, so the limit lies this far above a lease, and so does an overrun.
 TOLERANCE_BYTES = 32 * 2**20
 # A round trip is worth saving after a test this short. A longer one is measured in full.

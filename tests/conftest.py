@@ -1,6 +1,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import zlib
 
 import pytest
@@ -19,6 +20,9 @@ LIKE_AN_H200 = (
 
 # Hundreds of jobs import PyTorch. This takes a third off each, and leaves the benchmarks as they are.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", KIT_GC_THRESHOLD="50000")
+
+# A shell has its background jobs ignore Ctrl-C, and the jobs of these tests would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -2,7 +2,8 @@
 
 import json
 from pathlib import Path
-from typing import Any, cast
+from tempfile import SpooledTemporaryFile
+from typing import IO, Any, cast
 
 import click
 
@@ -13,7 +14,7 @@ from leased.errors import BadInput
 from leased.protocol import Done, ImportCall, LearnedSize, SizesCall
 from leased.rpc.methods import from_protobuf, pb
 from leased.structs import changed, to_json
-from leased.terms import MAX_MESSAGE_BYTES, MAX_NAME_LENGTH
+from leased.terms import MAX_MESSAGE_BYTES, MAX_NAME_LENGTH, MAX_TESTS
 from leased.text import wire_name
 from leased.units import MIB, format_duration, format_size
 
@@ -21,6 +22,7 @@ FORMAT, VERSION = "leased-sizes", 1
 _IS_HIDDEN = "arguments_hidden"  # an export without this may have whole command lines as names
 MAX_FILE_BYTES = 512 * MIB
 SENT_AT_ONCE = 400
+_IN_MEMORY_BYTES = 64 * MIB  # of a file that is being checked against the limits
 _FIELDS = {field.name for field in pb.LearnedSize.DESCRIPTOR.fields}
 
 
@@ -70,10 +72,12 @@ def store(file: Path, user: str, replace: bool) -> int:
 
 def _read(file: Path) -> dict[str, Any]:
     try:
-        if file.is_file() and file.stat().st_size > MAX_FILE_BYTES:
-            raise BadInput(f"it is over {format_size(MAX_FILE_BYTES)}")
-        with click.open_file(str(file), "rb") as source:
-            content = json.loads(source.read(MAX_FILE_BYTES))
+        with (
+            click.open_file(str(file), "rb") as source,
+            SpooledTemporaryFile(_IN_MEMORY_BYTES) as copy,
+        ):
+            _copy_within_limits(source, copy)
+            content = json.loads(copy.read())
     except OSError as error:
         raise BadInput(str(error.strerror)) from None
     except json.JSONDecodeError as error:
@@ -96,6 +100,20 @@ def _read(file: Path) -> dict[str, Any]:
     if not isinstance(content.get("sizes"), list):
         raise BadInput('"sizes" is not a list')
     return content
+
+
+def _copy_within_limits(source: IO[bytes], copy: IO[bytes]) -> None:
+    """Count its bytes and its entries on the way, since parsing takes ten times the memory."""
+    entries, key, tail = 0, b'"name"', b""
+    while part := source.read(MIB):
+        copy.write(part)
+        text = tail + part.replace(b"\0", b"")  # so that UTF-16 is counted too
+        entries, tail = entries + text.count(key), text[1 - len(key) :]
+        if entries > MAX_TESTS:
+            raise BadInput(f"it has over {MAX_TESTS:,} sizes: export each project by itself")
+        if copy.tell() > MAX_FILE_BYTES:
+            raise BadInput(f"it is over {format_size(MAX_FILE_BYTES)}")
+    copy.seek(0)
 
 
 def _entry(number: int, entry: object) -> LearnedSize:

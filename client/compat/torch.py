@@ -44,6 +44,9 @@ class Counters(NamedTuple):
     refusals: int = 0  # that it could not make up for
 
 
+NO_COUNTERS = Counters()
+
+
 class Allocator:
     def __init__(self, cuda: Cuda) -> None:
         self._cuda = cuda
@@ -79,7 +82,7 @@ class Allocator:
         except (RuntimeError, ValueError):
             stats = None
         if not stats:
-            return Counters()
+            return NO_COUNTERS
         reserved, allocated = stats["reserved_bytes"]["all"], stats["allocated_bytes"]["all"]
         pinned = allocated["current"] + stats["inactive_split_bytes"]["all"]["current"]
         spare = max(reserved["current"] - pinned, 0)

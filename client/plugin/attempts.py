@@ -7,7 +7,7 @@ import pytest
 from leased.client.compat.pytest import held_error, skip_at_the_test
 from leased.client.demand import has_size
 from leased.client.plugin import rerun
-from leased.client.plugin.declarations import UNDECLARED, Declaration, name_of
+from leased.client.plugin.declarations import UNDECLARED, Declaration
 from leased.client.plugin.options import Options
 from leased.client.plugin.run import Run
 from leased.client.plugin.summary import Large, Summary, marker_for, warn
@@ -115,8 +115,6 @@ class Attempts:
                 vars(report)[_FORKED] = run.measure().peak_bytes is not None
             elif len(self._runs) > 1:
                 run.needs = self._lesson(run)
-        if self._options.sizes_update and (name := name_of(self.item)) != report.nodeid:
-            vars(report)["leased_name"] = name
         if run:
             run.note(report)
         if report.when == "teardown" and getattr(self.item.config.option, "xmlpath", None):
@@ -223,8 +221,8 @@ class Attempts:
 
     def misleads(self) -> bool:
         """Whether the latest run says nothing of the test's size."""
-        config = self.item.config
-        if config.getoption("usepdb", False) or config.getoption("setuponly", False):
+        option = vars(self.item.config.option).get
+        if option("usepdb") or option("setuponly"):
             return True
         last = self._runs[-1]
         if last.has_stepped_aside or (last.again and last.again.cause is Cause.PORT):
@@ -300,7 +298,7 @@ def _fail(report: pytest.TestReport, why: str) -> None:
 
 
 def _properties(run: Run) -> list[tuple[str, object]]:
-    peak = run.figure(run.measure())
+    peak = run.figure(run.measure(is_over=True))
     return [
         ("leased_size_bytes", run.grant.memory_bytes),
         ("leased_peak_bytes", "unknown" if peak is None else peak),

@@ -56,6 +56,7 @@ class Run:
         self._found = list(fixtures.live.values())
         self._used = set(getattr(item, "fixturenames", ()))
         self._fixture_bytes, self.began_at = 0, monotonic()
+        self._last_activity: Activity | None = None  # if it was measured after its teardown
         self.grown_seconds = 0.0  # how long it has waited to grow, as of its last report
         footprint.begin(grant)
         self._is_strict = is_strict and self.is_declared
@@ -134,11 +135,12 @@ class Run:
             activity = changed(activity, goes_by_numbers=True)
         return activity
 
-    def measure(self) -> Usage:
+    def measure(self, is_over: bool = False) -> Usage:
         """Its use so far. A process that cannot ask the daemon goes by its own figures."""
-        if self._footprint.is_idle:
-            return _NO_USE
         activity = self.activity()
+        self._last_activity = activity if is_over else None
+        if activity.idle:
+            return _NO_USE
         if not (self._tenant.is_forked or self._leasing.has_ranks or self._may_go_on(activity)):
             return self._leasing.measure(activity)
         peaks = [
@@ -166,7 +168,7 @@ class Run:
 
     def figure(self, usage: Usage) -> int | None:
         """The peak as people know it: PyTorch's own figure, where PyTorch is all that it used."""
-        if usage.peak_bytes:
+        if usage.peak_bytes and self._footprint.allocator.is_started:
             reserved, allocated = self._footprint.pytorch_peaks(self._own("allocated"))
             if allocated and usage.peak_bytes <= reserved + TOLERANCE_BYTES:
                 return allocated
@@ -266,8 +268,10 @@ class Run:
                 vars(sys).pop(name, None)
         self._leasing.meet()
         uncounted = self.outcome == "failed" and not self._footprint.allocator.is_started
-        self._footprint.hand_back(self._fixtures.allocated_bytes(), thorough=uncounted)
-        outcome, activity = "retried" if self.again else self.outcome, self.activity()
+        has_freed = self._footprint.hand_back(self._fixtures.allocated_bytes(), thorough=uncounted)
+        is_current = self._last_activity and not (has_freed or self._leasing.has_ranks)
+        activity = (is_current and self._last_activity) or self.activity()
+        outcome = "retried" if self.again else self.outcome
         if crowded_out := bool(self.again and self.again.cause is not Cause.REFUSED):
             activity = changed(activity, crowded_out=crowded_out)
         if self.needs:

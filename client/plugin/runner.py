@@ -80,9 +80,9 @@ class Runner:
 
     def can_repeat(self, item: pytest.Item | None = None) -> bool:
         """Whether this test could be run again. Without one, whether any could."""
-        option = self._config.getoption
-        is_forked = self._forks_tests or option("forked", False)
-        if is_forked or option("usepdb", False) or (item and item.get_closest_marker("forked")):
+        option = vars(self._config.option).get
+        is_forked = self._forks_tests or option("forked")
+        if is_forked or option("usepdb") or (item and item.get_closest_marker("forked")):
             return False
         is_possible = self.leasing.can_repeat and compat.works(compat.Feature.SECOND_RUNS)
         return is_possible and self.summary.counts["reruns"] < self._options.reruns
@@ -191,11 +191,11 @@ class Runner:
     ) -> Answer:
         name, fixtures = name_of(item), self.fixtures.used_by(item)
         self.queueing.blamed, is_alike = item, fixtures == self.last_fixtures
-        self.last_fixtures = fixtures
-        if is_alike and (grant := self.leasing.go_on(name, demand)):
+        self.last_fixtures, repeats = fixtures, self.can_repeat(item)
+        if is_alike and (grant := self.leasing.go_on(name, demand, repeats)):
             return Answer(grant, 0.0)
-        call = AcquireCall(name=name, demand=demand, fixtures=list(fixtures))
-        return self.queueing.wait(changed(call, repeats=self.can_repeat(item)), should_stop)
+        call = AcquireCall(name=name, demand=demand, fixtures=list(fixtures), repeats=repeats)
+        return self.queueing.wait(call, should_stop)
 
     def _take_lease(
         self, attempts: Attempts, demand: Demand, answer: Answer | None, waited: float
@@ -238,6 +238,7 @@ class Runner:
         """Returns the run's usage, if there was a run."""
         # A worker may have to wait for its next test, and must not do so under a lease.
         follows = nextitem is not None and not hasattr(self._config, "workerinput")
+        follows &= not self._options.sizes_update  # which needs the answer to each release
         with shield.contained():
             try:
                 if attempts.run and not self.tenant.is_forked:

@@ -96,6 +96,7 @@ class Session:
             priority=PRIORITIES[chosen.priority],
             default=chosen.default,
             supervisor=self._supervises,
+            writes_sizes=chosen.sizes_update,
             worker=int(worker) if inherited and worker.isdecimal() else None,
         )
         require = chosen.mode == "require"
@@ -131,8 +132,8 @@ class Session:
             tenant.link.say_hello(changed(tenant.link.hello, interrupt_signal=number))
         runner.footprint.allocator.install()
         self._send_seeds(tenant, seeds)
-        if tenant.leasing.leads and not inherited:
-            self._add_closing_parts(tenant, project)
+        if tenant.leasing.leads:
+            self._add_parts(tenant, seeds, is_worker=bool(inherited))
         call = AcquireCall(name=naming.CONTROLLER if self._supervises else "", startup=True)
         answer = runner.queueing.wait(call)
         if isinstance(answer.reply, Refusal):
@@ -158,12 +159,17 @@ class Session:
 
             send_seeds(tenant, seeds)
 
-    def _add_closing_parts(self, tenant: Tenant, project: str) -> None:
+    def _add_parts(self, tenant: Tenant, seeds: list[LearnedSize], is_worker: bool) -> None:
+        """Register the parts that only some runs need. Importing each would slow every start."""
         if self._options.sizes and self._options.sizes_update:
             from leased.client.plugin.travelling import Updater
 
-            self._config.pluginmanager.register(Updater(tenant, project, self._options.sizes))
-        if self._options.grown:
+            self._config.pluginmanager.register(Updater(tenant, self._options.sizes))
+        if self._supervises and self._given.numprocesses in ("auto", "logical"):
+            from leased.client.plugin.worker_count import WorkerCount
+
+            self._config.pluginmanager.register(WorkerCount(tenant, seeds, self._header.append))
+        if self._options.grown and not is_worker:
             from leased.client.plugin.growth import Growth
 
             self._config.pluginmanager.register(Growth(tenant))
@@ -271,7 +277,9 @@ class Session:
             # Under another scheduler, a worker may have to wait for its next test.
             is_free = self._dispatched or not hasattr(self._config, "workerinput")
             runner.is_dispatched = self._dispatched
-            runner.queueing.keeps = is_free and not self._options.report
+            runner.queueing.keeps = is_free and not (
+                self._options.report or self._options.sizes_update
+            )
             with _stopping_on_errors():
                 self._end_startup("failed" if session.testsfailed else "passed")
                 if not self._dispatched:

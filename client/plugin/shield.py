@@ -39,19 +39,22 @@ def is_ours(error: Exception) -> bool:
 def contained() -> Iterator[None]:
     try:
         yield
-    except (pytest.UsageError, pytest.exit.Exception):
-        raise
     except Exception as error:
-        note(error)
+        _contain(error)
+
+
+def _contain(error: Exception) -> None:
+    """Note a bug. The errors by which the plugin means to stop a run are raised again."""
+    if isinstance(error, pytest.UsageError | pytest.exit.Exception):
+        raise error
+    note(error)
 
 
 def shielded(plugin: type[T]) -> type[T]:
-    """Contains the errors of each of a class's hooks."""
+    """Contain the errors of each of a class's hooks."""
     for name, hook in list(vars(plugin).items()):
         if name.startswith("pytest_") and not hasattr(hook, "exempt"):
-            guard = (
-                _wrapper if inspect.isgeneratorfunction(hook) else lambda hook: contained()(hook)
-            )
+            guard = _wrapper if inspect.isgeneratorfunction(hook) else _plain
             setattr(plugin, name, guard(hook))
     return plugin
 
@@ -61,14 +64,29 @@ def exempt(hook: T) -> T:
     return hook
 
 
+# These two run twenty times for each test, so they do without `contained`, which costs more.
+def _plain(hook: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(hook)
+    def guarded(*arguments: object) -> object:
+        try:
+            return hook(*arguments)
+        except Exception as error:
+            _contain(error)
+            return None
+
+    return guarded
+
+
 def _wrapper(hook: Callable[..., Generator[None, Any, Any]]) -> Callable[..., object]:
     """What the hooks inside it return or raise passes through, whatever `hook` does."""
 
     @functools.wraps(hook)
     def guarded(*arguments: object) -> Generator[None, object, object]:
         steps = hook(*arguments)
-        with contained():
+        try:
             next(steps)
+        except Exception as error:
+            _contain(error)
         try:
             result = yield
         except BaseException as theirs:
@@ -78,8 +96,12 @@ def _wrapper(hook: Callable[..., Generator[None, Any, Any]]) -> Callable[..., ob
                 if theirs not in (error, error.__cause__):
                     note(error)
             raise
-        with contained(), contextlib.suppress(StopIteration):
+        try:
             steps.send(result)
+        except StopIteration:
+            pass
+        except Exception as error:
+            _contain(error)
         return result
 
     return guarded

@@ -8,6 +8,7 @@ import math
 import os
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,11 +16,18 @@ from leased.client.files import replace_file
 from leased.errors import BadInput
 from leased.protocol import LearnedSize
 from leased.structs import changed
-from leased.terms import MAX_CARDS, TOLERANCE_BYTES
-from leased.text import wire_name
+from leased.terms import MAX_CARDS, MAX_TESTS, NEEDS, TOLERANCE_BYTES
+from leased.text import plural, wire_name
 from leased.units import GIB, MIB, format_size, parse_duration, parse_size
 
-HEADER = "# The GPU memory that each test needs. `pytest --leased-sizes-update` writes this file."
+_HEADER = (
+    "# The GPU memory that each test needs{}. `pytest --leased-sizes-update` writes this file."
+)
+# It names the largest runner that has updated the file. An older file's names none.
+_HEADER_LINE = re.compile(
+    r"# The GPU memory that each test needs(?:, on up to (\d\d?) cards? of ([\d.]+ ?[a-z]+))?\. `.*",
+    re.I,
+)
 MAX_FILE_BYTES = 256 * MIB
 SHRUNK_SHARE = 0.75  # of the size in the file. Anything above that is no news
 # Durations only order the tests, and differ from host to host.
@@ -32,50 +40,89 @@ _KEPT = {
 _FORM = "write it like `tests/test_a.py::test_b = 1.5GiB, 2 cards, 5s`"
 
 
-class SizesFile(NamedTuple):
-    sizes: dict[str, LearnedSize]
-    comments: dict[str, list[str]]  # by the name below them. "" is the end of the file
-    lines: dict[str, str]  # as they were typed
+class Runner(NamedTuple):
+    """The cards of a job that updates the file. Many tests take more on larger or further cards."""
+
+    cards: int = 0
+    card_bytes: int = 0  # the largest
+
+    def join(self, other: "Runner") -> "Runner":
+        return Runner(max(self.cards, other.cards), max(self.card_bytes, other.card_bytes))
+
+
+@dataclass
+class SizesFile:
+    sizes: dict[str, LearnedSize] = field(default_factory=dict)
+    lines: dict[str, str] = field(default_factory=dict)  # as they were typed
+    # By the name below them. "" is the end of the file.
+    comments: dict[str, list[str]] = field(default_factory=dict)
+    largest_runner: Runner = field(default_factory=Runner)  # that has updated it
+    line_end: str = "\n"
 
 
 def read(path: Path, may_be_missing: bool) -> SizesFile:
-    found, comments, lines_of = SizesFile({}, {}, {}), list[str](), dict[str, int]()
-    for number, line in enumerate(_text(path, may_be_missing).split("\n"), 1):
-        if (line := line.strip()).startswith("#"):
-            comments += [line] * (line != HEADER)
-        elif line:
-            try:
-                size = _entry(line)
-            except BadInput as error:
-                raise BadInput(f"{path}, line {number}: {error}") from None
-            if size.name in found.sizes and found.sizes[size.name] != size:
-                raise BadInput(
-                    f"{path}, line {number}: line {lines_of[size.name]} gives this test "
-                    "another size: remove one of them"
-                )
-            found.sizes[size.name], lines_of[size.name] = size, number
-            found.lines[size.name] = line
-            if comments:
-                found.comments.setdefault(size.name, []).extend(comments)
-            comments = []
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES or not path.is_file():
+            raise BadInput(f"{path} is not a file of at most {format_size(MAX_FILE_BYTES)}")
+        # Bytes that are not UTF-8 are let through, so that the error can name their line.
+        with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
+            if sum(1 for line in map(str.strip, file) if line and line[0] != "#") > MAX_TESTS:
+                raise BadInput(f"{path} has over {MAX_TESTS:,} sizes: give each suite its own file")
+            file.seek(0)
+            return _parse(path, file)
+    except FileNotFoundError:
+        if may_be_missing:
+            return SizesFile()
+        raise BadInput(f"{path} does not exist: --leased-sizes-update writes it") from None
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+
+
+def _parse(path: Path, lines: Iterable[str]) -> SizesFile:
+    found, comments = SizesFile(), list[str]()
+    for number, typed in enumerate(lines, 1):
+        if number == 1:
+            found.line_end = typed.removeprefix(typed.rstrip("\r\n")) or found.line_end
+        try:
+            if not (line := typed.strip()).isascii() and re.search("[\udc80-\udcff]", line):
+                raise BadInput("it is not UTF-8 text: save it as UTF-8")
+            if header := _HEADER_LINE.fullmatch(line):
+                runner = Runner(int(header[1]), _bytes(header[2])) if header[1] else Runner()
+                found.largest_runner = found.largest_runner.join(runner)
+            elif line.startswith("#"):
+                comments.append(line)
+            elif line:
+                _add(found, line, comments)
+                comments = []
+        except BadInput as error:
+            raise BadInput(f"{path}, line {number}: {error}") from None
     found.comments[""] = comments
     return found
 
 
-def _text(path: Path, may_be_missing: bool) -> str:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES or not path.is_file():
-            raise BadInput(f"{path} is not a file of at most {format_size(MAX_FILE_BYTES)}")
-        return path.read_text(encoding="utf-8-sig")
-    except FileNotFoundError:
-        if may_be_missing:
-            return ""
-        raise BadInput(f"{path} does not exist: --leased-sizes-update writes it") from None
-    except OSError as error:
-        raise BadInput(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{path}, line {line}: it is not UTF-8 text: save it as UTF-8") from None
+def _add(found: SizesFile, line: str, comments: list[str]) -> None:
+    """A union merge of two branches can list a test twice. It then gets the larger size."""
+    size = _entry(line)
+    if earlier := found.sizes.get(size.name):
+        size = _larger(earlier, size)
+        line = _line(size)
+    found.sizes[size.name], found.lines[size.name] = size, line
+    if comments:
+        found.comments.setdefault(size.name, []).extend(comments)
+
+
+def _larger(one: LearnedSize, other: LearnedSize) -> LearnedSize:
+    """Each figure is the larger of the two."""
+    figures = {
+        name: max(getattr(one, name), getattr(other, name))
+        for name in ("peak_bytes", "counts", *_KEPT.values())
+    }
+    return changed(
+        one,
+        seconds=max(one.seconds or 0, other.seconds or 0),
+        needs=max(one.needs, other.needs, key=NEEDS.index),
+        **figures,
+    )
 
 
 def _entry(line: str) -> LearnedSize:
@@ -112,7 +159,7 @@ def _bytes(text: str) -> int:
     return size.bytes
 
 
-def updated(old: LearnedSize | None, new: LearnedSize) -> LearnedSize:
+def _updated(old: LearnedSize | None, new: LearnedSize) -> LearnedSize:
     """Each figure stays as it was, unless the last run shows that it has really changed."""
     was, count = old or LearnedSize(peak_bytes=(0,), counts=(0,)), new.counts[-1]
     if old and old.counts[0] and not count:  # a leg of a matrix that stays on the CPU
@@ -125,15 +172,22 @@ def updated(old: LearnedSize | None, new: LearnedSize) -> LearnedSize:
     if not count:
         return changed(was, name=new.name, seconds=seconds, allocator_only=True)
     peak = _steady(was.peak_bytes[0], new.peak_bytes[-1]) if old else _rounded(new.peak_bytes[-1])
-    kept = {field: _steady(getattr(was, field), getattr(new, field)) for field in _KEPT.values()}
+    kept = {name: _steady(getattr(was, name), getattr(new, name)) for name in _KEPT.values()}
     if peak == was.peak_bytes[0]:  # the rest depends on which tests came before
-        kept = {field: max(size, getattr(was, field)) for field, size in kept.items()}
+        kept = {name: max(size, getattr(was, name)) for name, size in kept.items()}
     return changed(
         LearnedSize(name=new.name, peak_bytes=(peak,), counts=(count,), seconds=seconds),
         allocator_only=True,
         needs=new.needs or was.needs,  # a run that is given what it needs does not show it again
         **kept,
     )
+
+
+def _may_lower(old: LearnedSize, runner: Runner, largest: Runner) -> bool:
+    """Whether this runner's cards are as good as any that the size could have been measured on."""
+    is_large = runner.card_bytes >= max(largest.card_bytes, old.peak_bytes[0])
+    [count] = old.counts
+    return is_large and (count <= 1 or runner.cards >= max(largest.cards, count))
 
 
 def _steady(old: int, new: int) -> int:
@@ -155,35 +209,46 @@ def _size(size_bytes: int) -> str:
 def _line(size: LearnedSize) -> str:
     [count] = size.counts
     parts = [_size(size.peak_bytes[0]) if count else "no GPU"]
-    parts += [f"{count} cards"] * (count > 1) + [f"{size.seconds:f}".rstrip("0").rstrip(".") + "s"]
-    parts += [f"{word} {_size(n)}" for word, field in _KEPT.items() if (n := getattr(size, field))]
-    parts += [f"needs {size.needs}"] * bool(size.needs)
-    escape = "\\" * size.name.startswith(("#", "\\"))
+    if count > 1:
+        parts.append(f"{count} cards")
+    parts.append(f"{size.seconds:f}".rstrip("0").rstrip(".") + "s")
+    parts += [f"{word} {_size(n)}" for word, name in _KEPT.items() if (n := getattr(size, name))]
+    if size.needs:
+        parts.append(f"needs {size.needs}")
+    escape = "\\" if size.name.startswith(("#", "\\")) else ""
     return f"{escape}{size.name} = {', '.join(parts)}"
 
 
-def update(path: Path, learned: Iterable[LearnedSize]) -> int:
-    """Returns how many entries have changed. With none, the file is left as it is."""
+def update(path: Path, measured: Iterable[LearnedSize], runner: Runner) -> int:
+    """Write a job's sizes to the file. Returns how many entries have changed."""
     path = path.resolve()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)  # shards of one suite may end together
-            return _update(path, learned)
+            return _update(path, measured, runner)
         finally:
             os.close(folder)
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from None
 
 
-def _update(path: Path, learned: Iterable[LearnedSize]) -> int:
-    found = read(path, may_be_missing=True)
-    news = (updated(found.sizes.get(size.name), size) for size in learned)
-    changes = {size.name: _line(size) for size in news if size != found.sizes.get(size.name)}
-    if changes or not path.exists():
-        lines = [HEADER]
+def _update(path: Path, measured: Iterable[LearnedSize], runner: Runner) -> int:
+    found, runs, changes = read(path, may_be_missing=True), dict[str, LearnedSize](), {}
+    for run in measured:  # under --dist each, a test has several
+        runs[run.name] = _larger(runs.get(run.name, run), run)
+    for name, run in runs.items():
+        new = _updated(old := found.sizes.get(name), run)
+        if old and not _may_lower(old, runner, found.largest_runner):
+            new = _larger(old, new)
+        if new != old:
+            changes[name] = _line(new)
+    largest = found.largest_runner.join(runner)
+    if changes or largest != found.largest_runner or not path.exists():
+        cards = f"{plural(largest.cards, 'card')} of {_size(largest.card_bytes)}"
+        lines = [_HEADER.format(f", on up to {cards}")]
         for name, line in sorted({**found.lines, **changes}.items()):
             lines += [*found.comments.get(name, ()), line]
-        replace_file(path, "\n".join([*lines, *found.comments[""], ""]).encode())
+        replace_file(path, found.line_end.join([*lines, *found.comments.get("", ()), ""]).encode())
     return len(changes)

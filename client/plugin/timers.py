@@ -7,7 +7,7 @@ import contextlib
 import signal
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
@@ -64,8 +64,8 @@ class Timers:
         return owed_seconds
 
     def _defer_all(self) -> None:
-        is_main = threading.current_thread() is threading.main_thread()
-        if is_main and signal.getitimer(signal.ITIMER_REAL)[0]:
+        has_alarm = signal.getitimer(signal.ITIMER_REAL)[0]
+        if has_alarm and threading.current_thread() is threading.main_thread():
             ring = signal.getsignal(signal.SIGALRM)
             if callable(ring) and ring is not self._alarm[0]:
                 self._defer_signal(ring)
@@ -102,18 +102,15 @@ class Timers:
         if handler and signal.getsignal(signal.SIGALRM) is handler:
             signal.signal(signal.SIGALRM, ring)
 
-    # Inside the other plugins' wrappers, so after they have set their timers.
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_setup(self) -> Generator[None, object, object]:
+    # These run inside the other plugins' wrappers, so after those have set their timers.
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
         self._defer_all()
-        return (yield)
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_fixture_setup(self) -> Generator[None, object, object]:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self) -> None:
         self._defer_all()
-        return (yield)
 
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_call(self) -> Generator[None, object, object]:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self) -> None:
         self._defer_all()
-        return (yield)

@@ -1,17 +1,20 @@
 """`--leased-sizes`: the daemon is given the file's sizes, and the file is given the job's."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from leased import structs
 from leased.client.connection import Connection
 from leased.client.naming import CONTROLLER
 from leased.client.plugin import shield, sizes_file
 from leased.client.tenant import Tenant
 from leased.errors import LeasedError
-from leased.protocol import Done, LearnedSize, SeedCall, Sizes, SizesCall
+from leased.protocol import Done, LearnedSize, SeedCall, Sizes
 from leased.text import plural, printable
+from leased.units import advertised_bytes
 
 SENT_AT_ONCE = 500
 
@@ -26,28 +29,32 @@ def send_seeds(tenant: Tenant, sizes: list[LearnedSize]) -> None:
 
 @shield.shielded
 class Updater:
-    """In the process that hears of every test: the controller, under xdist."""
+    """Writes what this job has measured. xdist's workers send theirs to the controller."""
 
-    def __init__(self, tenant: Tenant, project: str, path: Path) -> None:
-        self._tenant, self._project, self._path = tenant, project, path
-        self._passed = {CONTROLLER}
+    def __init__(self, tenant: Tenant, path: Path) -> None:
+        self._tenant, self._path = tenant, path
+        self._sizes = tenant.measured_sizes
         self._outcome = ""
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "call" and report.passed:
-            self._passed.add(getattr(report, "leased_name", report.nodeid))
-
-    def _learned(self, connection: Connection) -> list[LearnedSize]:
-        pages = [connection.ask(SizesCall(project=self._project), Sizes)]
-        while pages[-1].more:
-            pages.append(connection.await_answer(Sizes))
-        sizes = (s for page in pages for s in page.sizes if s.name != CONTROLLER or any(s.counts))
-        return [size for size in sizes if size.name in self._passed and size.seconds is not None]
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        sent = getattr(node, "workeroutput", {}).pop("leased_sizes", "{}")
+        self._sizes += structs.read(Sizes, json.loads(sent)).sizes
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if (output := getattr(session.config, "workeroutput", None)) is not None:
+            output["leased_sizes"] = structs.to_json(Sizes(sizes=self._sizes))
+            return
+        # A collection has no name, and a controller matters only if it has servers on a card.
+        tests = [s for s in self._sizes if s.name and (s.name != CONTROLLER or any(s.counts))]
+        cards = [self._tenant.card(uuid) for uuid in self._tenant.link.welcome.order]
+        runner = sizes_file.Runner(
+            cards=max(sum(card.slice is None for card in cards), 1),
+            card_bytes=advertised_bytes(max(card.capacity_bytes for card in cards)),
+        )
         try:
-            count = sizes_file.update(self._path, self._tenant.link.converse(self._learned))
+            count = sizes_file.update(self._path, tests, runner)
             self._outcome = f"{plural(count, 'size')} changed in {self._path}"
         except LeasedError as error:
             self._outcome = f"the sizes were not written: {error}"

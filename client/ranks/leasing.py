@@ -159,7 +159,7 @@ class Ranks:
     def may_go_on(self) -> bool:
         return False
 
-    def go_on(self, name: str, demand: Demand) -> None:
+    def go_on(self, name: str, demand: Demand, repeats: bool) -> None:
         return None
 
     def measure(self, activity: Activity) -> Usage:

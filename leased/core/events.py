@@ -117,7 +117,7 @@ class SizesRead(NamedTuple):
 
 
 class Seeded(NamedTuple):
-    """Sizes that a job has brought. The host's own for those names have been read."""
+    """A job has sent sizes from its repository's file."""
 
     tenant: int
     records: Mapping[str, Record]

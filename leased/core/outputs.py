@@ -8,6 +8,7 @@ from leased.core.events import Action, Ended, Log
 from leased.core.lease import Lease
 from leased.core.metering.figures import Measurement, Sample
 from leased.core.needs import COLLECTION, UNDECLARED, Need, Option, title
+from leased.core.records import record_after
 from leased.core.saved import Saved, SavedHolding
 from leased.core.state import Request, State, Tenant
 from leased.protocol import Grant, GrantNext, Refusal, Usage
@@ -70,7 +71,17 @@ def usage(state: State, tenant: Tenant, lease: Lease, used: Measurement) -> Usag
         denial=lease.denial,
         was_full=lease.was_full,
         other_jobs=len(state.jobs) > 1 or state.job_ended_at > lease.granted_at,
+        size=_size_of_run(tenant, lease, used) if tenant.joined.hello.writes_sizes else None,
     )
+
+
+def _size_of_run(tenant: Tenant, lease: Lease, used: Measurement) -> protocol.LearnedSize | None:
+    """What this run alone has shown. A run that is given what it `needs` does not show that."""
+    run = record_after(None, lease, used, lease.told_at) if lease.teaches else None
+    if run is None or run.seconds is None:
+        return None
+    known = tenant.project.records.get(lease.name) or run
+    return run._replace(needs=run.needs or known.needs).as_message(tenant.project.name, lease.name)
 
 
 def _peak_bytes(used: Measurement) -> int | None:
@@ -169,12 +180,11 @@ def as_events(state: State, now: float) -> Iterator[events.Event]:
                 card.uuid, card.use.sampled_at, card.use.used_bytes, card.use.processes, card.health
             )
     for project in state.projects.values():
-        learned = {name: project.learned(name) for name in project.records}
-        yield events.SizesRead(project.uid, project.name, learned, project.facts)
+        yield events.SizesRead(project.uid, project.name, dict(project.records), project.facts)
     for job in state.jobs.values():
         member = [*job.workers, *job.supervisors][0]
-        if seeds := member.project.seeds.get(job.key):
-            yield events.Seeded(member.id, dict(seeds))
+        if job.file_sizes:
+            yield events.Seeded(member.id, dict(job.file_sizes))
         if job.plan and job.workers:
             whole = changed(job.plan.call, first=True)
             yield events.Planned(job.workers[0].id, list(job.plan.left.values()), whole)

@@ -1,14 +1,16 @@
 """What is remembered of a test and of a project, and how one more run changes that."""
 
+from statistics import median_high
 from typing import Literal, NamedTuple
 
 from leased.core.lease import Lease
 from leased.core.metering.figures import Measurement
 from leased.core.needs import Need
+from leased.protocol import LearnedSize
+from leased.terms import NEEDS
 
 RUNS_KEPT = 5
 WEEK_SECONDS = 7 * 86400
-NEEDS = ("", "card", "alone", "port")
 NEEDS_WEEKS = 4  # then it shares again, which costs one more second run if that still fails
 LEAST_MARGIN = 0.01
 MOST_MARGIN = 0.10
@@ -23,6 +25,7 @@ class Facts(NamedTuple):
     # Whose numbers its suites have for the cards. A child that has lost the meter reads any as the
     # host's, so only a project that goes by numbers gets its own, until it shows such a child.
     numbers: Literal["unknown", "own", "host"] = "unknown"
+    ram_bytes: int = 0  # the most that a process of its last suite had of the host's memory
 
     def with_largest(self, size_bytes: int) -> "Facts":
         return self._replace(largest_bytes=max(self.largest_bytes or 0, size_bytes))
@@ -63,18 +66,55 @@ class Record(NamedTuple):
         last_runs = max(self.peak_bytes), max(self.counts), 0, 0, 0, 0
         return Most._make(map(max, last_runs, self.this_week, self.week_before))
 
-    def need(self) -> Need:
-        largest, cards, pooled, served, total, leaves = self.most()
-        spread = largest - min(self.peak_bytes)
-        size = largest + int(min(max(spread, largest * LEAST_MARGIN), largest * MOST_MARGIN))
+    def expected(self, is_metered: bool = True, can_repeat: bool = True) -> Most:
+        """What its next run is expected to need. The dearer a wrong guess is, the more this is.
+
+        A lease that can grow follows the usual run, so one broken branch costs the others nothing.
+        If a refused growth would fail the test, it gets the largest of the last runs. If the meter
+        does not see all that it takes, it gets the largest of the last weeks.
+        """
+        most = self.most()
+        peaks = [peak for peak, cards in zip(self.peak_bytes, self.counts, strict=True) if cards]
+        if not (peaks and is_metered and self.is_counted):
+            return most
+        pick = median_high if can_repeat else max
+        peak, cards = pick(peaks), pick([cards for cards in self.counts if cards])
+        total = max(most.total_bytes - (most.peak_bytes - peak), 0)
+        return most._replace(peak_bytes=peak, cards=cards, total_bytes=total)
+
+    def need(self, is_metered: bool = True, can_repeat: bool = True) -> Need:
+        """The expected run, with a margin that is as wide as its runs have differed."""
+        run = self.expected(is_metered, can_repeat)
+        spread = max(run.peak_bytes, *self.peak_bytes) - min(self.peak_bytes)
+        margin = min(max(spread, run.peak_bytes * LEAST_MARGIN), run.peak_bytes * MOST_MARGIN)
         return Need(
-            bytes=size,
-            count=cards,
+            bytes=run.peak_bytes + int(margin),
+            count=run.cards,
             source="learned",
             seconds=self.seconds,
             fixture_bytes=self.fixture_bytes,
-            total_bytes=max(total, pooled, served),
-            leaves_bytes=leaves,
+            total_bytes=max(run.total_bytes, run.pooled_bytes, run.served_bytes),
+            leaves_bytes=run.leaves_bytes,
+        )
+
+    def as_message(self, project: str, name: str) -> LearnedSize:
+        """The record as it is exported. The largest of the last weeks replaces the oldest run."""
+        most, peaks, counts = self.most(), list(self.peak_bytes), list(self.counts)
+        if most.peak_bytes > max(peaks) or most.cards > max(counts):
+            peaks[0], counts[0] = most.peak_bytes, most.cards
+        return LearnedSize(
+            project=project,
+            name=name,
+            peak_bytes=tuple(peaks),
+            counts=tuple(counts),
+            seconds=self.seconds,
+            fixture_bytes=self.fixture_bytes,
+            allocator_only=self.is_counted,
+            pooled_bytes=most.pooled_bytes,
+            served_bytes=most.served_bytes,
+            total_bytes=most.total_bytes,
+            leaves_bytes=most.leaves_bytes,
+            needs=NEEDS[self.needs],
         )
 
     def is_trusted(self) -> bool:
@@ -87,11 +127,13 @@ class Record(NamedTuple):
 
     def merged(self, brought: "Record") -> "Record":
         """With what another host has seen. Nothing is lowered."""
-        most, theirs = self.most(), brought.most()
+        most, theirs, usual = self.most(), brought.most(), brought.expected()
         # It has outgrown a lease here, and must have a whole card to show by how much.
         is_in_doubt = self.seconds is None and most.cards and not self.is_counted
         users = [record for record in (self, brought) if record.most().cards] or [self]
         return self._replace(
+            peak_bytes=tuple(max(peak, usual.peak_bytes) for peak in self.peak_bytes),
+            counts=tuple(max(cards, usual.cards) for cards in self.counts),
             seconds=brought.seconds if self.seconds is None and not is_in_doubt else self.seconds,
             fixture_bytes=max(self.fixture_bytes, brought.fixture_bytes),
             is_counted=all(record.is_counted for record in users),

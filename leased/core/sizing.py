@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from leased.core.needs import NO_CARD, UNDECLARED, Need, Test
-from leased.core.records import NEEDS, Facts, Record
+from leased.core.records import Facts, Record
 from leased.protocol import Demand
-from leased.terms import PortTurn
-
-# A test never seen starts with this much of a card. It is small, since growing costs little.
-STARTING_SHARE = 1 / 16
+from leased.terms import NEEDS, STARTING_SHARE, PortTurn
 
 
 @dataclass(slots=True, eq=False)
@@ -20,61 +18,43 @@ class Project:
     name: str
     facts: Facts
     assumed_context_bytes: int
-    records: dict[str, Record | None] = field(default_factory=dict)  # with the seeds
-    seeds: dict[object, dict[str, Record]] = field(default_factory=dict)  # what each job brought
-    version: int = 0
-    _unseeded: dict[str, Record | None] = field(default_factory=dict)
+    records: dict[str, Record | None] = field(default_factory=dict)
+    version: int = 0  # rises with each change to them
 
     @property
     def context_bytes(self) -> int:
         return self.facts.context_bytes or self.assumed_context_bytes
 
-    def learned(self, name: str) -> Record | None:
-        """On this host."""
-        return self._unseeded.get(name, self.records.get(name))
-
-    def seed(self, job: object, records: Mapping[str, Record]) -> None:
-        self.seeds.setdefault(job, {}).update(records)
-        self.keep({name: self.learned(name) for name in records})
-
-    def unseed(self, job: object) -> None:
-        self.keep({name: self.learned(name) for name in self.seeds.pop(job, ())})
-
-    def _seeded(self, name: str, learned: Record | None) -> Record | None:
-        record = self._unseeded[name] = learned
-        for seed in filter(None, (seeds.get(name) for seeds in self.seeds.values())):
-            record = record.merged(seed) if record else seed
-        if record is learned:
-            del self._unseeded[name]
-        return record
-
     def keep(self, learned: Mapping[str, Record | None]) -> None:
-        for name, record in learned.items():
-            if self.seeds or self._unseeded:
-                record = self._seeded(name, record)
-            self.version += record != self.records.get(name)
-            self.records[name] = record
-
-    def need(self, test: Test, default: Demand | None, cards: int, may_grow: bool) -> Need:
-        """Complete the test's demand, for a tenant that may use so many `cards`.
-
-        With `may_grow`, a size that is too small costs at worst a second run.
-        """
-        record, turn = self.records.get(test.name), test.demand.port_turn
-        needs = NEEDS[record.needs] if record else ""
-        need = NO_CARD if test.demand.count == 0 else _sized(test, record, default, cards, may_grow)
-        if turn or needs == "port":
-            return need._replace(port_turn=max(turn, PortTurn.AFTER_ALIKE.value))
-        if needs and test.demand.count != 0:
-            alone = need.alone or needs == "alone"
-            return need._replace(count=need.count or 1, exclusive=True, alone=alone, or_rest=False)
-        return need
+        if any(record != self.records.get(name) for name, record in learned.items()):
+            self.version += 1
+        self.records.update(learned)
 
 
-def _sized(
-    test: Test, record: Record | None, default: Demand | None, cards: int, may_grow: bool
-) -> Need:
-    demand, seen = test.demand, record.need() if record else NO_CARD
+class Asker(NamedTuple):
+    """What a test's size depends on, of the tenant that would run it."""
+
+    default: Demand | None  # for a test never seen
+    cards: int  # the most that it can use
+    is_metered: bool
+    can_repeat: bool
+
+
+def need(test: Test, record: Record | None, asker: Asker) -> Need:
+    """Complete the test's demand with what is known of it."""
+    needs, turn = NEEDS[record.needs] if record else "", test.demand.port_turn
+    sized = NO_CARD if test.demand.count == 0 else _sized(test, record, asker)
+    if turn or needs == "port":
+        return sized._replace(port_turn=max(turn, PortTurn.AFTER_ALIKE.value))
+    if needs and test.demand.count != 0:
+        alone = sized.alone or needs == "alone"
+        return sized._replace(count=sized.count or 1, exclusive=True, alone=alone, or_rest=False)
+    return sized
+
+
+def _sized(test: Test, record: Record | None, asker: Asker) -> Need:
+    demand, default, cards = test.demand, asker.default, asker.cards
+    seen = record.need(asker.is_metered, asker.can_repeat) if record else NO_CARD
     is_learned = bool(record and record.is_trusted())
     is_all_said = demand is UNDECLARED or (demand.if_used and not (seen.count or demand.count))
     if is_learned and is_all_said and seen.count <= cards:
@@ -94,7 +74,7 @@ def _sized(
         return seen._replace(count=count)
     if not test.kind.is_work:
         return Need(count=1, source="default", optional=True)
-    if default is None and may_grow:
+    if default is None and asker.is_metered and asker.can_repeat:
         return Need(seen.bytes, STARTING_SHARE, count or 1, "estimate")
     if default is None:
         return Need(count=count or 1, source="default", exclusive=True, or_rest=True)

@@ -114,8 +114,7 @@ class Snapshots:
         return len(self._state.tenants[tenant].job.draft)
 
     def seeded_so_far(self, tenant: int) -> int:
-        found = self._state.tenants[tenant]
-        return len(found.project.seeds.get(found.job.key, ()))
+        return len(self._state.tenants[tenant].job.file_sizes)
 
     def unread_names(self, tenant: int, names: Iterable[str]) -> list[str]:
         """Those whose sizes the machine has not been given."""

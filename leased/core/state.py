@@ -15,6 +15,7 @@ from leased.core.load import Load, of_job
 from leased.core.metering.figures import CardUse, Claim, Health, Share
 from leased.core.needs import Need, Option, Test
 from leased.core.plan import Plan
+from leased.core.records import Record
 from leased.core.sizing import Project
 from leased.protocol import AcquireCall, Demand, Fixture, GrowCall, Refusal
 from leased.text import card_label
@@ -181,7 +182,9 @@ class Job:
     draft: list[Option] = field(default_factory=list)
     saved_needs: Sequence[Need] = ()  # after a restart, until the plan is sent again
     load: Load = field(default_factory=of_job)
-    context_bytes: int = 0  # the largest that its processes have shown
+    file_sizes: dict[str, Record] = field(default_factory=dict)  # from its repository
+    context_bytes: int = 0  # these two are the largest that its processes have shown
+    ram_bytes: int = 0
     run: Job | None = None  # for a test of ctest's: the job that stands for its whole run
     began_on: set[Card] = field(default_factory=set)  # its cards that were in service at a grant
 
@@ -286,6 +289,17 @@ class Tenant:
     @property
     def priority(self) -> int:
         return min(self.joined.hello.priority, self.job.user.limits.max_priority)
+
+    def record(self, name: str) -> Record | None:
+        """What is known of a test: the larger of the host's size and that in its job's file.
+
+        A size that fits none of its cards is from a larger runner, so the host's own then stands.
+        """
+        own, brought = self.project.records.get(name), self.job.file_sizes.get(name)
+        if not (own and brought):
+            return own or brought
+        fits = any(brought.most().peak_bytes <= card.size_bytes for card in self.order)
+        return own.merged(brought) if fits or not own.is_trusted() else own
 
     def handicap_seconds(self, now: float) -> float:
         had = self.job.load.handicap_seconds(now) + self.job.user.load.handicap_seconds(now)

@@ -31,14 +31,13 @@ from leased.protocol import (
     SeedCall,
 )
 from leased.structs import changed
-from leased.terms import PROTOCOL
+from leased.terms import MAX_TESTS, PROTOCOL
 
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 8192
 MAX_CONNECTIONS_PER_USER = 2048
 MAX_WAITING_PER_USER = 1000
-MAX_PLANNED_TESTS = 2_000_000
 
 TenantCall = PlanCall | SeedCall | AcquireCall | ConfirmCall | GoOnCall | MeasureCall | ReleaseCall
 
@@ -175,12 +174,15 @@ class Handler:
         if caller.tenant != tenant:
             self._hang_up(caller)
         caller.tenant, self._by_tenant[tenant] = tenant, caller
+        facts = host.view.facts(tenant)
         return changed(
             welcome,
             tenant=tenant,
             order=host.view.order(tenant),
-            picks_cards=host.view.facts(tenant).worker_card == "nth",
-            own_numbers=host.view.facts(tenant).numbers == "own" and len(host.cards) > 1,
+            picks_cards=facts.worker_card == "nth",
+            own_numbers=facts.numbers == "own" and len(host.cards) > 1,
+            context_bytes=facts.context_bytes or host.rules.context_bytes,
+            ram_bytes=facts.ram_bytes,
         )
 
     def _event(self, caller: Caller, call: TenantCall) -> events.Event:
@@ -201,13 +203,12 @@ class Handler:
             sizes = (wire.learned_size(changed(size, project="-")) for size in call.sizes)
             records = {name: record for _, name, record in sizes}
             length = host.view.seeded_so_far(tenant) + len(records)
-            wire.within("the number of sizes", length, MAX_PLANNED_TESTS)
-            host.read_sizes(tenant, records)
+            wire.within("the number of sizes", length, MAX_TESTS)
             return events.Seeded(tenant, records)
         if isinstance(call, PlanCall):
             planned = wire.planned(tenant, call)
             length = host.view.planned_so_far(tenant) + len(planned.tests)
-            wire.within("a plan's length", length, MAX_PLANNED_TESTS)
+            wire.within("a plan's length", length, MAX_TESTS)
             host.read_sizes(tenant, (test.name for test in planned.tests))
             return planned
         self._check_waiting(caller)

@@ -9,11 +9,14 @@ from leased.daemon import wire
 from leased.daemon.handler import Handler
 from leased.daemon.operations import Caller
 from leased.errors import BadInput, LeasedError
-from leased.protocol import FIELD_OF, Reply, Waiting
+from leased.protocol import FIELD_OF, GoOnCall, Reply, Waiting
 from leased.structs import to_json
 from leased.terms import MAX_MESSAGE_BYTES
 
 _CREDENTIALS = struct.Struct("iII")
+# A tenant that goes from test to test is read this seldom. Waking the daemon for each of its lines
+# would cost it more than an empty test does.
+GATHER_SECONDS = 0.005
 
 
 class JsonConnection(asyncio.Protocol):
@@ -64,9 +67,11 @@ class JsonConnection(asyncio.Protocol):
             return self._transport.pause_reading()
         line = bytes(self._buffer[:end])
         del self._buffer[: end + 1]
+        call = None
         try:
             if line.strip():
-                self._task = self._handler.handle(self._caller, wire.parse_line(line), self._send)
+                call = wire.parse_line(line)
+                self._task = self._handler.handle(self._caller, call, self._send)
         except BadInput as error:
             self._send(wire.error_reply(error))
         if self._task and not self._task.done():
@@ -74,6 +79,9 @@ class JsonConnection(asyncio.Protocol):
         elif self._buffer:  # the others get a turn first
             self._transport.pause_reading()
             asyncio.get_running_loop().call_soon(self._serve_one)
+        elif isinstance(call, GoOnCall):
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_later(GATHER_SECONDS, self._serve_one)
         else:
             self._transport.resume_reading()
 

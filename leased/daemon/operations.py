@@ -21,6 +21,7 @@ from leased.driver import find_cards, is_named
 from leased.errors import BadInput, Denied, LeasedError
 from leased.processes import ticks_ago
 from leased.protocol import Done, Sizes
+from leased.terms import MAX_TESTS
 from leased.text import name_pattern, printable
 from leased.units import parse_cards
 
@@ -29,7 +30,6 @@ log = logging.getLogger(__name__)
 STATUS_PATIENCE_SECONDS = 0.5  # for a fresh sample; then the driver is called silent
 LISTING_PATIENCE_SECONDS = 0.8  # then it shows an older list of processes
 _BECOME_OPERATOR = "use sudo, outside any container"
-MAX_IMPORTED = 2_000_000
 Replies = AsyncIterator[protocol.Reply]
 
 
@@ -125,7 +125,7 @@ class Operations:
 
     async def sizes(self, caller: Caller, call: protocol.SizesCall) -> Replies:
         for page in self._store.sizes(_owner(caller, call.user), call.project):
-            sizes = [wire.exported_size(*size) for size in page if size[1]]
+            sizes = [record.as_message(project, name) for project, name, record in page if name]
             yield Sizes(sizes=sizes, more=True)
             await asyncio.sleep(0)
         yield Sizes()
@@ -133,7 +133,7 @@ class Operations:
     async def import_sizes(self, caller: Caller, call: protocol.ImportCall) -> Replies:
         sizes, caller.importing = caller.importing, []  # an error drops what was sent before
         uid = _owner(caller, call.user)
-        wire.within("the number of sizes", len(sizes) + len(call.sizes), MAX_IMPORTED)
+        wire.within("the number of sizes", len(sizes) + len(call.sizes), MAX_TESTS)
         for size in call.sizes:
             try:
                 sizes.append(wire.learned_size(size))

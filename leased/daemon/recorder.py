@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
-from leased.core.events import Event, Rules
+from leased.core.events import Event, Planned, Rules, Seeded, SizesRead
 from leased.core.snapshot import Snapshots
 from leased.structs import to_json
 
-EVENTS_KEPT = 5000  # at least, and at most twice as many
+EVENTS_KEPT = 5000  # at least, and at most twice as many. Each test or size in one counts too
+COPIES_FOR_EACH_EVENT = (
+    10  # at most. A large state is copied seldom, or that would take all the time
+)
 
 Entry = tuple[float, Event | Rules]
 
@@ -19,14 +22,24 @@ class Recorder:
         self._view = view
         self._starts: list[list[Entry]] = [[]]
         self._stretches: list[list[Entry]] = [[]]
+        self._room = EVENTS_KEPT  # in the latest stretch
 
     def note(self, event: Event, now: float) -> None:
-        if len(self._stretches[-1]) >= EVENTS_KEPT:
+        if self._room <= 0:
             self._starts = [self._starts[-1], [(now, step) for step in self._view.as_events(now)]]
             self._stretches = [self._stretches[-1], []]
+            copied = sum(_weight(step) for _, step in self._starts[-1])
+            self._room = max(EVENTS_KEPT, copied // COPIES_FOR_EACH_EVENT)
+        self._room -= _weight(event)
         self._stretches[-1].append((now, event))
 
     def write(self, path: Path) -> None:
         with path.open("w") as file:
             for entries in ([self._first], self._starts[0], *self._stretches):
                 file.writelines(to_json([at, type(e).__name__, e]) + "\n" for at, e in entries)
+
+
+def _weight(event: Event | Rules) -> int:
+    if isinstance(event, Seeded | SizesRead):
+        return 1 + len(event.records)
+    return 1 + len(event.tests) if isinstance(event, Planned) else 1

@@ -61,6 +61,7 @@ MIGRATIONS = [
     """,
     """
     ALTER TABLE projects ADD COLUMN numbers TEXT NOT NULL DEFAULT 'unknown';
+    ALTER TABLE projects ADD COLUMN ram_bytes INTEGER NOT NULL DEFAULT 0;
     UPDATE tenants SET memento = replace(replace(memento,
         '"doubts": [Infinity', '"doubts": [0'), ', Infinity, ', ', 0, ');
     UPDATE tenants SET memento = replace(

@@ -23,9 +23,10 @@ _PUT_SIZE = f"INSERT OR REPLACE INTO sizes ({_SIZE}, used_at) VALUES (?{', ?' * 
 _DROP_SIZE = "DELETE FROM sizes WHERE uid = ? AND project = ? AND name = ?"
 # Updated in place, so that SQLite writes no page when nothing has changed.
 _PUT_PROJECT = """
-    INSERT INTO projects VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (uid, project) DO UPDATE
+    INSERT INTO projects VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (uid, project) DO UPDATE
     SET context_bytes = excluded.context_bytes, largest_bytes = excluded.largest_bytes,
-        worker_card = excluded.worker_card, numbers = excluded.numbers"""
+        worker_card = excluded.worker_card, numbers = excluded.numbers,
+        ram_bytes = excluded.ram_bytes"""
 ORIGIN_GRACE_SECONDS = 30 * 86400  # a job's last lease may end long after it has joined
 
 NamedSize = tuple[str, str, Record]  # with its project and its name

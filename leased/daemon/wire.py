@@ -9,12 +9,12 @@ from google.protobuf import json_format
 
 from leased.core import events
 from leased.core.needs import UNDECLARED, Test
-from leased.core.records import NEEDS, RUNS_KEPT, Most, Record
+from leased.core.records import RUNS_KEPT, Most, Record
 from leased.errors import BadInput, Unreachable, other_protocol
 from leased.protocol import AcquireCall, Call, Error, HelloCall, LearnedSize, PlanCall
 from leased.rpc.methods import from_protobuf, pb
 from leased.structs import changed
-from leased.terms import MAX_CARDS, MAX_NAME_LENGTH, PROTOCOL
+from leased.terms import MAX_CARDS, MAX_NAME_LENGTH, NEEDS, PROTOCOL
 from leased.text import wire_name
 from leased.units import MAX_BYTES, MAX_SECONDS
 
@@ -152,27 +152,6 @@ def learned_size(size: LearnedSize) -> tuple[str, str, Record]:
     record = Record(*runs, size.seconds, size.fixture_bytes, size.allocator_only)
     record = record._replace(this_week=most, needs=NEEDS.index(size.needs))
     return name(size.project), name(size.name), checked_record(record)
-
-
-def exported_size(project: str, test_name: str, record: Record) -> LearnedSize:
-    """The largest of the last weeks takes the place of the oldest run."""
-    most, peaks, counts = record.most(), record.peak_bytes, record.counts
-    if most.peak_bytes > max(peaks) or most.cards > max(counts):
-        peaks, counts = (max(peaks[0], most.peak_bytes), *peaks[1:]), (most.cards, *counts[1:])
-    return LearnedSize(
-        project=project,
-        name=test_name,
-        peak_bytes=peaks,
-        counts=counts,
-        seconds=record.seconds,
-        fixture_bytes=record.fixture_bytes,
-        allocator_only=record.is_counted,
-        pooled_bytes=most.pooled_bytes,
-        served_bytes=most.served_bytes,
-        total_bytes=most.total_bytes,
-        leaves_bytes=most.leaves_bytes,
-        needs=NEEDS[record.needs],
-    )
 
 
 def checked_record(record: Record) -> Record:

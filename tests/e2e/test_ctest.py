@@ -20,9 +20,12 @@ function(py name code)
 endfunction()
 """
 WORK = """
-    import os, sys, time, rawcuda
+    import os, select, sys, time, rawcuda
     from suitekit import *
-    def start_helper(word): os.system(f"{sys.executable} {sys.argv[0]} 'use(2)|say(sys.argv[2])' {word} &")
+    def run_helper():  # it leaves its parent. A helper that outlived the test would keep the meter
+        line = f"{sys.executable} {sys.argv[0]} 'use(2)|print(os.getpid())' &"
+        with contextlib.suppress(ProcessLookupError):
+            select.select([os.pidfd_open(int(os.popen(line).read()))], [], [])
     exec(sys.argv[1].replace("|", "\\n"))
 """
 
@@ -56,7 +59,7 @@ MIXED = r"""
     add_test(NAME unbuilt COMMAND ${CMAKE_BINARY_DIR}/missing)
     add_test(NAME hangs_quietly COMMAND sh -c "exec sleep 600 >/dev/null 2>&1")
     add_test(NAME hangs_bare COMMAND env -i /bin/sleep 600)
-    py(helper "keep(1)|own = str(os.getpid())|start_helper(own)|hear(own)")
+    py(helper "keep(1)|run_helper()")
     set_tests_properties(pattern PROPERTIES PASS_REGULAR_EXPRESSION "^OK\n$")
     set_tests_properties(will_fail unbuilt PROPERTIES WILL_FAIL ON)
     set_tests_properties(two_cards two_more PROPERTIES SKIP_RETURN_CODE 77)
@@ -125,9 +128,12 @@ def test_a_test_that_is_refused_fails_whatever_its_properties(host):
     ctest(host, "-R", "grows").ends()
     host.say("more")
     host.holding("neighbour", "15GiB")
-    job = ctest(host, "-j3")
-    assert list(verdicts(job).values()) == ["Subprocess killed"] * 3
-    assert "neighbour" in job.output and "was refused GPU memory" in job.output
+    job = ctest(host, "-j2", "-E", "grows")
+    assert list(verdicts(job).values()) == ["Subprocess killed"] * 2 and "neighbour" in job.output
+    job = ctest(host, "-R", "grows")  # by itself, or the others' turns could keep it from starting
+    assert (
+        verdicts(job) == {"grows": "Subprocess killed"} and "was refused GPU memory" in job.output
+    )
 
 
 @pytest.mark.parametrize(

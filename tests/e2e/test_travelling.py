@@ -59,6 +59,26 @@ def test_an_update_changes_what_ran_and_keeps_the_rest_with_its_comments(host):
     assert max(host.sizes()["test_it.py::test_gpu[# c]"]["peak_bytes"]) == 5 * GIB
 
 
+def test_a_job_has_its_own_file_and_writes_its_own_runs(host):
+    host.write(
+        test_it="""
+        def test_it(gpu_lease):
+            say("sizes", gpu_lease.memory_bytes >> 30)
+            "CPU" in os.environ or use(14)
+
+        def test_waits(): say("in"); hear("go")
+        """,
+        **{"gpu/sizes.txt": "test_it.py::test_it = 20GiB"},
+    )
+    job = host.pytest(*UPDATE)
+    host.hears("in")
+    host.pytest("-k", "not waits", env={"CPU": 1}).has(passed=1, deselected=1)
+    host.say("go")
+    job.has(passed=2)
+    assert host.said("sizes") == ["20", "14"]
+    assert entries(host) == ["test_it = 14GiB", "test_waits = no GPU"]
+
+
 def test_a_new_daemon_is_given_the_files_sizes_again(host):
     host.write(
         test_it="""
@@ -103,10 +123,13 @@ def test_an_import_lowers_no_size_unless_it_is_told_to_replace(host):
     assert peaks() == [0, 2, 2, 10]
 
 
-def test_a_size_from_a_larger_card_gets_this_one_and_no_more(host):
-    test = "def test_it(gpu_lease): assert 22 <= gpu_lease.memory_bytes >> 30 < 24"
+def test_a_size_from_a_larger_card_gets_this_one_until_the_host_knows_better(host):
+    test = "def test_it(gpu_lease): say('sizes', gpu_lease.memory_bytes >> 30); use(5)"
     host.write(test_it=test, **{"sizes.txt": "test_it.py::test_it = 60GiB"})
-    host.pytest("--leased-sizes=sizes.txt").has(passed=1)
+    for _ in range(2):
+        host.pytest("--leased-sizes=sizes.txt", UPDATE[1]).has(passed=1)
+    assert host.said("sizes") == ["22", "5"]
+    assert "test_it = 60GiB" in (host.suite / "sizes.txt").read_text()
 
 
 def test_an_update_that_cannot_learn_says_so(host):

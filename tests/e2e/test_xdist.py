@@ -146,3 +146,43 @@ def test_workers_whose_conftest_hides_the_cards_still_get_their_tests(host):
     )
     for workers in ("-n0", "-n2"):
         host.pytest(workers).has(passed=9)
+
+
+def test_long_cpu_tests_start_together(host):
+    host.write(
+        test_cpu="""
+        @pytest.mark.parametrize("n", range(4))
+        def test_it(n): meet(os.environ["RUN"], 4)
+    """
+    )
+    for run in ("first", "learned"):
+        host.pytest("-n4", env={"RUN": run}).has(passed=4)
+
+
+def test_auto_counts_the_cards_memory_too_unless_the_suite_has_its_own_number(host):
+    def header(*options, **env):
+        """It stops before xdist starts any worker."""
+        return host.pytest("-n", "auto", *options, env=env).ends(0).output
+
+    stops = """
+        @pytest.hookimpl(tryfirst=True)
+        def pytest_sessionstart(session):
+            config = session.config
+            if config.getoption("numprocesses", None):
+                print(config.hook.pytest_report_header(config=config, start_path=config.rootpath))
+                print(f"{len(config.option.tx)} in all")
+                pytest.exit("counted", 0)
+
+        @pytest.hookimpl(optionalhook=True)
+        def pytest_xdist_auto_num_workers(): return int(os.environ.get("OWN", 0)) or None
+    """
+    host.write(conftest=stops, test_it="def test_it(): use(14)", **{"sizes.txt": "t = 60GiB"})
+    host.write(psutil="def cpu_count(logical): return 64")
+    assert "is 1 worker, for 23.6 GiB of GPU memory" in header("--leased-sizes=sizes.txt")
+    host.pytest().has(passed=1)
+    assert "is 2 workers, for 23.6 GiB of GPU memory at 14.4 GiB each" in (output := header())
+    assert "2 in all" in output
+    assert "5 in all" in header(PYTEST_XDIST_AUTO_NUM_WORKERS=5)
+    assert "7 in all" in header(OWN=7)
+    with host.connect() as line:
+        assert 2**24 < line.ask(hello={"project": "suite"})["welcome"]["ram_bytes"] < 2**30

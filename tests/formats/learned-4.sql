@@ -13,9 +13,9 @@ CREATE TABLE origins (
         id INTEGER PRIMARY KEY, joined REAL NOT NULL, run_id TEXT NOT NULL, commit_id TEXT NOT NULL,
         branch TEXT NOT NULL, pull_request TEXT NOT NULL, link TEXT NOT NULL);
 CREATE TABLE projects (
-        uid INTEGER, project TEXT, context_bytes INTEGER NOT NULL, largest_bytes INTEGER, worker_card TEXT NOT NULL DEFAULT 'unknown', numbers TEXT NOT NULL DEFAULT 'unknown',
+        uid INTEGER, project TEXT, context_bytes INTEGER NOT NULL, largest_bytes INTEGER, worker_card TEXT NOT NULL DEFAULT 'unknown', numbers TEXT NOT NULL DEFAULT 'unknown', ram_bytes INTEGER NOT NULL DEFAULT 0,
         PRIMARY KEY (uid, project));
-INSERT INTO "projects" VALUES(0,'lib',597688320,3221225472,'unknown','unknown');
+INSERT INTO "projects" VALUES(0,'lib',597688320,3221225472,'unknown','unknown',0);
 CREATE TABLE sizes (
         uid INTEGER, project TEXT, name TEXT, peak_bytes TEXT NOT NULL, counts TEXT NOT NULL,
         seconds REAL, fixture_bytes INTEGER NOT NULL, allocator_only INTEGER NOT NULL, used_at INTEGER NOT NULL DEFAULT 0, weeks TEXT NOT NULL DEFAULT '',

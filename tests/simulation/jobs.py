@@ -186,6 +186,8 @@ class Worker:
                 break
             if refusal := (yield from self._grow(uuid, wanted)):
                 return refusal
+        if self.job.context_seconds and uuid not in self.memory.contexts:
+            yield self.job.context_seconds
         if not self.memory.hold(uuid, own, child):
             self.daemon.judge.card_refused(self, self.daemon.cards[uuid])
             return Cause.RAN_OUT
@@ -296,7 +298,8 @@ class Worker:
             self._free()
         if not self.job.is_metered:
             self._entitle(case, grant)
-        yield self.daemon.random.uniform(0, case.seconds / 2)  # a grant may lie unused
+        unused = case.seconds / 2  # for so long, or less, the grant lies unused
+        yield unused if self.job.is_steady else self.daemon.random.uniform(0, unused)
         for step in range(1, case.steps + 1):
             more = (case.memory - case.fixture_memory) * step // case.steps
             used, is_capped = case.fixture_memory + more, not (self.job.is_metered or case.in_child)

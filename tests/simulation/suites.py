@@ -75,6 +75,8 @@ class Job:
     is_metered: bool = True
     repeats: bool = True
     is_foreseen: bool = False  # the host had learned its leaks before it began
+    is_steady: bool = False  # each test takes its full time
+    context_seconds: float = 0.0  # to open one
     turns: list = field(default_factory=list)  # when each of its tests began
     passed: dict = field(default_factory=dict)  # when each did, by name
     taken: set = field(default_factory=set)

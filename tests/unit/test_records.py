@@ -26,8 +26,50 @@ def test_no_number_of_small_legs_erases_a_recent_size(first):
     record = after(first, *[(0, 100), (2, 100)] * 50)
     assert 15 * GIB < record.need().bytes < 17 * GIB
     assert after(first, *[(0, 100)] * 50)[2:5] == first[2:5]
-    exported = wire.exported_size("p", "t", record)
+    exported = record.as_message("p", "t")
     assert wire.learned_size(exported)[2].need().bytes == record.need().bytes
+
+
+def counted(*runs):
+    """A record of these runs, each its GiB and cards, that the meter has seen whole."""
+    record = None
+    for gib, cards in runs:
+        lease = Lease(
+            1, 1, "t", None, Need(), ["c"], 0, False, False, 0, 0, 0, {}, outcome="passed"
+        )
+        used = Measurement(gib * GIB, cards, True, True, total_bytes=(gib + 2) * GIB * bool(cards))
+        record = record_after(record, lease, used, WEEK_SECONDS)
+    return record
+
+
+def gib_and_cards(need):
+    return need.bytes // GIB, need.count
+
+
+def test_a_lease_that_can_grow_follows_the_usual_run():
+    record = counted((1, 1), (1, 1), (20, 4))
+    assert gib_and_cards(record.need()) == (1, 1)
+    assert record.need().total_bytes == 3 * GIB
+    assert gib_and_cards(record.need(can_repeat=False)) == (22, 4)
+    later = counted((1, 1), (20, 4), *[(1, 1)] * 5)
+    assert gib_and_cards(later.need(can_repeat=False)) == (1, 1)
+    assert gib_and_cards(later.need(is_metered=False)) == (22, 4)
+
+
+def test_a_test_that_has_grown_for_good_gets_its_new_size():
+    assert gib_and_cards(counted((1, 1), (5, 1)).need()) == (5, 1)
+    assert gib_and_cards(counted(*[(1, 1)] * 5, *[(5, 2)] * 3).need()) == (5, 2)
+
+
+@pytest.mark.parametrize("legs", [3, 9])
+def test_legs_that_stay_on_the_cpu_do_not_lower_the_usual_run(legs):
+    assert gib_and_cards(counted((5, 1), *[(0, 0)] * legs).need()) == (5, 1)
+
+
+def test_a_size_that_is_brought_raises_the_usual_run_and_never_lowers_it():
+    small, large = counted(*[(1, 1)] * 5), counted((5, 2))
+    assert gib_and_cards(small.merged(large).need()) == (5, 2)
+    assert gib_and_cards(large.merged(small).need()) == (5, 2)
 
 
 def test_a_size_comes_down_once_two_weeks_of_runs_have_not_needed_it():

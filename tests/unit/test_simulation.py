@@ -129,7 +129,9 @@ def new_suites_are_taken_to_be_small(patch):
 
 def leftovers_are_forgotten(patch):
     need = records.Record.need
-    patch.setattr(records.Record, "need", lambda r: need(r)._replace(total_bytes=0, leaves_bytes=0))
+    patch.setattr(
+        records.Record, "need", lambda *a: need(*a)._replace(total_bytes=0, leaves_bytes=0)
+    )
 
 
 def nobody_sheds(patch):

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from leased.client.cli import sizes
 from leased.client.plugin import sizes_file
 from leased.errors import BadInput
 from leased.protocol import LearnedSize
@@ -12,6 +13,7 @@ from leased.terms import TOLERANCE_BYTES
 from leased.text import wire_name
 from leased.units import GIB
 
+RUNNER = sizes_file.Runner(cards=8, card_bytes=320 * GIB)
 SIZES = st.integers(0, 2**38)
 LEARNED = st.builds(
     LearnedSize,
@@ -31,12 +33,12 @@ def test_what_is_written_reads_back_covers_the_size_and_does_not_change_again(
     tmp_path_factory, size
 ):
     path = tmp_path_factory.mktemp("sizes") / "sizes.txt"
-    assert sizes_file.update(path, [size]) == 1
+    assert sizes_file.update(path, [size], RUNNER) == 1
     [found] = sizes_file.read(path, may_be_missing=False).sizes.values()
     peak = size.peak_bytes[0] * bool(size.counts[0])
     assert (found.name, found.counts) == (size.name, size.counts)
     assert peak <= found.peak_bytes[0] <= peak * 1.125 + TOLERANCE_BYTES
-    assert sizes_file.update(path, [size]) == 0
+    assert sizes_file.update(path, [size], RUNNER) == 0
 
 
 def test_it_reads_the_same_however_it_is_typed(tmp_path):
@@ -55,10 +57,10 @@ def test_it_reads_the_same_however_it_is_typed(tmp_path):
     [
         (b"a = 1GiB\n\nb\n", "line 3: write it like"),
         (b"a = 1,5GiB", "line 1: a number has a comma"),
+        (b"a = 1GiB\r\n\xe9 = 1GiB", "line 2: it is not UTF-8"),
         (b"a = 50%", "line 1: '50%' is a share"),
         (b"a = 1GiB, quickly", "line 1: 'quickly' is not known"),
         (b"a = 1GiB # why", "line 1: a comment needs a line of its own"),
-        (b"a = 1GiB\na = 2GiB", "line 2: line 1 gives this test another size"),
         (b"<<<<<<< HEAD\na = 1GiB", "line 1: it has a merge conflict"),
         ("a = 1GiB".encode("utf-16"), "line 1: it is not UTF-8"),
     ],
@@ -72,7 +74,7 @@ def test_an_error_names_its_line(tmp_path, content, complaint):
 def test_updates_at_the_same_time_lose_nothing(tmp_path):
     def update(n):
         size = LearnedSize(name=f"t{n}", peak_bytes=(GIB,), counts=(1,), seconds=1)
-        return sizes_file.update(tmp_path / "f", [size])
+        return sizes_file.update(tmp_path / "f", [size], RUNNER)
 
     with ThreadPoolExecutor(8) as pool:
         assert sum(pool.map(update, range(64))) == 64
@@ -85,6 +87,68 @@ def test_an_update_writes_the_last_run_and_touches_nothing_else(tmp_path):
     path.chmod(0o664)
     after_others = LearnedSize(name="cpu", peak_bytes=(0,), counts=(0,), total_bytes=GIB)
     shrunk = LearnedSize(name="shrunk", peak_bytes=(12 * GIB, 2 * GIB), counts=(1, 1))
-    assert sizes_file.update(path, [after_others, shrunk]) == 1
+    assert sizes_file.update(path, [after_others, shrunk], RUNNER) == 1
     assert path.read_text().splitlines()[1:] == ["cpu = no GPU", "shrunk = 2GiB, 0.1s", "z=1.3 gb"]
     assert path.stat().st_mode & 0o777 == 0o664
+
+
+def measured(name, gib, count=1):
+    return LearnedSize(name=name, peak_bytes=(gib * GIB,), counts=(count,), seconds=0.1)
+
+
+def entries(path):
+    return path.read_text().splitlines()[1:]
+
+
+def test_a_test_that_a_union_merge_lists_twice_gets_the_larger_of_each_figure(tmp_path):
+    path = tmp_path / "f"
+    path.write_text("a = 1GiB, 2 cards, 5s\nb = no GPU\na = 3GiB, needs card\nb = 1GiB\n")
+    assert sizes_file.update(path, [measured("c", 1)], RUNNER) == 1
+    assert entries(path) == [
+        "a = 3GiB, 2 cards, 5s, needs card",
+        "b = 1GiB, 0.1s",
+        "c = 1GiB, 0.1s",
+    ]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_an_update_keeps_the_line_ends(tmp_path, end):
+    path = tmp_path / "f"
+    path.write_bytes(f"# mine{end}a = 1GiB{end}".encode())
+    sizes_file.update(path, [measured("b", 2)], RUNNER)
+    assert path.read_bytes().decode().split(end)[1:] == ["# mine", "a = 1GiB", "b = 2GiB, 0.1s", ""]
+
+
+def test_only_the_largest_runner_lowers_a_size(tmp_path):
+    def update(cards, gib, *sizes):
+        sizes_file.update(tmp_path / "f", sizes, sizes_file.Runner(cards, gib * GIB))
+        return [line.removesuffix(", 0.1s") for line in entries(tmp_path / "f")]
+
+    update(8, 80, measured("a", 10), measured("b", 10, 2), measured("c", 1))
+    small = measured("a", 3), measured("b", 3), measured("c", 2)
+    assert update(8, 24, *small) == ["a = 10GiB", "b = 10GiB, 2 cards", "c = 2GiB"]
+    assert update(2, 80, *small) == ["a = 3GiB", "b = 10GiB, 2 cards", "c = 2GiB"]
+    assert update(8, 80, *small) == ["a = 3GiB", "b = 3GiB", "c = 2GiB"]
+
+
+def test_a_size_that_this_runner_could_not_hold_is_kept_whoever_wrote_it(tmp_path):
+    (tmp_path / "f").write_text("a = 60GiB\nb = 2GiB, 4 cards\n")
+    runs = measured("a", 20), measured("b", 2, 2)
+    assert sizes_file.update(tmp_path / "f", runs, sizes_file.Runner(2, 24 * GIB)) == 0
+
+
+def test_too_many_sizes_are_refused_before_any_is_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr(sizes_file, "MAX_TESTS", 2)
+    (tmp_path / "f").write_text("# a comment\n\na = 1GiB\nb = 1GiB\n")
+    assert len(sizes_file.read(tmp_path / "f", may_be_missing=False).sizes) == 2
+    (tmp_path / "f").write_text("nonsense\n" * 3)
+    with pytest.raises(BadInput, match="over 2 sizes"):
+        sizes_file.read(tmp_path / "f", may_be_missing=False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_an_import_of_too_many_is_refused_before_it_is_parsed(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(sizes, "MAX_TESTS", 199_999)  # some lie across the parts that are read
+    (tmp_path / "f").write_text('"name",' * 200_000, encoding=encoding)
+    with pytest.raises(BadInput, match="over 199,999 sizes"):
+        sizes.store(tmp_path / "f", "", replace=False)

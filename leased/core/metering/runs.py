@@ -30,7 +30,7 @@ def cards_to_list(tenant: Tenant, lease: Lease) -> list[str]:
 
 def is_explained(tenant: Tenant, lease: Lease, card: Card) -> bool:
     """Whether the meter's count says all that a list would."""
-    record, holding = tenant.project.records.get(lease.name), tenant.holdings.get(card.uuid)
+    record, holding = tenant.record(lease.name), tenant.holdings.get(card.uuid)
     if not tenant.is_metered or lease.activity.children or (record and not record.is_counted):
         return False
     if holding is None:

@@ -37,7 +37,7 @@ def following(request: Request, test: Test, need: Need, memory_bytes: int) -> It
         return
     workers = tenant.job.workers
     for other in islice(plan.after(test, workers.index(tenant), len(workers)), most):
-        wanted = options.need_of(tenant, other, repeats=False)
+        wanted = options.need_of(tenant, other, request.call.repeats)
         if not _may_follow(tenant, other, wanted, need.count, memory_bytes):
             return
         yield other, wanted
@@ -50,7 +50,7 @@ def _may_follow(tenant: Tenant, test: Test, need: Need, cards: int, memory_bytes
         return need.source == "learned" or test.demand.count == 0
     if need.count > cards or need.exclusive or need.leaves_bytes:
         return False
-    size, record = need.on(tenant.order[0].capacity_bytes), tenant.project.records.get(test.name)
+    size, record = need.on(tenant.order[0].capacity_bytes), tenant.record(test.name)
     is_quick = bool(record and record.seconds is not None and record.seconds < QUICK_SECONDS)
     if not need.count:  # a child of its might ask for a lease, and wait for this one
         return is_quick and options.is_counted(tenant, test.name)
@@ -59,9 +59,9 @@ def _may_follow(tenant: Tenant, test: Test, need: Need, cards: int, memory_bytes
 
 
 def _needs_no_samples(tenant: Tenant, test: Test, need: Need) -> bool:
-    record = tenant.project.records.get(test.name)
+    record = tenant.record(test.name)
     if record is None:
-        return tenant.is_metered and need.source == "declared"
+        return tenant.is_metered and need.source in ("declared", "estimate")
     return record.is_trusted() and options.is_counted(tenant, test.name)
 
 

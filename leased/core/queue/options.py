@@ -1,6 +1,6 @@
 """The tests that a request could be granted, each with its size, best first."""
 
-from leased.core import ledger
+from leased.core import ledger, sizing
 from leased.core.needs import Need, Option, Test
 from leased.core.queue import placement, widths
 from leased.core.state import Blocked, Request, State, Tenant
@@ -8,8 +8,9 @@ from leased.terms import TOLERANCE_BYTES
 
 
 def need_of(tenant: Tenant, test: Test, repeats: bool) -> Need:
-    default, project, cards = tenant.default, tenant.project, tenant.most_cards
-    need = project.need(test, default, cards, repeats and tenant.is_metered)
+    cards = tenant.most_cards
+    asker = sizing.Asker(tenant.default, cards, tenant.is_metered, repeats)
+    need = sizing.need(test, tenant.record(test.name), asker)
     if need.total_bytes and need.source == "learned" and not is_counted(tenant, test.name):
         need = _with_missing_leftovers(need, tenant, test)
     ranks = min(tenant.joined.hello.ranks, cards)
@@ -18,7 +19,7 @@ def need_of(tenant: Tenant, test: Test, repeats: bool) -> Need:
 
 def is_counted(tenant: Tenant, name: str) -> bool:
     """Whether the meter is known to see all that this test uses."""
-    record = tenant.project.records.get(name)
+    record = tenant.record(name)
     return bool(tenant.is_metered and record and record.is_counted)
 
 
@@ -37,6 +38,7 @@ def key_of(request: Request, now: float) -> object:
     plan = request.test is None and request.tenant.job.plan
     return (
         request.tenant.project.version,
+        len(request.tenant.job.file_sizes),
         request.makes_do,
         Blocked.OVERDUE in request.has_met,
         now < request.patient_until,

@@ -21,7 +21,7 @@ def sizes_read(step: Step, event: events.SizesRead) -> None:
 
 def seeded(step: Step, event: events.Seeded) -> None:
     tenant = step.state.tenants[event.tenant]
-    tenant.project.seed(tenant.job.key, event.records)
+    tenant.job.file_sizes.update(event.records)
     step.tell(tenant, Done(count=len(event.records)))
 
 
@@ -36,7 +36,8 @@ def planned(step: Step, event: events.Planned) -> None:
         if event.call.last:
             job.plan = Plan(job.draft, event.call, [card.size_bytes for card in tenant.order])
             job.uploader, job.draft, job.saved_needs = None, [], ()
-            if project.facts.largest_bytes is not None or not job.plan.has_unknown:
+            is_known = project.facts.largest_bytes is not None or not job.plan.has_unknown
+            if is_known and not job.file_sizes:  # which must not change another job's leases
                 sizes = [need.bytes for need in job.needs_ahead()]
                 learn(step, project, project.facts.with_largest(max(sizes, default=0)))
 
@@ -56,11 +57,14 @@ def learn_from_run(step: Step, tenant: Tenant, lease: Lease, used: Measurement) 
     facts, record = project.facts, None
     if lease.teaches:
         at = step.state.rules.epoch + step.now
-        record = record_after(project.learned(lease.name), lease, used, at)
+        record = record_after(project.records.get(lease.name), lease, used, at)
     if tenant.is_metered:
         shares = [h.share for h in tenant.holdings.values() if h.share.process_bytes]
         job.context_bytes = max([job.context_bytes, *(share.context_bytes for share in shares)])
         facts = facts._replace(context_bytes=max(facts.context_bytes, job.context_bytes))
+    if tenant.joined.hello.job_id:
+        job.ram_bytes = max(job.ram_bytes, lease.activity.ram_bytes)
+        facts = facts._replace(ram_bytes=max(facts.ram_bytes, job.ram_bytes))
     if lease.activity.picks_cards is not None:
         facts = facts._replace(worker_card="nth" if lease.activity.picks_cards else "first")
     has_metered_child = any(h.estimated_bytes or h.child_bytes for h in lease.activity.held)
@@ -77,9 +81,13 @@ def learn_from_run(step: Step, tenant: Tenant, lease: Lease, used: Measurement) 
 
 
 def learn_from_leaver(step: Step, tenant: Tenant) -> None:
-    """Only the end of a job shows that its contexts have shrunk."""
-    project, job = tenant.project, tenant.job
-    if job.context_bytes and [*job.workers, *job.supervisors] == [tenant]:
-        jobs = (other.job for other in step.state.tenants.values() if other.project is project)
-        most = max(other.context_bytes for other in jobs)
-        learn(step, project, project.facts._replace(context_bytes=most))
+    """Let a project's figures fall. Only the end of a job shows that its processes have shrunk."""
+    project, job, facts = tenant.project, tenant.job, tenant.project.facts
+    if [*job.workers, *job.supervisors] != [tenant]:
+        return
+    jobs = {other.job for other in step.state.tenants.values() if other.project is project}
+    if job.context_bytes:
+        facts = facts._replace(context_bytes=max(other.context_bytes for other in jobs))
+    if job.ram_bytes:
+        facts = facts._replace(ram_bytes=max(other.ram_bytes for other in jobs))
+    learn(step, project, facts)

@@ -104,9 +104,8 @@ def left(step: Step, event: events.Left) -> None:
     if job.uploader is tenant:
         job.uploader, job.draft = None, []
     if not (job.workers or job.supervisors):
-        job.plan, step.state.job_ended_at = None, step.now
+        job.plan, job.file_sizes, step.state.job_ended_at = None, {}, step.now
         job.user.jobs.remove(step.state.jobs.pop(job.key))
-        tenant.project.unseed(job.key)
     for holding in tenant.holdings.values():
         holding.share = holding.share._replace(held=NOTHING_HELD, guessed_bytes=0)
         holding.floor_bytes, holding.has_grown = 0, False
