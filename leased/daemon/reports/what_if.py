@@ -82,7 +82,7 @@ def _recorded(database: Connection) -> Iterator[tuple[Job, Result, _Key]]:
         rows = list(group)
         first, workers = rows[0], max(row["workers"] for row in rows)
         job = Job(
-            first["job"], first["uid"], user_name(first["uid"]), first["priority"],
+            first["uid"], user_name(first["uid"]), first["priority"],
             first["context_bytes"] or 0, workers, _steps(rows),
         )  # fmt: skip
         seconds = max(row["ended"] for row in rows) - first["asked_at"]
