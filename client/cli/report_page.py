@@ -1,5 +1,6 @@
 """The report as one page that needs nothing else. Every name goes through `escape`."""
 
+import bisect
 import re
 import time
 from collections import Counter
@@ -127,13 +128,17 @@ def _stacked(
 ) -> Iterator[tuple[ReportBlock, int]]:
     """Each block at the lowest place that is free. Merged columns lie under the rest."""
     columns = [block for block in blocks if block.merged]
+    column_starts = [column.start for column in columns]
+    column_ends = [column.start + column.seconds for column in columns]
     yield from ((column, 0) for column in columns)
     standing: list[tuple[int, int, float]] = []  # floor, ceiling, end
     for block in sorted((b for b in blocks if not b.merged), key=lambda b: b.start):
         begin, end = block.start, block.start + block.seconds
         standing = sorted(entry for entry in standing if entry[2] > begin + 1e-3)
-        under = (height(c) for c in columns if c.start < end and begin < c.start + c.seconds)
-        floor = max(under, default=0)
+        under = columns[
+            bisect.bisect_right(column_ends, begin) : bisect.bisect_left(column_starts, end)
+        ]
+        floor = max(map(height, under), default=0)
         for low, high, _ in standing:
             if floor + height(block) > low:
                 floor = max(floor, high)

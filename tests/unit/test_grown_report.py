@@ -1,7 +1,7 @@
 import pytest
 
 from leased.client.origin import origin
-from leased.daemon.reports.growth import Run, line_of, rise_in
+from leased.daemon.reports.growth import Source, rise_in
 from leased.protocol import Origin
 from leased.units import GIB
 
@@ -13,12 +13,17 @@ FROM_A_FORK = (
 
 def rise(*runs, start=0):
     """Each run is its GiB, its commit, and perhaps its pull request's number or its branch."""
-    series = [
-        Run(at, int(gib * GIB), commit, line * line.isdigit(), line, True)
-        for at, (gib, commit, line) in enumerate((*run, "main")[:3] for run in runs)
+    sizes, commits, lines = zip(*((*run, "main")[:3] for run in runs), strict=True)
+    sources = [
+        Source(commit, pull_request=line if line.isdigit() else "", branch=line)
+        for commit, line in zip(commits, lines, strict=True)
     ]
-    found = rise_in(line_of(series), start)
-    return found and (round(found[0] / GIB, 2), found[1].commit, round(found[2] / GIB, 2))
+    found = rise_in([int(gib * GIB) for gib in sizes], range(len(runs)), sources, start)
+    return found and (
+        round(found.before_bytes / GIB, 2),
+        commits[found.first_run],
+        round(found.after_bytes / GIB, 2),
+    )
 
 
 def each_a_commit(*sizes):

@@ -1,9 +1,7 @@
 """The Report message, made from the history by a process of its own, so that no grant waits.
 
-`__main__.py` gives the other modules two views. `leases` has the period's history and the running
-leases, and `kept` its stays. In both, `began` and `inside` give the part within the period.
-A row `is_asked` if it is of the user and project asked for, and `is_shown` if the caller may also see
-its names. Those of the other rows are empty.
+`__main__.py` puts it together. `views.py` says which rows and names the caller may see, `totals.py`
+adds up the period's leases, and each other module makes one part of the report.
 """
 
 from collections.abc import Sequence

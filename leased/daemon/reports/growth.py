@@ -1,97 +1,137 @@
 """The tests whose peak has risen, and stayed there."""
 
-import itertools
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from sqlite3 import Connection
 from typing import NamedTuple
 
+from leased.daemon.reports.totals import Test, Totals
+from leased.daemon.reports.views import HAS_PASSED, Scope
 from leased.daemon.users import user_name
 from leased.protocol import ReportGrowth
 from leased.units import MIB
 
+# A rise must pass both, or it may be only the allocator's rounding.
 LEAST_RATIO, LEAST_BYTES = 1.1, 64 * MIB
 LISTED = 50
 SETTLED_COMMITS = 3  # at one size, after which an earlier, larger one no longer counts
 TRUNKS = "main", "master"
 
 
-class Run(NamedTuple):
-    at: float
-    peak_bytes: int
-    commit: str
-    pull_request: str
-    branch: str
-    is_wanted: bool
+class Source(NamedTuple):
+    """The code that a run tested. Whatever CI did not say is empty."""
+
+    commit: str = ""
+    pull_request: str = ""
+    branch: str = ""
 
 
-def grown(database: Connection, start: float, wanted: str) -> list[ReportGrowth]:
-    """Since `start`, and up to each test's last run for which the SQL `wanted` holds."""
-    passed = "outcome = 'passed' AND peak_bytes IS NOT NULL AND is_shown"
-    sql = f"""
-        SELECT uid, project, name, ended, peak_bytes, coalesce(nullif(commit_id, 'HEAD'), ''),
-            coalesce(pull_request, ''), coalesce(branch, ''), {wanted}
-        FROM past LEFT JOIN origins ON origins.id = origin
-        WHERE {passed} AND (uid, project, name) IN (
-            SELECT uid, project, name FROM past WHERE {passed} GROUP BY uid, project, name
-            HAVING max({wanted}) AND max(peak_bytes) - min(peak_bytes) > {LEAST_BYTES})
-        ORDER BY uid, project, name, past.id"""
+class Rise(NamedTuple):
+    before_bytes: int
+    after_bytes: int
+    first_run: int  # the number of the first run that was well above `before_bytes`
+
+
+def tests_up_to(database: Connection, scope: Scope, condition: str) -> list[Test]:
+    """The tests that have a passed run which meets an SQL condition, up to the last such run."""
+    database.execute(
+        "CREATE TEMP TABLE last_runs (uid, project, name, id, PRIMARY KEY (name, project, uid))"
+    )
+    database.execute(
+        f"""INSERT INTO last_runs SELECT uid, project, name, max(id) FROM past
+        WHERE {condition} AND {HAS_PASSED} AND is_shown
+        GROUP BY name, project, uid"""
+    )
+    totals = Totals(database, scope)
+    totals.add_passes(
+        """id <= (SELECT id FROM last_runs
+        WHERE (name, project, uid) = (+history.name, +history.project, +history.uid))"""
+    )
+    return totals.tests()
+
+
+def grown(database: Connection, tests: Iterable[Test], start: float) -> list[ReportGrowth]:
+    """The tests that have grown most since `start`."""
+    sources: dict[int, Source] = defaultdict(Source)
+    sql = "SELECT id, commit_id, pull_request, branch FROM origins"
+    for origin, commit, pull_request, branch in database.execute(sql):
+        sources[origin] = Source("" if commit == "HEAD" else commit, pull_request, branch)
     found = []
-    for (uid, project, name), rows in itertools.groupby(database.execute(sql), lambda r: r[:3]):
-        if rise := rise_in(line_of([Run(*row[3:]) for row in rows]), start):
-            before, first, after = rise
-            found.append(ReportGrowth(
-                project=project, name=name, before_bytes=before, after_bytes=after,
-                commit=first.commit, at=first.at, user=user_name(uid),
-            ))  # fmt: skip
+    for test in sorted(tests, key=lambda test: (test.uid, test.project, test.name)):
+        if not test.packed_passes:
+            continue
+        times, peaks, origins = zip(*test.passes(), strict=True)
+        if max(peaks) - min(peaks) <= LEAST_BYTES:  # as with most tests
+            continue
+        if rise := rise_in(peaks, times, [sources[origin] for origin in origins], start):
+            growth = ReportGrowth(
+                user=user_name(test.uid),
+                project=test.project,
+                name=test.name,
+                before_bytes=rise.before_bytes,
+                after_bytes=rise.after_bytes,
+                commit=sources[origins[rise.first_run]].commit,
+                at=times[rise.first_run],
+            )
+            found.append(growth)
     return sorted(found, key=lambda test: test.before_bytes - test.after_bytes)[:LISTED]
 
 
-def line_of(runs: list[Run]) -> list[Run]:
-    """The runs that led to the last one wanted: the trunk's, then its branch's or pull request's."""
-    while not runs[-1].is_wanted:
-        runs.pop()
-    pull, branch = runs[-1].pull_request, runs[-1].branch
-    pushed = [run for run in runs if not run.pull_request]
-    uses = Counter(run.branch for run in pushed)
-    trunk = max(
-        uses, key=lambda name: (name.removeprefix("origin/") in TRUNKS, uses[name]), default=""
-    )
-    base = [run for run in pushed if run.branch == trunk]
-    if pull:  # which is tested together with the latest trunk
-        base = base or [run for run in runs if run.pull_request != pull]
-        return base + [run for run in runs if run.pull_request == pull]
-    own = [run for run in pushed if run.branch == branch]
-    return [run for run in base if run.at < own[0].at] + own
+def rise_in(
+    run_peaks: Sequence[int], times: Sequence[float], sources: Sequence[Source], start: float
+) -> Rise | None:
+    """Find a test's first lasting rise since `start`, given the peak, time and source of each run.
 
-
-def _by_commit(runs: Sequence[Run]) -> Iterator[Run]:
-    """The legs of a matrix share a commit, and the largest counts."""
-    commits: dict[object, Run] = {}
-    for number, run in enumerate(runs):
-        first = commits.setdefault(run.commit or number, run)
-        commits[run.commit or number] = first._replace(
-            peak_bytes=max(first.peak_bytes, run.peak_bytes)
-        )
-    return iter(commits.values())
-
-
-def rise_in(runs: Sequence[Run], start: float) -> tuple[int, Run, int] | None:
-    """The size before, the first run well above that, and the size now.
-
-    Every run since that first one must be well above it too, so that a noisy test stays out.
+    Every commit since the first that is well above the earlier size must be well above it too, so
+    that a noisy test stays out.
     """
-    series = list(_by_commit(runs))
-    peaks = [run.peak_bytes for run in series]
-    highest = list(itertools.accumulate(peaks, max))
-    lowest_from = list(itertools.accumulate(reversed(peaks), min))[::-1]
-    for split in range(1, len(series)):
-        before = highest[split - 1]
-        if SETTLED_COMMITS <= split <= len(peaks) - SETTLED_COMMITS:
-            before = max(peaks[split - SETTLED_COMMITS : split])
+    # The legs of a matrix share a commit, and the largest counts.
+    by_commit: dict[str | int, int] = {}
+    first_runs = []
+    for run in _runs_leading_to_last(sources):
+        commit = sources[run].commit or run
+        if commit not in by_commit:
+            by_commit[commit] = run_peaks[run]
+            first_runs.append(run)
+        elif run_peaks[run] > by_commit[commit]:
+            by_commit[commit] = run_peaks[run]
+    peaks = list(by_commit.values())
+    for split, lowest_after in _steps_up(peaks):
+        is_settled = SETTLED_COMMITS <= split <= len(peaks) - SETTLED_COMMITS
+        before = max(peaks[split - SETTLED_COMMITS : split] if is_settled else peaks[:split])
         threshold = max(before * LEAST_RATIO, before + LEAST_BYTES)
-        if series[split].at >= start and lowest_from[split] > before and peaks[-1] > threshold:
-            first = next(at for at in range(split, len(peaks)) if peaks[at] > threshold)
-            if lowest_from[first] > threshold:
-                return before, series[first], peaks[-1]
+        if times[first_runs[split]] >= start and lowest_after > before and peaks[-1] > threshold:
+            first = next(n for n in range(split, len(peaks)) if peaks[n] > threshold)
+            if min(peaks[first:]) > threshold:
+                return Rise(before, peaks[-1], first_runs[first])
     return None
+
+
+def _steps_up(peaks: Sequence[int]) -> list[tuple[int, int]]:
+    """Each index from which all peaks are above the one before, with the lowest of those peaks."""
+    steps, lowest = [], peaks[-1]
+    for index in range(len(peaks) - 1, 0, -1):
+        if peaks[index - 1] < lowest:
+            steps.append((index, lowest))
+            lowest = peaks[index - 1]
+    return steps[::-1]
+
+
+def _runs_leading_to_last(sources: Sequence[Source]) -> list[int]:
+    """The numbers of the trunk's runs, and then those of the last run's branch or pull request."""
+    last = sources[-1]
+    pushed: dict[str, list[int]] = defaultdict(list)  # by branch
+    for run, source in enumerate(sources):
+        if not source.pull_request:
+            pushed[source.branch].append(run)
+    trunk = max(
+        pushed,
+        key=lambda branch: (branch.removeprefix("origin/") in TRUNKS, len(pushed[branch])),
+        default="",
+    )
+    if last.pull_request:  # which is tested together with the latest trunk
+        pulls = list(enumerate(source.pull_request for source in sources))
+        base = pushed[trunk] or [run for run, pull in pulls if pull != last.pull_request]
+        return base + [run for run, pull in pulls if pull == last.pull_request]
+    own = pushed[last.branch]
+    return own if last.branch == trunk else [run for run in pushed[trunk] if run < own[0]] + own

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from sqlite3 import Connection
 
+from leased.daemon.reports.totals import Group
 from leased.daemon.reports.usage import GIB_HOUR
 from leased.daemon.users import user_name
 from leased.errors import BadInput
@@ -48,17 +49,33 @@ def choose(database: Connection, run_id: str) -> tuple[float, float]:
     return start, end
 
 
-def latest(database: Connection, wanted: str) -> list[ReportRun]:
-    """Of those for which the SQL `wanted` holds."""
+def latest(database: Connection, groups: Iterable[Group], condition: str) -> list[ReportRun]:
+    """The runs that ended last, of those that meet an SQL condition."""
+    database.execute(
+        "CREATE TEMP TABLE parts (uid, project, origin, asked, ended, requests, waited, area)"
+    )
+    database.executemany(
+        "INSERT INTO parts VALUES (:uid, :project, :origin, :asked, :ended, :requests, :waited, :area)",
+        (
+            {
+                "uid": group.uid,
+                "project": group.project,
+                "origin": group.origin,
+                "asked": group.first_asked_at,
+                "ended": group.last_ended_at,
+                "requests": len(group.waits),
+                "waited": sum(group.waits),
+                "area": group.leased_area * group.card_count,
+            }
+            for group in groups
+            if group.origin
+        ),
+    )
     sql = f"""
         SELECT uid, min(project), run_id, max(commit_id), max(branch), max(pull_request), max(link),
             min(asked), max(ended) AS last, sum(requests), total(waited), total(area)
-        FROM (
-            SELECT uid, project, origin, min({_ASKED}) AS asked, max(ended) AS ended, count(*) AS requests,
-                total(waited) AS waited, total(memory_bytes * count * inside) AS area
-            FROM leases WHERE origin AND {wanted} GROUP BY uid, project, origin
-        ) JOIN origins ON origins.id = origin
-        WHERE run_id != '' GROUP BY {_RUN} ORDER BY last DESC LIMIT {RUNS_LISTED}"""
+        FROM parts JOIN origins ON origins.id = origin
+        WHERE {condition} AND run_id != '' GROUP BY {_RUN} ORDER BY last DESC LIMIT {RUNS_LISTED}"""
     return [
         ReportRun(
             origin=Origin(run_id=id_, commit=commit, branch=branch, pull_request=pull, link=link),

@@ -1,75 +1,106 @@
-"""What the page draws of one card."""
+"""What the page draws of one card: its leases, and the memory that was held without one."""
 
+import heapq
+import itertools
 from collections import defaultdict
 from sqlite3 import Connection
+from typing import Protocol
 
 from leased.daemon.users import user_name
 from leased.protocol import ReportBlock, ReportColumn
 from leased.units import MIB
 
-BLOCKS_IN_ALL = 8000
-COLUMNS = 600
+BLOCKS_IN_ALL = 8000  # keeps the page near a megabyte, which a browser draws at once
+COLUMNS = 600  # each is then under two pixels wide
 
 
-def blocks(
-    database: Connection, uuid: str, start: float, end: float, cards: int
-) -> list[ReportBlock]:
-    """The largest leases one by one, and the rest merged into columns of their mean size."""
-    where = "FROM leases WHERE instr(cards || ',', :card)"
-    width, most = (end - start) / COLUMNS, BLOCKS_IN_ALL // cards
-    values = {"start": start, "card": f"{uuid},", "most": most, "width": width}
-    largest = database.execute(
-        f"""SELECT began, inside, memory_bytes, name,
-                job, outcome, seconds * memory_bytes AS area, id, uid, project
-            {where} ORDER BY area DESC, id DESC LIMIT :most""",
-        values,
-    ).fetchall()
-    fields = ("start", "seconds", "memory_bytes", "name", "job", "outcome")
-    found = [
-        ReportBlock(
-            **dict(zip(fields, row[:6], strict=True)), user=user_name(row[8]), project=row[9]
-        )
-        for row in largest
-    ]
-    if len(largest) == most:
-        merged = database.execute(
-            f"""SELECT CAST((ended - seconds / 2 - :start) / :width AS INTEGER) AS place,
-                    total(seconds * memory_bytes), count(*)
-                {where} AND (seconds * memory_bytes, id) < (:area, :id) GROUP BY place""",
-            {**values, "area": largest[-1][6], "id": largest[-1][7]},
-        )
-        found += [
+class Owner(Protocol):
+    """Whose a lease was, and how it ended."""
+
+    uid: int
+    project: str
+    job: str
+    outcome: str
+    is_shown: bool
+
+
+class Timeline:
+    """One card's largest leases, each as a block, and the rest merged into columns."""
+
+    def __init__(self, start: float, end: float, most_blocks: int) -> None:
+        self._start, self._end, self._width = start, end, _width(start, end)
+        self._most_blocks = most_blocks
+        self._largest: list[tuple[float, int, float, float, int, str, Owner]] = []  # a heap
+        self._least_area = 0.0  # that earns a place in it
+        self._numbers = itertools.count()  # of equal leases, the later one is drawn
+        self._areas: dict[int, float] = defaultdict(float)  # by column
+        self._counts: dict[int, int] = defaultdict(int)
+
+    def add(self, ended: float, seconds: float, size: int, name: str, owner: Owner) -> None:
+        area = seconds * size
+        if area >= self._least_area:
+            lease = area, next(self._numbers), ended, seconds, size, name, owner
+            if len(self._largest) < self._most_blocks:
+                heapq.heappush(self._largest, lease)
+                return
+            area, _, ended, seconds, _, _, _ = heapq.heappushpop(self._largest, lease)
+            self._least_area = area
+        column = int((ended - seconds / 2 - self._start) / self._width)
+        self._areas[column] += area
+        self._counts[column] += 1
+
+    def blocks(self) -> list[ReportBlock]:
+        largest = [
             ReportBlock(
-                start=start + place * width,
-                seconds=width,
-                memory_bytes=int(area / width),
-                merged=count,
+                start=max(ended - seconds, self._start),
+                seconds=min(ended, self._end) - max(ended - seconds, self._start),
+                memory_bytes=size,
+                name=name if owner.is_shown else "",
+                job=owner.job,
+                outcome=owner.outcome,
+                user=user_name(owner.uid),
+                project=owner.project,
             )
-            for place, area, count in merged
+            for _, _, ended, seconds, size, name, owner in sorted(self._largest, reverse=True)
         ]
-    return found
+        merged = [
+            ReportBlock(
+                start=self._start + column * self._width,
+                seconds=self._width,
+                memory_bytes=int(area / self._width),
+                merged=self._counts[column],
+            )
+            for column, area in sorted(self._areas.items())
+        ]
+        return largest + merged
+
+
+def _width(start: float, end: float) -> float:
+    return (end - start) / COLUMNS or 1
 
 
 def columns(database: Connection, uuid: str, start: float, end: float) -> list[ReportColumn]:
-    """Neighbours that are alike become one."""
-    width = (end - start) / COLUMNS or 1
-    means: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    sql = "SELECT began - ?, inside, memory_bytes, uid IS NULL FROM kept WHERE cards = ?"
-    for began, seconds, size, is_outside in database.execute(sql, [start, uuid]):
+    """Average the resident and outside memory over each column. Equal neighbours become one."""
+    width = _width(start, end)
+    resident, outside = [0.0] * COLUMNS, [0.0] * COLUMNS
+    sql = "SELECT began - ?, inside, memory_bytes, uid FROM kept WHERE cards = ?"
+    for began, seconds, size, uid in database.execute(sql, [start, uuid]):
+        means = outside if uid is None else resident
         left, right = began / width, (began + seconds) / width
-        for place in range(int(left), min(int(right) + 1, COLUMNS)):
-            means[place][is_outside] += size * (min(right, place + 1) - max(left, place))
-    runs: list[list[int]] = []  # the first place, how many, and their sizes in MiB
-    for place, sizes in sorted(means.items()):
-        mib = [round(size / MIB) for size in sizes]
-        if runs and runs[-1][0] + runs[-1][1] == place and runs[-1][2:] == mib:
-            runs[-1][1] += 1
-        else:
-            runs.append([place, 1, *mib])
-    return [
-        ReportColumn(
-            start=start + place * width, seconds=count * width,
-            resident_bytes=resident * MIB, outside_bytes=outside * MIB,
-        )
-        for place, count, resident, outside in runs
-    ]  # fmt: skip
+        for column in range(int(left), min(int(right) + 1, COLUMNS)):
+            means[column] += size * (min(right, column + 1) - max(left, column))
+    found = []
+    for (resident_mib, outside_mib), alike in itertools.groupby(
+        range(COLUMNS), lambda n: (round(resident[n] / MIB), round(outside[n] / MIB))
+    ):
+        if resident_mib or outside_mib:
+            numbers = list(alike)
+            found.append(
+                ReportColumn(
+                    start=start + numbers[0] * width,
+                    seconds=len(numbers) * width,
+                    resident_bytes=resident_mib * MIB,
+                    outside_bytes=outside_mib * MIB,
+                )
+            )
+    return found

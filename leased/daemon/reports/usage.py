@@ -2,9 +2,13 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from sqlite3 import Connection
+from typing import Literal, NamedTuple
 
+from leased.core.events import CardFound
 from leased.daemon.reports import Question, timeline
+from leased.daemon.reports.totals import Group
 from leased.daemon.users import user_name
 from leased.protocol import ReportAccount, ReportCardUse
 from leased.units import GIB
@@ -12,65 +16,87 @@ from leased.units import GIB
 ACCOUNTS_LISTED = 100
 GIB_HOUR = GIB * 3600
 
-_Key = tuple[str, str, str]  # an account's name, user and project
+
+def cards_had(database: Connection, question: Question) -> list[CardFound]:
+    """The host's cards, and those that it no longer has but leased in the period."""
+    cards = list(question.cards)
+    if question.gone:
+        lists = database.execute("SELECT DISTINCT cards FROM leases")
+        in_use = {place for (places,) in lists for place in places.split(",")}
+        cards += [card for card in question.gone if card.place in in_use]
+    return sorted(cards, key=lambda card: (card.number, card.slice or 0))
 
 
-def cards(
-    database: Connection, question: Question, start: float, end: float
-) -> list[ReportCardUse]:
-    sql = "SELECT cards, total(memory_bytes * inside), sum(peak_bytes * inside) FROM leases GROUP BY 1"
-    areas = database.execute(sql).fetchall()
-    sql = "SELECT cards, uid IS NULL, total(memory_bytes * inside) FROM kept GROUP BY 1, 2"
-    kept = {(uuid, is_outside): area for uuid, is_outside, area in database.execute(sql)}
-    in_use = {place for names, _, _ in areas for place in names.split(",")}
-    found = [*question.cards, *(card for card in question.gone if card.place in in_use)]
-    rows, draw = [], question.call.timeline
-    for card in sorted(found, key=lambda card: (card.number, card.slice or 0)):
-        uuid, capacity = card.place, card.capacity_bytes
-        whole = capacity * (end - start) or math.inf
-        own = [(leased, used) for names, leased, used in areas if uuid in names.split(",")]
-        measured = [used for _, used in own if used is not None]
-        rows.append(ReportCardUse(
-            index=card.number, slice=card.slice, name=card.name, capacity_bytes=capacity,
-            leased_share=sum(leased for leased, _ in own) / whole,
-            used_share=sum(measured) / whole if capacity and (measured or not own) else None,
-            resident_share=kept.get((uuid, 0), 0) / whole,
-            outside_share=kept.get((uuid, 1), 0) / whole,
-            blocks=timeline.blocks(database, uuid, start, end, len(found)) if draw and own else [],
-            columns=timeline.columns(database, uuid, start, end) if draw else [],
-        ))  # fmt: skip
-    return rows
-
-
-def accounts(database: Connection) -> list[list[ReportAccount]]:
-    """By user, by project and by job."""
-    sql = """
-        SELECT uid, project, job, is_shown, total(memory_bytes * count * inside), 0 FROM leases
-        WHERE is_asked GROUP BY 1, 2, 3, 4
-        UNION ALL SELECT uid, project, job, is_shown, 0, total(memory_bytes * inside) FROM kept
-        WHERE is_asked AND uid IS NOT NULL GROUP BY 1, 2, 3, 4"""
-    totals: list[dict[_Key, list[float]]] = [defaultdict(lambda: [0.0, 0.0]) for _ in range(3)]
-    for uid, project, job, is_shown, leased, resident in database.execute(sql):
-        user = user_name(uid)
-        keys = [(user, user, "")]
-        if is_shown:
-            keys += [(project, user, project), (job, user, project)]
-        for by_key, key in zip(totals, keys, strict=False):
-            by_key[key][0] += leased / GIB_HOUR
-            by_key[key][1] += resident / GIB_HOUR
-    return [_largest(by_key) for by_key in totals]
-
-
-def _largest(hours: dict[_Key, list[float]]) -> list[ReportAccount]:
-    found = (
-        ReportAccount(
-            name=name,
-            user=user,
-            project=project,
-            gib_hours=a + b,
-            leased_gib_hours=a,
-            resident_gib_hours=b,
-        )
-        for (name, user, project), (a, b) in hours.items()
+def card_use(
+    database: Connection,
+    card: CardFound,
+    groups: Sequence[Group],
+    start: float,
+    end: float,
+    drawn: timeline.Timeline | None,
+) -> ReportCardUse:
+    """The card's shares of memory and time, and its timeline if one was `drawn`."""
+    sql = """SELECT total(CASE WHEN uid IS NOT NULL THEN memory_bytes * inside END),
+        total(CASE WHEN uid IS NULL THEN memory_bytes * inside END) FROM kept WHERE cards = ?"""
+    place = card.place
+    resident_area, outside_area = database.execute(sql, [place]).fetchone()
+    whole = card.capacity_bytes * (end - start) or math.inf
+    own = [group for group in groups if place in group.cards]
+    is_use_known = card.capacity_bytes and (not own or any(group.is_measured for group in own))
+    return ReportCardUse(
+        index=card.number,
+        slice=card.slice,
+        name=card.name,
+        capacity_bytes=card.capacity_bytes,
+        leased_share=sum(group.leased_area for group in own) / whole,
+        used_share=sum(group.used_area for group in own) / whole if is_use_known else None,
+        resident_share=resident_area / whole,
+        outside_share=outside_area / whole,
+        blocks=drawn.blocks() if drawn else [],
+        columns=timeline.columns(database, place, start, end) if drawn else [],
     )
-    return sorted(found, key=lambda account: -account.gib_hours)[:ACCOUNTS_LISTED]
+
+
+class _Owner(NamedTuple):
+    uid: int
+    project: str
+    job: str
+    is_shown: bool
+
+
+class Accounts:
+    """The GiB-hours of each user, project and CI job that the caller asked for."""
+
+    def __init__(self, database: Connection, groups: Sequence[Group]) -> None:
+        sql = """SELECT uid, project, job, is_shown, total(memory_bytes * inside) FROM kept
+            WHERE is_asked AND uid IS NOT NULL GROUP BY 1, 2, 3, 4"""
+        self._resident = {_Owner(*owner): area for *owner, area in database.execute(sql)}
+        self._leased: dict[_Owner, float] = defaultdict(float)
+        for group in groups:
+            if group.is_asked:
+                owner = _Owner(group.uid, group.project, group.job, group.is_shown)
+                self._leased[owner] += group.leased_area * group.card_count
+
+    def by(self, level: Literal["user", "project", "job"]) -> list[ReportAccount]:
+        """The largest accounts. Owners whose names are not shown count only by user."""
+        owners: dict[tuple[str, str, str], list[_Owner]] = defaultdict(list)
+        for owner in sorted({*self._leased, *self._resident}):
+            user = user_name(owner.uid)
+            if level == "user":
+                owners[user, user, ""].append(owner)
+            elif owner.is_shown:
+                owners[getattr(owner, level), user, owner.project].append(owner)
+        accounts = []
+        for (name, user, project), own in owners.items():
+            leased = sum(self._leased.get(owner, 0) for owner in own) / GIB_HOUR
+            resident = sum(self._resident.get(owner, 0) for owner in own) / GIB_HOUR
+            account = ReportAccount(
+                name=name,
+                user=user,
+                project=project,
+                gib_hours=leased + resident,
+                leased_gib_hours=leased,
+                resident_gib_hours=resident,
+            )
+            accounts.append(account)
+        return sorted(accounts, key=lambda account: -account.gib_hours)[:ACCOUNTS_LISTED]
