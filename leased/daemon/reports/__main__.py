@@ -13,8 +13,9 @@ from leased.daemon.reports.totals import Totals
 from leased.daemon.schema import open_read_only
 from leased.errors import BadInput
 from leased.protocol import Report
-from leased.units import MAX_SECONDS
+from leased.units import GIB, MAX_SECONDS
 
+MAPPED_BYTES = GIB  # more than the longest history. Mapping it spares a copy of each page
 NICENESS = 10  # tests and the daemon go first
 
 
@@ -22,6 +23,7 @@ def answer(database: Connection, question: Question) -> Report:
     call, end = question.call, question.asked_at
     start = end - (call.since_seconds or MAX_SECONDS)
     database.execute("PRAGMA temp_store=MEMORY")
+    database.execute(f"PRAGMA mmap_size={MAPPED_BYTES}")
     database.execute("BEGIN")  # one view of the history for all the queries
     scope = views.create(database, question)
     if call.own_growth:

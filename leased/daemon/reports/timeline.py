@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from array import array
 from collections import defaultdict
 from sqlite3 import Connection
 from typing import Protocol
@@ -33,8 +34,7 @@ class Timeline:
         self._largest: list[tuple[float, int, float, float, int, str, Owner]] = []  # a heap
         self._least_area = 0.0  # that earns a place in it
         self._numbers = itertools.count()  # of equal leases, the later one is drawn
-        self._areas: dict[int, float] = defaultdict(float)  # by column
-        self._counts: dict[int, int] = defaultdict(int)
+        self._merged: dict[int, array[float]] = defaultdict(lambda: array("d"))  # areas, by column
 
     def add(self, ended: float, seconds: float, size: int, name: str, owner: Owner) -> None:
         area = seconds * size
@@ -45,9 +45,7 @@ class Timeline:
                 return
             area, _, ended, seconds, _, _, _ = heapq.heappushpop(self._largest, lease)
             self._least_area = area
-        column = int((ended - seconds / 2 - self._start) / self._width)
-        self._areas[column] += area
-        self._counts[column] += 1
+        self._merged[int((ended - seconds / 2 - self._start) / self._width)].append(area)
 
     def blocks(self) -> list[ReportBlock]:
         largest = [
@@ -67,10 +65,10 @@ class Timeline:
             ReportBlock(
                 start=self._start + column * self._width,
                 seconds=self._width,
-                memory_bytes=int(area / self._width),
-                merged=self._counts[column],
+                memory_bytes=int(sum(areas) / self._width),
+                merged=len(areas),
             )
-            for column, area in sorted(self._areas.items())
+            for column, areas in sorted(self._merged.items())
         ]
         return largest + merged
 

@@ -8,8 +8,9 @@ where it might call `min` and `max`, and leaves all that it can until it meets a
 import json
 import math
 import struct
+from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableSequence
 from dataclasses import dataclass, field
 from sqlite3 import Connection
 
@@ -57,7 +58,7 @@ class Group:
     is_overrun: bool
     tests: dict[str, Test]  # of its project, by name
     timelines: list[Timeline]  # of its cards
-    waits: list[float] = field(default_factory=list)
+    waits: MutableSequence[float] = field(default_factory=lambda: array("d"))
     first_asked_at: float = math.inf
     last_ended_at: float = -math.inf
     # Bytes on each card, times seconds in the period:
