@@ -175,12 +175,10 @@ def what_if() -> Figures:
                 pairs[cards] = forecasts[cards]["forecast"], _overall(host, cards)["recorded"]
         for cards, (forecast, real) in pairs.items():
             name = f"{workload.name} on {cards}"
-            figures |= {
-                f"{name}: the forecast job time over the real {real['job_seconds']:.1f}s":
-                    forecast["job_seconds"] / real["job_seconds"],
-                f"{name}: the forecast waits in all, s, against {real['waited_seconds']:.1f}s":
-                    forecast["waited_seconds"],
-            }  # fmt: skip
+            job_time = f"{name}: the forecast job time over the real {real['job_seconds']:.1f}s"
+            waits = f"{name}: the forecast waits in all, s, against {real['waited_seconds']:.1f}s"
+            figures[job_time] = forecast["job_seconds"] / real["job_seconds"]
+            figures[waits] = forecast["waited_seconds"]
     return figures
 
 

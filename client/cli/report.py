@@ -1,4 +1,4 @@
-"""`leasectl report` as tables, for the terminal and for the page."""
+"""Lay out `leasectl report` as tables, for the terminal and for the page."""
 
 import json
 import time
@@ -25,6 +25,7 @@ from leased.text import card_label, plural
 from leased.units import format_duration, format_size
 
 HIDDEN = "(not shown)"
+COMMIT_DIGITS = 12  # enough to find a commit in any repository
 Row = TypeVar(
     "Row",
     ReportAccount,
@@ -38,12 +39,16 @@ Row = TypeVar(
 
 
 class Owner(NamedTuple):
+    """A name in the report, and whose it is."""
+
     name: str
     project: str
     user: str
 
 
 class Section(NamedTuple):
+    """One table."""
+
     title: str
     heading: str  # as `output.table` takes it
     rows: list[list[str]]
@@ -58,7 +63,7 @@ def period(report: Report) -> str:
 
 
 def sections(report: Report) -> list[Section]:
-    """A question that was asked gets only its answer. The JSON has everything."""
+    """Choose the tables to show. `--run` and `--what-if` get only their own; the JSON has all."""
     asked = _what_if(report.what_if) if report.what_if else []
     if report.run:
         return [_runs("Run", report.runs), *_run(report.run), _grown(report), *asked]
@@ -66,14 +71,15 @@ def sections(report: Report) -> list[Section]:
 
 
 def _overview(report: Report) -> list[Section]:
-    groups, hours = ">REQUESTS,>PASSED,>MEDIAN WAIT,>P95 WAIT,GPUS,", ">TOTAL,>LEASED,>RESIDENT,"
+    groups = ">REQUESTS,>PASSED,>MEDIAN WAIT,>P95 WAIT,GPUS,"
+    hours = ">TOTAL,>LEASED,>RESIDENT,"
     cards = [
         [
             card_label(card.index, card.slice),
-            *map(
-                _percent,
-                (card.leased_share, card.used_share, card.resident_share, card.outside_share),
-            ),
+            _percent(card.leased_share),
+            _percent(card.used_share),
+            _percent(card.resident_share),
+            _percent(card.outside_share),
             card.name,
         ]
         for card in report.cards
@@ -115,7 +121,7 @@ def as_json(report: Report) -> str:
 
 
 def labels(owners: Iterable[Owner]) -> dict[Owner, str]:
-    """Each name, with its project and its user wherever those differ among equal names."""
+    """Label each owner by its name, adding the project or user where that tells equal names apart."""
     alike: dict[str, set[Owner]] = defaultdict(set)
     for owner in owners:
         alike[owner.name].add(owner)
@@ -153,7 +159,16 @@ def _runs(title: str, runs: Sequence[ReportRun]) -> Section:
         origin = run.origin or Origin()
         branch = f"{origin.branch} #{origin.pull_request}" if origin.pull_request else origin.branch
         took, waited = format_duration(run.end - run.start), format_duration(run.waited_seconds)
-        rows.append([took, waited, _hours(run.leased_gib_hours), origin.commit[:12], branch, label])
+        rows.append(
+            [
+                took,
+                waited,
+                _hours(run.leased_gib_hours),
+                origin.commit[:COMMIT_DIGITS],
+                branch,
+                label,
+            ]
+        )
         links.append(origin.link)
     return Section(title, ">TOOK,>WAITED,>GIB-HOURS,COMMIT,BRANCH,RUN", rows, links)
 
@@ -194,7 +209,7 @@ def _grown(report: Report) -> Section:
         [
             format_size(test.before_bytes),
             format_size(test.after_bytes),
-            test.commit[:12] or time.strftime("%Y-%m-%d", time.localtime(test.at)),
+            test.commit[:COMMIT_DIGITS] or time.strftime("%Y-%m-%d", time.localtime(test.at)),
             label,
         ]
         for test, label in _labelled(report.grown, _with_project)
@@ -212,9 +227,9 @@ def _what_if(found: ReportWhatIf) -> list[Section]:
         return [
             [
                 "-" if t.job_seconds is None else format_duration(t.job_seconds),
-                *map(
-                    format_duration, (t.wait_median_seconds, t.wait_p95_seconds, t.waited_seconds)
-                ),
+                format_duration(t.wait_median_seconds),
+                format_duration(t.wait_p95_seconds),
+                format_duration(t.waited_seconds),
                 f"{t.refused:,}",
                 f"{label}: those would not run" if t.job_seconds is None else label,
             ]
@@ -224,7 +239,8 @@ def _what_if(found: ReportWhatIf) -> list[Section]:
 
     heading = ">JOB TIME,>MEDIAN WAIT,>P95 WAIT,>ALL WAITS,>REFUSED,HOW"
     title = f"What if: {plural(found.leases, 'lease')}"
-    title += f", and {found.left_out:,} refused or older ones left out" * bool(found.left_out)
+    if found.left_out:
+        title += f", and {found.left_out:,} refused or older ones left out"
     each = found.jobs if len(found.jobs) > 1 else ()
     return [
         Section(title, heading, rows(found.overall or ReportForecast())),
@@ -251,12 +267,7 @@ def _groups(groups: Sequence[ReportGroup]) -> list[list[str]]:
 
 def _tests(tests: Sequence[ReportTest]) -> list[list[str]]:
     return [
-        [
-            format_size(test.peak_bytes),
-            format_size(test.memory_bytes),
-            f"{test.runs:,}",
-            label,
-        ]
+        [format_size(test.peak_bytes), format_size(test.memory_bytes), f"{test.runs:,}", label]
         for test, label in _labelled(tests, _with_project)
     ]
 
@@ -268,4 +279,4 @@ def _with_project(test: ReportTest | ReportGrowth) -> str:
 def _percent(share: float | None) -> str:
     if share is None:
         return "?"
-    return "99.9%" if 0.999 < share < 1 else f"{share:.1%}"  # one failure must show
+    return "99.9%" if 0.999 < share < 1 else f"{share:.1%}"  # 100.0% would hide a failure

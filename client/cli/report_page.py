@@ -1,4 +1,4 @@
-"""The report as one page that needs nothing else. Every name goes through `escape`."""
+"""Draw the report as one page that needs nothing else. Every name goes through `escape`."""
 
 import bisect
 import re
@@ -17,6 +17,11 @@ from leased.units import format_duration, format_size
 WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 1000, 180, 64, 8, 24
 COLOURS = 8  # the classes job0 to job7 in the template; further jobs share one more
 TICKS = 5
+# In the picture's units: a block is drawn at least this large, so that it shows.
+LEAST_WIDTH, LEAST_HEIGHT = 0.5, 1
+OUTLINED_WIDTH = 4  # an outline would hide a narrower block
+OVERLAP_SECONDS = 1e-3  # a lease that ends this soon after the next begins has only handed over
+DATED_SECONDS = 12 * 3600  # a longer period's ticks need the date
 _KEPT = {"outside": "outside leased", "resident": "kept by jobs"}
 
 
@@ -24,10 +29,9 @@ def render(report: Report) -> str:
     jobs = Counter(_owner(b) for card in report.cards for b in card.blocks if not b.merged)
     classes = {job: f"job{rank}" for rank, (job, _) in enumerate(jobs.most_common(COLOURS))}
     names = labels(jobs)
-    keys = [
-        *((names[job], kind) for job, kind in classes.items()),
-        *([("other jobs", "other")] if len(jobs) > COLOURS else []),
-    ]
+    keys = [(names[job], kind) for job, kind in classes.items()]
+    if len(jobs) > COLOURS:
+        keys.append(("other jobs", "other"))
     if any(block.merged for card in report.cards for block in card.blocks):
         keys.append(("many short leases", "merged"))
     for kind in ("resident", "outside"):
@@ -67,14 +71,15 @@ def _table(section: Section) -> str:
 
 
 def _linked(text: str, link: str) -> str:
-    """Any job can say what its link is, so only a web address becomes one."""
+    """Make the text a link, but only to a web address, since any job can say what its link is."""
     if re.fullmatch(r"https?://\S+", link, re.I):
         return f'<a href="{escape(link)}" rel="noreferrer">{escape(text)}</a>'
     return escape(f"{text} {link}".strip())
 
 
 def _timeline(report: Report, card: ReportCardUse, classes: dict[Owner, str]) -> str:
-    start, span = report.start, max(report.end - report.start, 1e-3)
+    """Draw one card: leases stand on the floor, and memory held without one hangs from the top."""
+    start, span = report.start, max(report.end - report.start, OVERLAP_SECONDS)
     unmetered = not card.capacity_bytes
 
     def height(block: ReportBlock) -> int:
@@ -111,12 +116,15 @@ def _timeline(report: Report, card: ReportCardUse, classes: dict[Owner, str]) ->
                 ceiling -= size
     for block, floor in placed:
         kind = "merged" if block.merged else classes.get(_owner(block), "other")
-        kind += " failed" * (block.outcome in ("failed", "died"))
         width = WIDTH * block.seconds / span
+        if block.outcome in ("failed", "died"):
+            kind += " failed"
+        if width > OUTLINED_WIDTH:
+            kind += " wide"
         shapes.append(
-            f'<rect class="{kind}{" wide" * (width > 4)}" x="{LEFT + WIDTH * (block.start - start) / span:.2f}" '
-            f'y="{y(floor + height(block)):.2f}" width="{max(width, 0.5):.2f}" '
-            f'height="{max(HEIGHT * height(block) / top, 1):.2f}" aria-label="{escape(_tip(block))}"/>'
+            f'<rect class="{kind}" x="{LEFT + WIDTH * (block.start - start) / span:.2f}" '
+            f'y="{y(floor + height(block)):.2f}" width="{max(width, LEAST_WIDTH):.2f}" '
+            f'height="{max(HEIGHT * height(block) / top, LEAST_HEIGHT):.2f}" aria-label="{escape(_tip(block))}"/>'
         )
     box = f"0 0 {LEFT + WIDTH + 2} {TOP + HEIGHT + BOTTOM}"
     title = f"Card {card_label(card.index, card.slice)}: {escape(card.name)}"
@@ -126,7 +134,7 @@ def _timeline(report: Report, card: ReportCardUse, classes: dict[Owner, str]) ->
 def _stacked(
     blocks: Sequence[ReportBlock], height: Callable[[ReportBlock], int]
 ) -> Iterator[tuple[ReportBlock, int]]:
-    """Each block at the lowest place that is free. Merged columns lie under the rest."""
+    """Yield each block with the lowest floor that is free. Merged columns lie under the rest."""
     columns = [block for block in blocks if block.merged]
     column_starts = [column.start for column in columns]
     column_ends = [column.start + column.seconds for column in columns]
@@ -134,7 +142,9 @@ def _stacked(
     standing: list[tuple[int, int, float]] = []  # floor, ceiling, end
     for block in sorted((b for b in blocks if not b.merged), key=lambda b: b.start):
         begin, end = block.start, block.start + block.seconds
-        standing = sorted(entry for entry in standing if entry[2] > begin + 1e-3)
+        standing = sorted(
+            (low, high, at) for low, high, at in standing if at > begin + OVERLAP_SECONDS
+        )
         under = columns[
             bisect.bisect_right(column_ends, begin) : bisect.bisect_left(column_starts, end)
         ]
@@ -156,4 +166,6 @@ def _tip(block: ReportBlock) -> str:
 
 
 def _clock(moment: float, span: float) -> str:
-    return time.strftime("%b %d %H:%M" if span > 43200 else "%H:%M:%S", time.localtime(moment))
+    return time.strftime(
+        "%b %d %H:%M" if span > DATED_SECONDS else "%H:%M:%S", time.localtime(moment)
+    )

@@ -1,4 +1,4 @@
-"""The Report message, made from the history by a process of its own, so that no grant waits.
+"""Make `leasectl report` from the history. This runs as a process of its own, so no grant waits.
 
 `__main__.py` puts it together. `views.py` says which rows and names the caller may see, `totals.py`
 adds up the period's leases, and each other module makes one part of the report.
@@ -12,15 +12,15 @@ from leased.protocol import ReportCall
 
 
 class Question(NamedTuple):
-    path: str
+    """What the daemon hands to the report's process."""
+
+    path: str  # of the database
     call: ReportCall
     cards: Sequence[CardFound]
     rules: Rules
     asked_at: float
-    running: Sequence[Ended]
+    running: Sequence[Ended]  # the leases that the history still lacks
     job_number: int  # the caller's
-    gone: Sequence[CardFound] = ()  # slices and cards that the host has had
-    viewer: int | None = (
-        None  # the only user whose names the caller may see, if there is such a limit
-    )
+    gone: Sequence[CardFound] = ()  # slices and cards that the host no longer has
+    viewer: int | None = None  # the only user whose names the caller may see. None for an operator
     uid: int | None = None  # of `call.user`

@@ -20,6 +20,7 @@ NICENESS = 10  # tests and the daemon go first
 
 
 def answer(database: Connection, question: Question) -> Report:
+    """Make the report. The connection serves only once, since it is left with temporary tables."""
     call, end = question.call, question.asked_at
     start = end - (call.since_seconds or MAX_SECONDS)
     database.execute("PRAGMA temp_store=MEMORY")
@@ -27,11 +28,11 @@ def answer(database: Connection, question: Question) -> Report:
     database.execute("BEGIN")  # one view of the history for all the queries
     scope = views.create(database, question)
     if call.own_growth:
-        own = growth.tests_up_to(database, scope, f"job_number = {question.job_number}")
+        own = growth.select_tests(database, scope, f"job_number = {question.job_number}")
         return Report(grown=growth.grown(database, own, start))
     totals = Totals(database, scope)
     if run_id := call.run_id.strip():
-        start, end = runs.choose(database, run_id)
+        start, end = runs.select_run(database, run_id)
     elif (first := _first_moment(database) or end) >= start:
         start = first
     else:
@@ -47,7 +48,7 @@ def answer(database: Connection, question: Question) -> Report:
     totals.add_leases("running", start, end, drawn)
     groups, tests = totals.groups, totals.tests()
     accounts = usage.Accounts(database, groups)
-    may_have_grown = growth.tests_up_to(database, scope, runs.OF_RUN) if run_id else tests
+    may_have_grown = growth.select_tests(database, scope, runs.OF_RUN) if run_id else tests
     report = Report(
         start=start,
         end=end,
@@ -73,6 +74,7 @@ def answer(database: Connection, question: Question) -> Report:
 
 
 def _first_moment(database: Connection) -> float | None:
+    """Find when the history begins."""
     sql = "SELECT min(ended - seconds) FROM {}"
     tables = "history", "running", "stays"
     firsts = (database.execute(sql.format(table)).fetchone()[0] for table in tables)

@@ -1,4 +1,4 @@
-"""The tests whose peak has risen, and stayed there."""
+"""Find the tests whose peak has risen, and stayed there."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -32,8 +32,8 @@ class Rise(NamedTuple):
     first_run: int  # the number of the first run that was well above `before_bytes`
 
 
-def tests_up_to(database: Connection, scope: Scope, condition: str) -> list[Test]:
-    """The tests that have a passed run which meets an SQL condition, up to the last such run."""
+def select_tests(database: Connection, scope: Scope, condition: str) -> list[Test]:
+    """Read each test's passes up to its last that meets an SQL condition, if it has one."""
     database.execute(
         "CREATE TEMP TABLE last_runs (uid, project, name, id, PRIMARY KEY (name, project, uid))"
     )
@@ -43,7 +43,7 @@ def tests_up_to(database: Connection, scope: Scope, condition: str) -> list[Test
         GROUP BY name, project, uid"""
     )
     totals = Totals(database, scope)
-    totals.add_passes(
+    totals.add_passes(  # without each +, SQLite would not use the primary key
         """id <= (SELECT id FROM last_runs
         WHERE (name, project, uid) = (+history.name, +history.project, +history.uid))"""
     )
@@ -51,7 +51,7 @@ def tests_up_to(database: Connection, scope: Scope, condition: str) -> list[Test
 
 
 def grown(database: Connection, tests: Iterable[Test], start: float) -> list[ReportGrowth]:
-    """The tests that have grown most since `start`."""
+    """List the tests that have grown most since `start`."""
     sources: dict[int, Source] = defaultdict(Source)
     sql = "SELECT id, commit_id, pull_request, branch FROM origins"
     for origin, commit, pull_request, branch in database.execute(sql):
@@ -108,7 +108,7 @@ def rise_in(
 
 
 def _steps_up(peaks: Sequence[int]) -> list[tuple[int, int]]:
-    """Each index from which all peaks are above the one before, with the lowest of those peaks."""
+    """List each index from which all peaks are above the one before it, with the lowest of those."""
     steps, lowest = [], peaks[-1]
     for index in range(len(peaks) - 1, 0, -1):
         if peaks[index - 1] < lowest:
@@ -118,7 +118,7 @@ def _steps_up(peaks: Sequence[int]) -> list[tuple[int, int]]:
 
 
 def _runs_leading_to_last(sources: Sequence[Source]) -> list[int]:
-    """The numbers of the trunk's runs, and then those of the last run's branch or pull request."""
+    """Pick the trunk's runs, and then those of the last run's branch or pull request, by number."""
     last = sources[-1]
     pushed: dict[str, list[int]] = defaultdict(list)  # by branch
     for run, source in enumerate(sources):

@@ -1,4 +1,4 @@
-"""Waits and success rates, and the tests whose sizes stand out."""
+"""List waits and success rates, and the tests whose sizes stand out."""
 
 import heapq
 import math
@@ -20,7 +20,7 @@ _REFUSED = ("timeout", "deadlock", "card_lost", "cancelled")  # too_big is a ski
 
 
 def waits(groups: Iterable[Group], name_of: Callable[[Group], str]) -> list[ReportGroup]:
-    """The waits and outcomes under each of the busiest names, with multi-GPU requests apart."""
+    """Sum up waits and outcomes under each of the busiest names, with multi-GPU requests apart."""
     seconds: dict[tuple[str, str, int, bool], list[float]] = defaultdict(list)
     outcomes: dict[tuple[str, str, int, bool], Counter[str]] = defaultdict(Counter)
     for group in groups:
@@ -62,7 +62,7 @@ def largest(tests: Iterable[Test]) -> list[ReportTest]:
 
 
 def oversized(tests: Iterable[Test]) -> list[ReportTest]:
-    """The tests that are declared furthest above their peak."""
+    """List the tests that are declared furthest above their peak."""
 
     def is_oversized(test: Test) -> bool:
         peak = test.peak_bytes
@@ -73,7 +73,7 @@ def oversized(tests: Iterable[Test]) -> list[ReportTest]:
 
 
 def overruns(tests: Iterable[Test]) -> list[ReportTest]:
-    """The tests that have outgrown their lease most often."""
+    """List the tests that have outgrown their lease most often."""
     overran = (test for test in tests if test.overruns)
     found = _top(overran, lambda test: [-test.overruns, -test.peak_bytes])
     return [_row(test, test.overrun_bytes, test.overruns) for test in found]

@@ -1,4 +1,4 @@
-"""Who had the cards' memory, and for how long."""
+"""Say who had the cards' memory, and for how long. An area is bytes times seconds."""
 
 import math
 from collections import defaultdict
@@ -18,7 +18,7 @@ GIB_HOUR = GIB * 3600
 
 
 def cards_had(database: Connection, question: Question) -> list[CardFound]:
-    """The host's cards, and those that it no longer has but leased in the period."""
+    """List the host's cards, and those that it no longer has but leased in the period."""
     cards = list(question.cards)
     if question.gone:
         lists = database.execute("SELECT DISTINCT cards FROM leases")
@@ -35,7 +35,7 @@ def card_use(
     end: float,
     drawn: timeline.Timeline | None,
 ) -> ReportCardUse:
-    """The card's shares of memory and time, and its timeline if one was `drawn`."""
+    """Give the card's shares of memory and time, and its timeline if one was `drawn`."""
     sql = """SELECT total(CASE WHEN uid IS NOT NULL THEN memory_bytes * inside END),
         total(CASE WHEN uid IS NULL THEN memory_bytes * inside END) FROM kept WHERE cards = ?"""
     place = card.place
@@ -78,7 +78,7 @@ class Accounts:
                 self._leased[owner] += group.leased_area * group.card_count
 
     def by(self, level: Literal["user", "project", "job"]) -> list[ReportAccount]:
-        """The largest accounts. Owners whose names are not shown count only by user."""
+        """List the largest accounts. Owners whose names are not shown count only by user."""
         owners: dict[tuple[str, str, str], list[_Owner]] = defaultdict(list)
         for owner in sorted({*self._leased, *self._resident}):
             user = user_name(owner.uid)

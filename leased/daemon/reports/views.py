@@ -5,7 +5,7 @@ without a lease. `leases` and `kept` have the period's part of the last two: `be
 time in the period began, and `inside` is how long it lasted.
 """
 
-from sqlite3 import Connection
+from sqlite3 import Connection, Cursor, Row
 from typing import NamedTuple
 
 from leased.daemon.database import HISTORY_VALUES, history_row
@@ -65,6 +65,13 @@ def create_period(database: Connection, start: float, end: float) -> None:
             SELECT *, {began} AS began, min(ended, {end!r}) - {began} AS inside FROM {table}
             WHERE {in_period(start, end)}"""
         )
+
+
+def named_rows(database: Connection, sql: str) -> Cursor:
+    """Run a query whose rows are read by column name."""
+    cursor = database.cursor()
+    cursor.row_factory = Row
+    return cursor.execute(sql)
 
 
 def in_period(start: float, end: float) -> str:
