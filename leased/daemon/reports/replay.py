@@ -24,9 +24,11 @@ from leased.protocol import AcquireCall, Activity, Demand, Grant, Held, HelloCal
 from leased.terms import Shed
 from leased.units import MAX_SECONDS
 
-# The first tick comes as soon as the daemon's would. Each further one in a quiet spell comes later,
-# or a test of an hour would cost 36,000.
-TICK_SECONDS, TICK_GROWTH, LONGEST_TICK_SECONDS = 0.1, 2, 10.0
+# Ticks end waits that no event would end. While no lease runs, the first comes as soon as the
+# daemon's would. Otherwise there is seldom such a wait, and ticks would be half of a replay's time.
+IDLE_TICK_SECONDS, BUSY_TICK_SECONDS = 0.1, 1.0
+# In a quiet spell each tick comes twice as late, up to this, so that a long test costs few.
+LONGEST_TICK_SECONDS = 10.0
 # How many of a line's processes are in the scheduler's queue. With fewer, small tests that would
 # have passed the others are held up.
 NEWCOMERS_PER_CARD = 8
@@ -111,6 +113,7 @@ class Replay:
         self._largest_bytes = max(card.capacity_bytes or math.inf for card in cards)
         self._most_newcomers = NEWCOMERS_PER_CARD * len(cards)
         self._now = 0.0
+        self._running = 0  # leases
         self._ids = itertools.count(1)
         self._due: list[tuple[float, int, Callable[[], None]]] = []
         self._processes: dict[int, _Process] = {}
@@ -123,18 +126,20 @@ class Replay:
         runs = [_Run(job, lines[job.uid, job.priority]) for job in jobs]
         for run in runs:
             self._add_processes(run)
-        quiet_seconds, tick_at = TICK_SECONDS, math.inf
+        quiet_seconds, tick_at = IDLE_TICK_SECONDS, math.inf
         while self._due or self._machine.view.waiter_count():
             if self._due and self._due[0][0] <= tick_at:
-                self._now, _, action = heapq.heappop(self._due)
-                action()
-                quiet_seconds = TICK_SECONDS
+                self._now = self._due[0][0]
+                while self._due and self._due[0][0] <= self._now:
+                    _, _, action = heapq.heappop(self._due)
+                    action()
+                    for line in lines.values():
+                        self._let_in(line)
+                quiet_seconds = BUSY_TICK_SECONDS if self._running else IDLE_TICK_SECONDS
             else:
                 self._now, tick_at = tick_at, math.inf
                 self._feed(events.Tick())
-                quiet_seconds = min(quiet_seconds * TICK_GROWTH, LONGEST_TICK_SECONDS)
-            for line in lines.values():
-                self._let_in(line)
+                quiet_seconds = min(quiet_seconds * 2, LONGEST_TICK_SECONDS)
             if self._machine.view.waiter_count():
                 tick_at = min(tick_at, self._now + quiet_seconds)
         return [run.result for run in runs]
@@ -244,12 +249,14 @@ class Replay:
             return self._ask(process, self._now)
         step = process.run.job.steps[index]
         process.run.result.waits.append(self._now - process.asked_at)
+        self._running += 1
         process.run.has_had_turn = True
         process.card_order = reply.order
         process.contexts = max(process.contexts, len(reply.cards))
         return self._at(self._now + step.seconds, partial(self._release, process, step))
 
     def _release(self, process: _Process, step: Step) -> None:
+        self._running -= 1
         process.run.result.seconds = self._now - process.run.job.steps[0].asked_at
         call = protocol.ReleaseCall(activity=Activity(held=process.held()))
         self._feed(events.Released(process.id, call))
