@@ -1,10 +1,17 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import answers, chart, costs, packing, turns
+from benchmarks import answers, chart, costs, files, packing, rules, turns
 from benchmarks.workload import WORKLOADS
 
-COSTS = (packing.eight_unseen, *turns.TURNS, *costs.COSTS, *answers.ANSWERS)
+COSTS = (
+    packing.eight_unseen,
+    rules.rules,
+    *turns.TURNS,
+    *costs.COSTS,
+    *files.FILES,
+    *answers.ANSWERS,
+)
 parser = argparse.ArgumentParser()
 names = [workload.name for workload in WORKLOADS] + [cost.__name__ for cost in COSTS]
 parser.add_argument("only", nargs="*", metavar="NAME", help=f"any of: {', '.join(names)}")

@@ -11,19 +11,20 @@ from statistics import median, quantiles
 
 from harness import GIB, PATIENCE_SECONDS, REPOSITORY, Host, Line, until
 
+from benchmarks.packing import LISTINGS
+
 Figures = dict[str, float]
 IDLE = {"idle": True}
 EMPTY = """
     import guards
-    {prelude}
 
     @pytest.fixture(autouse=os.environ.get("BENCH_GUARD") == "reslock")
     def guard():
         with guards.reslock(1, 1): yield
 
-    @pytest.mark.gpu(memory="1GiB")
     @pytest.mark.parametrize("n", range(2000))
-    def test_empty(n): pass
+    def test_empty(n):
+        with guards.rawcuda.hold(0.01): pass
 """
 UNANNOUNCED = """
     import rawcuda, time
@@ -81,6 +82,19 @@ def seconds_of(start, **expected) -> float:
     return seconds
 
 
+def _stat(pid: int, field: int) -> int:
+    """A field of /proc/PID/stat, numbered as in its manual."""
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[field - 3])
+
+
+def cpu_seconds(pid: int) -> float:
+    return (_stat(pid, 14) + _stat(pid, 15)) / os.sysconf("SC_CLK_TCK")
+
+
+def megabytes(pid: int) -> float:
+    return _stat(pid, 24) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
 def _ratios(runs: dict, rounds: int, **expected) -> Figures:
     """Each run's time over that of the first in the same round, since a machine's speed drifts."""
     times = [[seconds_of(start, **expected) for start in runs.values()] for _ in range(rounds)]
@@ -92,23 +106,25 @@ def _ratios(runs: dict, rounds: int, **expected) -> Figures:
 
 
 def empty_tests() -> Figures:
-    with Host() as host:
+    """Each allocates outside PyTorch. Every run writes JUnit XML."""
+    with Host("24GiB", *LISTINGS, junit=True) as host:
         host.env.update(
             PYTHONPATH=f"{host.env['PYTHONPATH']}:{REPOSITORY / 'benchmarks'}",
             BENCH_RESLOCK_MIB=20000,
         )
-        host.write(test_cold=EMPTY.format(prelude=""), test_warm=EMPTY.format(prelude="use(0.01)"))
+        host.write(test_it=EMPTY)
+        host.pytest("-q").has(passed=2000)
         runs = {
-            "plain": lambda: host.pytest("-q", "test_cold.py", plugin=False),
-            "2,000 empty tests over plain pytest": lambda: host.pytest("-q", "test_cold.py"),
-            "the same with reslock": lambda: host.pytest(
-                "-q", "test_cold.py", plugin=False, env={"BENCH_GUARD": "reslock"}
+            "plain": lambda: host.pytest("-q", plugin=False),
+            "2,000 empty tests over plain pytest": lambda: host.pytest("-q"),
+            "  the same on a first run": lambda: host.pytest(
+                "-q", f"--leased-project={time.monotonic()}"
             ),
-            "the same with leased, once CUDA has started": lambda: host.pytest(
-                "-q", "test_warm.py"
+            "  the same with reslock": lambda: host.pytest(
+                "-q", plugin=False, env={"BENCH_GUARD": "reslock"}
             ),
         }
-        return _ratios(runs, 7, passed=2000)
+        return _ratios(runs, 9, passed=2000)
 
 
 def collection() -> Figures:
@@ -263,11 +279,6 @@ def handover() -> Figures:
 
 
 def footprint() -> Figures:
-    def field(number: int) -> int:
-        return int(
-            Path(f"/proc/{host.daemon.pid}/stat").read_text().rpartition(")")[2].split()[number - 3]
-        )
-
     def megabytes_after(leases: int) -> float:
         for _ in range(leases // 500):
             with host.connect() as line:
@@ -277,14 +288,14 @@ def footprint() -> Figures:
                         "grant"
                     ]
                     line.ask(release={"lease": grant["lease"], "activity": IDLE})
-        return field(24) * os.sysconf("SC_PAGE_SIZE") / 1e6
+        return megabytes(host.daemon.pid)
 
     with Host("2x24GiB") as host:
         warm, later = megabytes_after(20_000), megabytes_after(100_000)
         time.sleep(3)
-        ticks = field(14) + field(15)
+        used = cpu_seconds(host.daemon.pid)
         time.sleep(30)
-        busy = (field(14) + field(15) - ticks) / os.sysconf("SC_CLK_TCK") / 30
+        busy = (cpu_seconds(host.daemon.pid) - used) / 30
     return {
         "the idle daemon, % of a core": busy * 100,
         "its memory, MB": later,

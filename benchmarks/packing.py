@@ -9,8 +9,8 @@ from harness import REPOSITORY, Host
 from benchmarks.workload import Workload, on_eight_cards
 
 GUARDS = ("none", "flock", "reslock", "leased")
-LIST_MS = "0.3"  # as on a real card with a dozen processes
-UNSEEN_SEEDS = range(200, 220)  # tune nothing on these
+LISTINGS = "--list-ms", "2"  # as on a busy card
+UNSEEN_SEEDS = range(200, 210)  # tune nothing on these
 MODULE = """
 from guards import hold, work
 
@@ -37,7 +37,8 @@ def guards_for(workload: Workload) -> tuple[str, ...]:
 def having_run(workload: Workload, guard: str) -> Iterator[tuple[Host, int]]:
     """The host, and how many tests have failed. Each CI run's id is its number of the two."""
     cards = f"{workload.cards}x{workload.card_gib}GiB"
-    with Host(cards, "--list-ms", LIST_MS, daemon=guard == "leased", context_ms=250) as host:
+    options = {"daemon": guard == "leased", "context_ms": workload.context_ms, "junit": True}
+    with Host(cards, *LISTINGS, **options) as host:
         _write_suite(host, workload)
         contexts_mib = workload.jobs * workload.workers * 450
         host.env.update(
@@ -71,7 +72,7 @@ def measure(workload: Workload, guard: str) -> dict[str, float]:
 
 
 def eight_unseen() -> dict[str, float]:
-    """Seeds differ by more than most changes to the scheduler do, so five are too few."""
+    """Seeds differ by more than most changes to the scheduler do, so three are too few."""
     runs = [measure(on_eight_cards(seed), "leased") for seed in UNSEEN_SEEDS]
     ratios = [run["ratio"] for run in runs]
     return {

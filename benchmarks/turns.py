@@ -1,16 +1,15 @@
 """Where users start: a first run, a job beside a wider one, and a crowded queue."""
 
 import contextlib
-import os
 import resource
 import time
-from pathlib import Path
 from random import Random
 from statistics import median
 
 from harness import GIB, REPOSITORY, Host, Line, until
 
-from benchmarks.costs import IDLE, Figures, seconds_of, tenants_of
+from benchmarks.costs import IDLE, Figures, cpu_seconds, seconds_of, tenants_of
+from benchmarks.packing import LISTINGS
 
 GUARDS = ("leased", "flock", "reslock")
 STREAM = """
@@ -39,7 +38,7 @@ def work(gib, seconds):
 
 @contextlib.contextmanager
 def _host(guard: str, contexts: int):
-    with Host(daemon=guard == "leased", context_ms=250) as host:
+    with Host("24GiB", *LISTINGS, daemon=guard == "leased", context_ms=250, junit=True) as host:
         host.env.update(
             PYTHONPATH=f"{host.env['PYTHONPATH']}:{REPOSITORY / 'benchmarks'}",
             BENCH_GUARD=guard,
@@ -57,12 +56,12 @@ def first_run() -> Figures:
     """160 unrelated functions. reslock would have to be told their sizes."""
     random = Random(1)
     sizes = (
-        [0] * 60
+        [0] * 53
         + [14] * 4
-        + [round(min(random.lognormvariate(-0.7, 0.9), 4), 2) for _ in range(96)]
+        + [round(min(random.lognormvariate(-0.7, 0.9), 4), 2) for _ in range(103)]
     )
     random.shuffle(sizes)
-    cases = [(gib, round(random.uniform(0.1, 0.5), 2)) for gib in sizes]
+    cases = [(gib, 1 if gib == 14 else 0.3) for gib in sizes]
     bound = max(
         sum(s for _, s in cases) / 4, sum((gib + 0.44) * s for gib, s in cases if gib) / 23.6
     )
@@ -136,11 +135,6 @@ def _queue_job(line: Line) -> None:
     line.send(acquire={"name": "small", "demand": {"memory_bytes": GIB}})
 
 
-def _cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 def held_back() -> Figures:
     """Each job has a 76 GiB test to come, so only a few fit on a card."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -150,9 +144,9 @@ def held_back() -> Figures:
             _queue_job(other)
         until(lambda: len(host.status()["waiting"]) >= 200)
         times = []
-        began_at, used = time.monotonic(), _cpu_seconds(host.daemon.pid)
+        began_at, used = time.monotonic(), cpu_seconds(host.daemon.pid)
         time.sleep(10)
-        busy = (_cpu_seconds(host.daemon.pid) - used) / (time.monotonic() - began_at)
+        busy = (cpu_seconds(host.daemon.pid) - used) / (time.monotonic() - began_at)
         for _ in range(200):
             time.sleep(0.023)
             began_at = time.perf_counter()

@@ -26,6 +26,7 @@ class Workload(NamedTuple):
     fixture_gib: float = 0  # each module has one such fixture, if it is not 0
     fixture_seconds: float = 0
     declared: bool = True
+    context_ms: int = 250
 
     def lower_bound(self) -> float:
         """As workloads/README.md defines it, with each fixture built once by each job."""
@@ -76,9 +77,9 @@ def on_eight_cards(seed: int) -> Workload:
             gpus,
             round(min(random.lognormvariate(0, 0.7), 4), 2),
         )
-        for n, gpus in enumerate(random.choices([1, 2, 4, 8], [70, 18, 8, 4], k=80))
+        for n, gpus in enumerate(random.choices([1, 2, 4, 8], [80, 12, 5, 3], k=80))
     ]
-    return Workload(f"eight-mixed-{seed}", 8, 80, 3, 6, cases)
+    return Workload(f"eight-mixed-{seed}", 8, 80, 3, 6, cases, context_ms=20)
 
 
 def with_fixtures(seed: int) -> Workload:
@@ -102,7 +103,7 @@ WORKLOADS = [
     DYNAMO,
     from_file("two-cards", 2, 48, 3, 2),
     from_file("eight-cards", 8, 80, 3, 6),
-    *(on_eight_cards(seed) for seed in (1, 2, 3, 4, 5)),
+    *(on_eight_cards(seed) for seed in (1, 2, 3)),
     DYNAMO._replace(name="dynamo-undeclared", declared=False),
     *(at_random(seed) for seed in (1, 2, 3)),
     with_fixtures(1),

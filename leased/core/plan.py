@@ -6,7 +6,7 @@ job will still need, and which few tests are worth offering to a free worker. On
 
 import bisect
 import math
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice, takewhile
 
@@ -51,20 +51,12 @@ class Plan:
         self._in_order: Tests = OrderedDict()
         self._shelves: dict[frozenset[str], Shelf] = {}
         self._using: dict[str, list[Shelf]] = defaultdict(list)
-        self.seconds = sum(need.seconds or 0 for _, need in options)
-        # The tests left, if they are dispatched and any has several cards; their time by its count.
-        self._needs: dict[int | None, Need] = {}
-        self._milliseconds: Counter[int] = Counter()
         if call.dispatch:
             options = sorted(options, key=lambda option: option[0].index or 0)
             if call.keep_order:
                 self._in_order.update((test.index, test) for test, _ in options)
             else:
                 self._shelve(options)
-            if any(need.count > 1 for _, need in options):
-                self._needs = {test.index: need for test, need in options}
-                for need in self._needs.values():
-                    self._milliseconds[need.count] += _milliseconds(need)
 
     def _shelve(self, options: list[Option]) -> None:
         grouped: dict[frozenset[str], list[Option]] = defaultdict(list)
@@ -82,8 +74,6 @@ class Plan:
     def take(self, test: Test, tenant: int) -> None:
         planned = self._planned(test)
         self._in_hand[tenant] = planned.index if planned else None
-        if planned and (need := self._needs.pop(planned.index, None)):
-            self._milliseconds[need.count] -= _milliseconds(need)
         if planned and self.left.pop(planned.index, None):
             self._in_order.pop(planned.index, None)
             if shelf := self._shelves.get(planned.fixtures):
@@ -94,11 +84,6 @@ class Plan:
         for options in self._largest:
             while options and not self._is_ahead(*options[0]):
                 options.popleft()
-
-    def share_with(self, cards: int) -> float:
-        """How much of the time left goes to tests of at least so many cards."""
-        wide = sum(time for count, time in self._milliseconds.items() if count >= cards)
-        return wide / max(self._milliseconds.total(), 1)
 
     def largest_needs(self) -> list[Need]:
         return [options[0][1] for options in self._largest if options]
@@ -146,10 +131,6 @@ def _ends(shelf: Shelf) -> Iterator[Test]:
         yield from islice(tests.values(), 1)
         if timed and len(tests) > 1:
             yield next(reversed(tests.values()))
-
-
-def _milliseconds(need: Need) -> int:
-    return 1000 if need.seconds is None else math.ceil(need.seconds * 1000)
 
 
 def _feared(option: Option) -> Option:

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from leased.core.events import Joined, Rules
-from leased.core.lease import LONG_SECONDS, Lease
+from leased.core.lease import Lease
 from leased.core.limits import UserLimits
 from leased.core.load import Load, of_job
 from leased.core.metering.figures import CardUse, Claim, Health, Share
@@ -24,7 +24,6 @@ FRESH_SECONDS = 1.0  # a card with no newer sample is granted to nobody
 SILENT_SECONDS = 3.0  # even an idle card is sampled more often
 PRIORITY_SECONDS = 60.0  # one step of priority is worth this much waiting
 RETURN_SECONDS = 0.05  # a process that has ended one test asks for its next within this time
-PATIENT_SHARE = 0.25  # of a request's time limit
 DORMANT_SECONDS = 10.0  # a tenant that is idle this long is not expected to free anything
 
 
@@ -39,7 +38,6 @@ class Blocked(Enum):
     RESIDENTS = "memory that other jobs keep"
     OUTSIDE = "memory held outside any lease"
     TURN = "an earlier request to start"
-    COLLEAGUE = "another worker of its job, which has contexts on these cards"
     ADMISSION = "other jobs to finish: starting now could deadlock them"
     SHEDDING = "its own process to free memory"
     PLAN = "its job's list of tests"
@@ -146,12 +144,6 @@ class Request:
         """The lowest goes first."""
         return self.queued_at + self.tenant.handicap_seconds(now)
 
-    @property
-    def patient_until(self) -> float:
-        """Until then, a worker may wait for what suits its job best. Afterwards any test will do."""
-        seconds = min(LONG_SECONDS, (self.deadline - self.arrived_at) * PATIENT_SHARE)
-        return -math.inf if self.test or self.call.impatient_seconds else self.arrived_at + seconds
-
     def awaits_list(self, card: Card) -> bool:
         own = card.holdings.get(self.tenant.id)
         return bool(own and own.share.resident_bytes and card.use.listed_at < self.list_after)
@@ -218,7 +210,6 @@ class Placement:
 
     order: Sequence[Card]
     pinned: bool = False  # the order can no longer change
-    has_had_turn: bool = False  # on a card
 
 
 @dataclass(slots=True)

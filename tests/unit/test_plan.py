@@ -28,7 +28,6 @@ def test_reading_a_plan_leaves_it_as_it_is(call):
         plan.offers(frozenset(["f1", "unknown"]), frozenset(["f2"]))
         list(plan.after(test, 0, 2))
         plan.largest_needs()
-        plan.share_with(2)
         assert pickle.dumps(vars(plan)) == before
         plan.take(test, tenant=1)
         assert test.index not in plan.left

@@ -16,10 +16,9 @@ from leased.core.queue import (
     growth,
     keeping,
     limits,
-    patience,
+    options,
     placement,
     reservations,
-    widths,
 )
 from leased.core.transitions import grants, requests, scheduling, tenants
 from leased.protocol import Done
@@ -222,17 +221,9 @@ def max_memory_is_ignored(patch):
     patch.setattr(limits, "is_over_max_memory", lambda *arguments: False)
 
 
-def any_worker_takes_a_wide_test(patch):
-    patch.setattr(widths, "shared_out", lambda tenant, options: (options, 8))
-    patch.setattr(patience.Patience, "leaves_to_colleague", lambda *arguments: False)
-
-
-def nobody_holds_out(patch):
-    patch.setattr(patience.Patience, "holds_out", lambda *arguments: False)
-
-
-def every_wait_seems_short(patch):
-    patch.setattr(patience.Patience, "_comes_soon", lambda *arguments: True)
+def a_worker_waits_for_its_best_test(patch):
+    ranked = options._ranked
+    patch.setattr(options, "_ranked", lambda *arguments: ranked(*arguments)[:1])
 
 
 # Each bug, the seed or the standoff that shows it, and what the check must then say.
@@ -270,9 +261,7 @@ PLANTED = [
     (max_hold_ends_a_bystander, "max_hold", "for nothing"),
     (max_hold_ends_too_soon, "max_hold", "ended early"),
     (max_memory_is_ignored, "max_memory", "holds nobody back"),
-    (any_worker_takes_a_wide_test, 11, "too many workers"),
-    (nobody_holds_out, 11, "left until last"),
-    (every_wait_seems_short, 31, "narrow tests wait"),
+    (a_worker_waits_for_its_best_test, 31, "narrow tests wait"),
 ]
 
 

@@ -9,7 +9,6 @@ from leased.core import ledger
 from leased.core.metering.figures import NOISE_BYTES
 from leased.core.needs import Need, Test
 from leased.core.queue import deadlock, growth, limits, placement, ports
-from leased.core.queue.patience import Patience
 from leased.core.queue.reservations import Reservations
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Request, State, Tenant
 
@@ -37,7 +36,6 @@ class Round:
         self.state, self.now = state, now
         self.rooms = {card: ledger.room_on(state, card) for card in state.cards.values()}
         self.reservations = Reservations(state, self.rooms, now)
-        self._patience = Patience(state, self.reservations, now)
         self._is_closed = all(
             room.exclusive and not card.drained_by and now - card.use.sampled_at <= FRESH_SECONDS
             for card, room in self.rooms.items()
@@ -61,7 +59,6 @@ class Round:
 
     def recount(self, cards: Sequence[Card]) -> None:
         self._banks.clear()
-        self._patience = Patience(self.state, self.reservations, self.now)
         self.rooms.update({card: ledger.room_on(self.state, card) for card in cards})
 
     def shuts_out(self, request: Request) -> bool:
@@ -76,12 +73,7 @@ class Round:
             return Blocked.MEMORY
         reasons: list[Blocked] = []
         most = self._most_bytes(tenant) if len(request.options) > 1 else math.inf
-        patience, least_cards = self._patience, 0
-        is_patient = caution is Caution.FULL and self.now < request.patient_until
-        homes = patience.awaited_homes(request) if is_patient else []
         for test, need in request.options:
-            if need.count < least_cards:
-                continue
             if need.port_turn and ports.may_be_in_use(self.state, request, test, need, self.now):
                 reasons.append(Blocked.PORT)
                 continue
@@ -92,17 +84,13 @@ class Round:
                 return Choice(test, need, [])
             if reasons and need.bytes >= most:
                 continue
-            if is_patient and patience.leaves_to_colleague(tenant, need):
-                reasons.append(Blocked.COLLEAGUE)
-                continue
             possible = placement.candidates(tenant, need)
             obstacles = [self._obstacle(request, card, test, need, caution) for card in possible]
             if Blocked.SAMPLE in obstacles:  # moments away: do not take another card or test
                 reasons = [Blocked.SAMPLE]
                 break
             open_ = [card for card, found in zip(possible, obstacles, strict=True) if not found]
-            open_ = placement.in_whole_groups(open_, possible, need.count) if homes else open_
-            while cards := placement.choose(tenant, need, homes or possible, open_):
+            while cards := placement.choose(tenant, need, possible, open_):
                 if self._admits(request, need, cards, caution):
                     self.reservations.use_spare(tenant, test, need, cards)
                     return Choice(test, need, cards)
@@ -114,10 +102,8 @@ class Round:
                     found = [outage]
             # A card that is out of service is the reason only if no other could serve.
             reasons.append(min(found, key=lambda o: (o is Blocked.DRAINED, o is Blocked.DRIVER)))
-            if is_patient and len(reasons) == 1 and patience.holds_out(request, found):
-                least_cards = need.count
         if caution is Caution.FULL and reasons[0] in _RESERVING:
-            return self.reservations.reserve(request, reasons[0], homes)
+            return self.reservations.reserve(request, reasons[0])
         return reasons[0]
 
     def _most_bytes(self, tenant: Tenant) -> float:

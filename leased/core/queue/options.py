@@ -2,7 +2,7 @@
 
 from leased.core import ledger, sizing
 from leased.core.needs import Need, Option, Test
-from leased.core.queue import placement, widths
+from leased.core.queue import placement
 from leased.core.state import Blocked, Request, State, Tenant
 from leased.terms import TOLERANCE_BYTES
 
@@ -33,7 +33,7 @@ def _with_missing_leftovers(need: Need, tenant: Tenant, test: Test) -> Need:
     return need._replace(bytes=missing, count=need.count or 1, leaves_bytes=leaves)
 
 
-def key_of(request: Request, now: float) -> object:
+def key_of(request: Request) -> object:
     """All that a request's options depend on. They are worked out again when it changes."""
     plan = request.test is None and request.tenant.job.plan
     return (
@@ -41,12 +41,11 @@ def key_of(request: Request, now: float) -> object:
         len(request.tenant.job.file_sizes),
         request.makes_do,
         Blocked.OVERDUE in request.has_met,
-        now < request.patient_until,
         plan and (plan, len(plan.left)),
     )
 
 
-def options_of(state: State, request: Request, now: float) -> list[Option]:
+def options_of(state: State, request: Request) -> list[Option]:
     tenant, plan = request.tenant, request.tenant.job.plan
     tests = [request.test] if request.test else []
     if plan and not tests:
@@ -57,7 +56,7 @@ def options_of(state: State, request: Request, now: float) -> list[Option]:
     # What this worker cannot reach, another may. What none can is refused first.
     hopeless = [option for option in options if placement.is_too_big(tenant, option[1])]
     reachable = [option for option in options if placement.is_reachable(tenant, option[1])]
-    return hopeless or _ranked(state, request, reachable, now) or options
+    return hopeless or _ranked(state, request, reachable) or options
 
 
 def _relaxed(request: Request, need: Need) -> Need:
@@ -76,29 +75,30 @@ def _costly(tenants: list[Tenant]) -> frozenset[str]:
     return frozenset(f.name for tenant in tenants for f in tenant.footprint.fixtures if f.costly)
 
 
-def _ranked(state: State, request: Request, options: list[Option], now: float) -> list[Option]:
-    """Long and large tests lead, so that a run does not end on one of them."""
+def _ranked(state: State, request: Request, options: list[Option]) -> list[Option]:
+    """Put long and large tests first, so that a run does not end on one of them."""
+    urgent = _most_urgent(state, request, options)
+    return sorted(urgent, key=lambda option: _merit(request.tenant, option), reverse=True)
+
+
+def _most_urgent(state: State, request: Request, options: list[Option]) -> list[Option]:
+    """Leave a job's first waiter only the tests that cannot run beside all its workers' contexts.
+
+    While such a test is left, not all the workers can be admitted, so it must not wait.
+    """
     tenant, job = request.tenant, request.tenant.job
+    if any(other.request and other.request.id < request.id for other in job.workers):
+        return options
     card, processes = tenant.order[0], len(job.workers) + len(job.supervisors)
-    # While such a test is left, not all the job's workers can be admitted. So it cannot wait.
-    crowding = max(
-        state.usable_bytes(card) - processes * ledger.grown_context_bytes(tenant, card), 0
-    )
-    if not any(other.request and other.request.id < request.id for other in job.workers):
-        options = [o for o in options if o[1].on(card.capacity_bytes) > crowding] or options
-    options, own = (
-        widths.shared_out(tenant, options) if now < request.patient_until else (options, 0)
-    )
+    room = max(state.usable_bytes(card) - processes * ledger.grown_context_bytes(tenant, card), 0)
+    return [
+        (test, need) for test, need in options if need.on(card.capacity_bytes) > room
+    ] or options
 
-    def merit(option: Option) -> tuple[bool, float, float]:
-        test, need = option
-        share = 1 if need.exclusive else need.on(card.capacity_bytes) / card.size_bytes
-        seconds = 1 if need.seconds is None else need.seconds
-        # Size weighs more than length, since few others can run beside a large test.
-        return (
-            need.count == own >= widths.WIDE_CARDS,
-            seconds * (share + 0.1) ** 2,
-            -(test.index or 0),
-        )
 
-    return sorted(options, key=merit, reverse=True)
+def _merit(tenant: Tenant, option: Option) -> tuple[float, int]:
+    """Size weighs more than length, since few others can run beside a large test."""
+    (test, need), card = option, tenant.order[0]
+    share = 1 if need.exclusive else need.on(card.capacity_bytes) / card.size_bytes
+    seconds = 1 if need.seconds is None else need.seconds
+    return seconds * (share + 0.1) ** 2, -(test.index or 0)

@@ -49,8 +49,8 @@ def serve(state: State, now: float, unstick: bool, thorough: bool) -> Iterator[S
             or (place >= SHUT_OUT_LOOKED_AT and round_.shuts_out(request))
         ):
             continue
-        if not request.growth and (key := options.key_of(request, now)) != request.options_key:
-            yield request, Options(options.options_of(state, request, now), key)
+        if not request.growth and (key := options.key_of(request)) != request.options_key:
+            yield request, Options(options.options_of(state, request), key)
         step = _hopeless(request)
         if step is None and impatient and deadlock.can_shed(request, Shed.FIXTURES):
             step = Shed.FIXTURES

@@ -175,14 +175,14 @@ def choose(tenant: Tenant, need: Need, possible: list[Card], open_: list[Card]) 
     return min(sets, key=_drawbacks, default=[])
 
 
-def _drawbacks(cards: list[Card]) -> tuple[bool, int]:
+def _drawbacks(cards: list[Card]) -> tuple[bool, int, int]:
     """Whether a context has failed on one of them, and how far apart they are."""
-    pairs = itertools.combinations(cards, 2)
-    return any(card.context_error for card in cards), sum(a.distance(b)[0] for a, b in pairs)
-
-
-def in_whole_groups(open_: list[Card], cards: Sequence[Card], count: int) -> list[Card]:
-    return [card for card in open_ if all(c in open_ for c in nearest(card, cards, count))]
+    distances = [one.distance(other) for one, other in itertools.combinations(cards, 2)]
+    return (
+        any(card.context_error for card in cards),
+        sum(by_driver for by_driver, _ in distances),
+        sum(by_number for _, by_number in distances),
+    )
 
 
 def nearest(home: Card, cards: Sequence[Card], count: int) -> list[Card]:

@@ -71,7 +71,7 @@ class Reservations:
                 extra = wanted - ledger.charged_bytes(tenant, card)
                 self._made[card].spare_bytes -= self._in_the_way(tenant, card, need, extra)
 
-    def reserve(self, request: Request, blocked: Blocked, homes: list[Card]) -> Blocked:
+    def reserve(self, request: Request, blocked: Blocked) -> Blocked:
         """Also says more exactly what the request waits for."""
         tenant, (test, need) = request.tenant, request.options[0]
         if self.are_all_made or need.optional:
@@ -93,7 +93,7 @@ class Reservations:
                 outlooks[c].starts_at,
             ),
         )
-        cards = placement.choose(tenant, need, homes or possible, soonest)
+        cards = placement.choose(tenant, need, possible, soonest)
         lapsed = [outlooks[card] for card in cards if outlooks[card].has_lapsed]
         if lapsed and blocked is not Blocked.SAMPLE:
             return Blocked.RESIDENTS if lapsed[0].for_residents else Blocked.OVERDUE
@@ -116,11 +116,6 @@ class Reservations:
         if not made or made.for_residents or self._now + LONG_SECONDS < made.starts_at < math.inf:
             return ()
         return made.waiters_cards
-
-    def room_at(self, request: Request, card: Card) -> float:
-        """When its best option could start there, if nothing new came. Infinite if unknown."""
-        own, earlier = self._outlook(request, card, *request.options[0]), self._made.get(card)
-        return max(own.starts_at, (earlier or own).starts_at) if own else math.inf
 
     def _outlook(self, request: Request, card: Card, test: Test, need: Need) -> Reservation | None:
         """When the card will have room. None if that is up to nobody whom leased can hold back."""

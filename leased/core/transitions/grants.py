@@ -65,7 +65,7 @@ def grant(step: Step, request: Request, choice: Choice) -> None:
 
 def count_turn(step: Step, granted: Request) -> None:
     """Send its job's later requests to the back. Those that it has passed keep their place."""
-    job, granted.tenant.placement.has_had_turn = granted.tenant.job, True
+    job = granted.tenant.job
     weigh(step, job)
     for request in (worker.request for worker in job.workers):
         if request and (request.queued_at, request.id) > (granted.queued_at, granted.id):
