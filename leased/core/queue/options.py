@@ -77,8 +77,15 @@ def _costly(tenants: list[Tenant]) -> frozenset[str]:
 
 def _ranked(state: State, request: Request, options: list[Option]) -> list[Option]:
     """Put long and large tests first, so that a run does not end on one of them."""
-    urgent = _most_urgent(state, request, options)
+    open_ = [option for option in options if not _awaits_resume(request.tenant, option[1])]
+    urgent = _most_urgent(state, request, open_ or options)
     return sorted(urgent, key=lambda option: _merit(request.tenant, option), reverse=True)
+
+
+def _awaits_resume(tenant: Tenant, need: Need) -> bool:
+    """Whether it needs a drained card. A request reserves room only for its first option."""
+    cards = placement.candidates(tenant, need)
+    return sum(not c.drained_by or tenant.is_tied_to(c, need.count) for c in cards) < need.count
 
 
 def _most_urgent(state: State, request: Request, options: list[Option]) -> list[Option]:

@@ -135,12 +135,17 @@ def _judge(step: Step, card: Card) -> None:
 def _set_lost(state: State, card: Card, is_lost: bool) -> None:
     if card.lost != is_lost:
         card.lost = is_lost
-        for request in state.requests.values():
-            request.options_key = None
+        _forget_options(state)
+
+
+def _forget_options(state: State) -> None:
+    for request in state.requests.values():
+        request.options_key = None
 
 
 def drained(step: Step, event: events.Drained) -> None:
     step.state.cards[event.card].drained_by = event.by
+    _forget_options(step.state)
 
 
 def claimed(step: Step, event: events.Claimed) -> None:
