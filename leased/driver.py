@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from leased import nvml
 from leased.core.events import CardFound
-from leased.core.metering.figures import Health
+from leased.core.figures import Health
 from leased.errors import BadInput, NoDriver
 from leased.processes import read_process
 from leased.terms import MPS_COMMAND

@@ -7,7 +7,7 @@ from importlinter import Contract, ContractCheck, fields, output
 
 CHANGING_METHODS = {
     "add", "append", "clear", "discard", "extend", "insert", "pop", "popleft", "remove",
-    "setdefault", "sort", "update", "keep", "take", "seed", "unseed", "rotate",
+    "setdefault", "sort", "update", "keep", "take", "rotate",
 }  # fmt: skip
 
 

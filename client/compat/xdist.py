@@ -9,7 +9,7 @@ import xdist
 from xdist.scheduler import LoadScheduling
 
 from leased.client.compat import Feature, probe
-from leased.client.plugin.taken import Taken
+from leased.client.plugin.xdist.taken import Taken
 
 
 def probe_controller(config: pytest.Config) -> bool:

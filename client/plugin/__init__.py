@@ -1,6 +1,6 @@
 """The pytest plugin, loaded by `-p leased.client`. These hooks only set the parts up.
 
-A test's request goes from `declarations.py` through `runner.py` to the daemon.
+`runner.py` takes each test through the folders: `declare`, `queue`, `run`, `judge` and `report`.
 """
 
 from collections.abc import Generator
@@ -9,7 +9,7 @@ import pytest
 
 from leased.client.block import Lease
 from leased.client.plugin import hookspecs, options
-from leased.client.plugin.declarations import MARKERS
+from leased.client.plugin.declare.declarations import MARKERS
 from leased.client.plugin.session import Session
 
 _SESSION = pytest.StashKey[Session]()

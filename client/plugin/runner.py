@@ -10,15 +10,17 @@ import pytest
 from leased.client import compat
 from leased.client.footprint import Footprint
 from leased.client.leasing import Waiter
-from leased.client.plugin import locks, rerun, shield
-from leased.client.plugin.attempts import Attempts
-from leased.client.plugin.declarations import NO_GPU, Declarations, name_of
-from leased.client.plugin.fixtures import WideFixtures
+from leased.client.plugin import shield
+from leased.client.plugin.declare.declarations import NO_GPU, Declarations, name_of
+from leased.client.plugin.judge import rerun
+from leased.client.plugin.judge.attempts import Attempts
 from leased.client.plugin.options import Options
-from leased.client.plugin.queueing import Answer, Queueing, Retire
-from leased.client.plugin.run import Run
-from leased.client.plugin.summary import Summary
-from leased.client.plugin.timers import Timers
+from leased.client.plugin.queue import locks
+from leased.client.plugin.queue.queueing import Answer, Queueing, Retire
+from leased.client.plugin.queue.timers import Timers
+from leased.client.plugin.report.summary import Summary
+from leased.client.plugin.run.fixtures import WideFixtures
+from leased.client.plugin.run.run import Run
 from leased.client.tenant import Tenant
 from leased.client.unmocked import monotonic
 from leased.errors import LeasedError, Unreachable

@@ -18,16 +18,17 @@ from leased.client.compat import pytest as private_pytest
 from leased.client.demand import beyond
 from leased.client.footprint import may_serve
 from leased.client.leasing import refusal_error
-from leased.client.plugin import interrupt, options, shield
-from leased.client.plugin.declarations import (
+from leased.client.plugin import options, shield
+from leased.client.plugin.declare.declarations import (
     NO_GPU,
     Declaration,
     Declarations,
     note_unittest_reasons,
 )
-from leased.client.plugin.plan import TESTS_AT_ONCE, Planned, send_ahead, send_plan
+from leased.client.plugin.queue.plan import TESTS_AT_ONCE, Planned, send_ahead, send_plan
+from leased.client.plugin.report.summary import warn
+from leased.client.plugin.run import interrupt
 from leased.client.plugin.runner import Runner
-from leased.client.plugin.summary import warn
 from leased.client.ports import free_port
 from leased.client.ranks import launch
 from leased.client.tenant import NoGpu, Tenant
@@ -148,29 +149,29 @@ class Session:
     def _seeds(self) -> list[LearnedSize]:
         if not self._options.sizes:
             return []
-        from leased.client.plugin import sizes_file
+        from leased.client.plugin.declare import sizes_file
 
         return list(sizes_file.read(self._options.sizes, self._options.sizes_update).sizes.values())
 
     def _send_seeds(self, tenant: Tenant, seeds: list[LearnedSize]) -> None:
         """A worker's have been sent by its controller, but a new daemon needs them again."""
         if seeds and tenant.leasing.leads:
-            from leased.client.plugin.travelling import send_seeds
+            from leased.client.plugin.report.sizes_update import send_seeds
 
             send_seeds(tenant, seeds)
 
     def _add_parts(self, tenant: Tenant, seeds: list[LearnedSize], is_worker: bool) -> None:
         """Register the parts that only some runs need. Importing each would slow every start."""
         if self._options.sizes and self._options.sizes_update:
-            from leased.client.plugin.travelling import Updater
+            from leased.client.plugin.report.sizes_update import Updater
 
             self._config.pluginmanager.register(Updater(tenant, self._options.sizes))
         if self._supervises and self._given.numprocesses in ("auto", "logical"):
-            from leased.client.plugin.worker_count import WorkerCount
+            from leased.client.plugin.xdist.worker_count import WorkerCount
 
             self._config.pluginmanager.register(WorkerCount(tenant, seeds, self._header.append))
         if self._options.grown and not is_worker:
-            from leased.client.plugin.growth import Growth
+            from leased.client.plugin.report.grown import Growth
 
             self._config.pluginmanager.register(Growth(tenant))
 
@@ -215,7 +216,7 @@ class Session:
         if supervises != self._supervises:
             runner.tenant.link.say_hello(changed(runner.tenant.link.hello, supervisor=supervises))
         if supervises:
-            from leased.client.plugin.xdist_controller import Controller
+            from leased.client.plugin.xdist.controller import Controller
 
             local = runner.tenant.local._replace(is_checked=True, fallback=runner.tenant.fallback)
             inherited = {"job_id": self._job_id, "local": local, "pid": os.getpid()}
@@ -263,7 +264,7 @@ class Session:
             pluggy.probe_all(config.pluginmanager)
             private_pytest.probe_all(session, collected)
         if self.runner and "leased_taken" in getattr(config, "workerinput", {}):
-            from leased.client.plugin.xdist_worker import Worker, was_reordered
+            from leased.client.plugin.xdist.worker import Worker, was_reordered
 
             worker = Worker(config, self.runner, lambda: self._tests(session.items))
             if compat.works(compat.Feature.DISPATCH):

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from leased.core.figures import Claim, Sample
 from leased.core.lease import Lease
 from leased.core.limits import Limits
-from leased.core.metering.figures import Claim, Sample
 from leased.core.needs import Test
 from leased.core.records import Facts, Record
 from leased.core.saved import Saved

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator
 
-from leased.core import ledger
+from leased.core import ledger, placement
 from leased.core.needs import Need, Option, title
-from leased.core.queue import placement
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Holding, Request, State, Tenant
 from leased.terms import PRIORITIES
 from leased.text import plural

@@ -11,7 +11,7 @@ promised, and as outside. So is what a card has gained since its processes were 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from leased.core.metering.figures import Claim
+from leased.core.figures import Claim
 from leased.core.needs import Need, Test
 from leased.core.state import Card, Holding, State, Tenant
 from leased.protocol import Allowance

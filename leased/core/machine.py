@@ -9,7 +9,7 @@ from typing import Any
 
 from leased.core import events, ledger, outputs
 from leased.core.events import Action, Event, SampleSoon
-from leased.core.metering.figures import Sample
+from leased.core.figures import Sample
 from leased.core.snapshot import Snapshots
 from leased.core.state import FRESH_SECONDS, State
 from leased.core.transitions import cards, growth, learning, leases, requests, scheduling, tenants

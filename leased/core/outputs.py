@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from leased import protocol
 from leased.core import events, explain, ledger
 from leased.core.events import Action, Ended, Log
+from leased.core.figures import Measurement, Sample
 from leased.core.lease import Lease
-from leased.core.metering.figures import Measurement, Sample
 from leased.core.needs import COLLECTION, UNDECLARED, Need, Option, title
 from leased.core.records import record_after
 from leased.core.saved import Saved, SavedHolding

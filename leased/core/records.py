@@ -3,8 +3,8 @@
 from statistics import median_high
 from typing import Literal, NamedTuple
 
+from leased.core.figures import Measurement
 from leased.core.lease import Lease
-from leased.core.metering.figures import Measurement
 from leased.core.needs import Need
 from leased.protocol import LearnedSize
 from leased.terms import NEEDS

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from leased import protocol
-from leased.core import events, explain, ledger, outputs
-from leased.core.metering.figures import NOISE_BYTES, Claim, GpuProcess
+from leased.core import events, explain, ledger, outputs, placement
+from leased.core.figures import NOISE_BYTES, Claim, GpuProcess
 from leased.core.needs import NO_CARD, title
-from leased.core.queue import forecast, growth, placement
+from leased.core.queue import forecast, growth
 from leased.core.records import Facts
 from leased.core.state import Blocked, Card, Holding, Request, State, Tenant
 from leased.structs import changed

@@ -9,10 +9,10 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from leased.core.events import Joined, Rules
+from leased.core.figures import CardUse, Claim, Health, Share
 from leased.core.lease import Lease
 from leased.core.limits import UserLimits
 from leased.core.load import Load, of_job
-from leased.core.metering.figures import CardUse, Claim, Health, Share
 from leased.core.needs import Need, Option, Test
 from leased.core.plan import Plan
 from leased.core.records import Record

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from leased import structs
-from leased.core.metering.figures import Claim
+from leased.core.figures import Claim
 from leased.processes import digest, read_process
 from leased.units import MAX_BYTES, MIB
 

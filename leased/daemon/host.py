@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from leased import __version__
 from leased.core import events
 from leased.core.events import CardFound
+from leased.core.figures import Claim, Sample
 from leased.core.machine import Machine
-from leased.core.metering.figures import Claim, Sample
 from leased.daemon.claims import Claims
 from leased.daemon.job_logs import JobLogs
 from leased.daemon.recorder import Recorder

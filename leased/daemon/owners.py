@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from leased.core.metering.figures import GpuProcess
+from leased.core.figures import GpuProcess
 from leased.daemon.identity import Member
 from leased.processes import Process, lineage, read_process
 from leased.text import printable

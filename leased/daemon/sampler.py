@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from leased.core.events import CardFound
-from leased.core.metering.figures import Sample
+from leased.core.figures import Sample
 from leased.daemon.budget import ListingBudget
 from leased.daemon.owners import Owners
 from leased.driver import USUAL_LISTING_SECONDS, CardIsLost, Driver, ReadFailed

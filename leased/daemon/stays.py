@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from leased.core.events import Owner
-from leased.core.metering.figures import NOISE_BYTES
+from leased.core.figures import NOISE_BYTES
 from leased.daemon.store import Store
 
 LONGEST_SECONDS = 300.0  # the most that a crash of the daemon loses

@@ -22,20 +22,20 @@ SUITE = """
     @pytest.mark.skip
     def test_skipped(): pass
 """
-PLUGIN = "import leased.client.plugin.xdist_worker\nfrom leased.client import footprint, plugin\n"
+PLUGIN = "import leased.client.plugin.xdist.worker\nfrom leased.client import footprint, plugin\n"
 
 
 @pytest.mark.variants
 @pytest.mark.parametrize(
     ("place", "workers"),
     [
-        ("plugin.declarations._read_marks", "-n0"),
-        ("plugin.plan._chunks", "-n0"),
-        ("plugin.fixtures._name", "-n0"),
-        ("plugin.run.Run.note", "-n0"),
-        ("plugin.run.Run.finish", "-n1"),
-        ("plugin.shortage.text_of", "-n0"),
-        ("plugin.attempts.Attempts.conclude", "-n0"),
+        ("plugin.declare.declarations._read_marks", "-n0"),
+        ("plugin.queue.plan._chunks", "-n0"),
+        ("plugin.run.fixtures._name", "-n0"),
+        ("plugin.run.run.Run.note", "-n0"),
+        ("plugin.run.run.Run.finish", "-n1"),
+        ("plugin.judge.shortage.text_of", "-n0"),
+        ("plugin.judge.attempts.Attempts.conclude", "-n0"),
         ("footprint.Footprint.begin", "-n1"),
     ],
 )
@@ -47,7 +47,7 @@ def test_after_a_bug_in_the_plugin_tests_keep_their_leases_and_outcomes(host, pl
 
 
 @pytest.mark.parametrize(
-    "place", ["plugin.xdist_worker.Worker._kin", "leased.client.compat.xdist.Taken"]
+    "place", ["plugin.xdist.worker.Worker._kin", "leased.client.compat.xdist.Taken"]
 )
 def test_a_bug_in_dispatch_stops_the_run_and_says_so(host, place):
     host.write(conftest=f"{PLUGIN}{place} = None", test_it=SUITE)

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 from harness import GIB, PATIENCE_SECONDS, TESTS
 
-from leased.client.plugin import sizes_file
+from leased.client.plugin.declare import sizes_file
 from leased.daemon.tenants import boot_id
 from leased.processes import digest, read_process
 from leased.protocol import Demand

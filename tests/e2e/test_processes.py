@@ -21,7 +21,7 @@ RANK_1_WORKS_ON = """
     def test_next(): pass
 """
 SHORT_PATIENCE = (
-    "from leased.client.plugin import attempts; attempts.AFTER_FAILURE_SECONDS = 0.01\n"
+    "from leased.client.plugin.judge import attempts; attempts.AFTER_FAILURE_SECONDS = 0.01\n"
 )
 # It has left its parent, and shows no variable of leased's, so only the meter knows whose it is.
 SERVER = """

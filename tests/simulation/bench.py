@@ -4,8 +4,8 @@ import json
 
 from leased import structs
 from leased.core import events, outputs
+from leased.core.figures import GpuProcess, Sample
 from leased.core.machine import Machine
-from leased.core.metering.figures import GpuProcess, Sample
 from leased.core.records import Record
 from leased.core.saved import Saved
 from leased.protocol import AcquireCall, Demand, HelloCall

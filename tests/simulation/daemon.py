@@ -6,9 +6,9 @@ from collections import defaultdict
 
 from leased import structs
 from leased.core import events
+from leased.core.figures import GpuProcess, Sample
 from leased.core.limits import Limits
 from leased.core.machine import Machine
-from leased.core.metering.figures import GpuProcess, Sample
 from leased.core.records import Facts
 from leased.core.saved import Saved
 from leased.protocol import Refusal

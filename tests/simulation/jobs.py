@@ -3,7 +3,7 @@
 import math
 
 from leased import protocol
-from leased.client.plugin.verdict import Cause, Shortage, another_run
+from leased.client.plugin.judge.verdict import Cause, Shortage, another_run
 from leased.core import events
 from leased.protocol import AcquireCall, Activity, Fixture, Grant, Grown, Refusal, Usage
 from leased.structs import changed

@@ -7,7 +7,7 @@ import pytest
 from simulation.bench import Bench
 
 from leased.core import events
-from leased.core.metering.figures import Claim, GpuProcess, Sample
+from leased.core.figures import Claim, GpuProcess, Sample
 from leased.daemon import claims
 from leased.processes import read_process
 from leased.protocol import GrowCall, Held, Refusal

@@ -6,8 +6,8 @@ import pytest
 from simulation.bench import Bench
 
 from leased.core import events
+from leased.core.figures import GpuProcess
 from leased.core.limits import Limits, UserLimits
-from leased.core.metering.figures import GpuProcess
 from leased.protocol import Grant
 from leased.units import GIB
 

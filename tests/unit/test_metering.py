@@ -4,7 +4,7 @@ import pytest
 from simulation.bench import Bench
 
 from leased.core import events
-from leased.core.metering.figures import Sample
+from leased.core.figures import Sample
 from leased.protocol import Activity, Held, MeasureCall, ReleaseCall, Usage
 from leased.units import GIB, MIB
 

@@ -1,9 +1,9 @@
 import pytest
 
-from leased.client.plugin import shortage
+from leased.client.plugin.judge import shortage
 from leased.client.ranks import launch
+from leased.core.figures import Measurement
 from leased.core.lease import Lease
-from leased.core.metering.figures import Measurement
 from leased.core.needs import Need
 from leased.core.records import NEEDS_WEEKS, WEEK_SECONDS, Most, Record, record_after
 from leased.daemon import wire

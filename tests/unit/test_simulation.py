@@ -8,18 +8,10 @@ from simulation.meter import Memory
 from simulation.scenario import simulate
 from simulation.standoffs import STANDOFFS, standoff
 
-from leased.core import lease, ledger, load, machine, outputs, plan, records, state
+from leased.core import lease, ledger, load, machine, outputs, placement, plan, records, state
 from leased.core.events import Confirmed
 from leased.core.metering import runs
-from leased.core.queue import (
-    deadlock,
-    growth,
-    keeping,
-    limits,
-    options,
-    placement,
-    reservations,
-)
+from leased.core.queue import deadlock, growth, keeping, limits, options, reservations
 from leased.core.transitions import grants, requests, scheduling, tenants
 from leased.protocol import Done
 from leased.structs import changed

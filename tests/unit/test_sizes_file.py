@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leased.client.cli import sizes
-from leased.client.plugin import sizes_file
+from leased.client.plugin.declare import sizes_file
 from leased.errors import BadInput
 from leased.protocol import LearnedSize
 from leased.terms import TOLERANCE_BYTES

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from leased.client import resources
-from leased.client.plugin.worker_count import WorkerCount
+from leased.client.plugin.xdist.worker_count import WorkerCount
 from leased.protocol import Card, LearnedSize, Welcome
 from leased.units import GIB
 

@@ -1,7 +1,7 @@
 """What a lease really used: the meter's count, or more where the samples have shown more."""
 
+from leased.core.figures import NOTHING_HELD, UNSEEN_SECONDS, Measurement
 from leased.core.lease import Lease
-from leased.core.metering.figures import NOTHING_HELD, UNSEEN_SECONDS, Measurement
 from leased.core.state import Card, Holding, Tenant
 from leased.protocol import Held
 from leased.terms import TOLERANCE_BYTES

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from leased.core.metering.figures import NOISE_BYTES, CardUse, GpuProcess, Share
+from leased.core.figures import NOISE_BYTES, CardUse, GpuProcess, Share
 from leased.core.state import Card, Holding
 
 LINGER_SECONDS = 5.0

@@ -8,10 +8,9 @@ It is avoided where plans allow (`Bank`, after the banker's algorithm), and othe
 import functools
 from collections.abc import Iterable, Sequence
 
-from leased.core import ledger
-from leased.core.metering.figures import NOISE_BYTES
+from leased.core import ledger, placement
+from leased.core.figures import NOISE_BYTES
 from leased.core.needs import Need, Option
-from leased.core.queue import placement
 from leased.core.state import Blocked, Card, Holding, Request, State, Tenant
 from leased.terms import Shed
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from leased.core import ledger
-from leased.core.metering.figures import NOISE_BYTES
+from leased.core import ledger, placement
+from leased.core.figures import NOISE_BYTES
 from leased.core.needs import Need, Test
-from leased.core.queue import deadlock, growth, limits, placement, ports
+from leased.core.queue import deadlock, growth, limits, ports
 from leased.core.queue.reservations import Reservations
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Request, State, Tenant
 

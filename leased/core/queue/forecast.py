@@ -3,8 +3,7 @@
 import bisect
 import math
 
-from leased.core import ledger
-from leased.core.queue import placement
+from leased.core import ledger, placement
 from leased.core.state import Blocked, Card, State
 
 _FORESEEABLE = (Blocked.SAMPLE, Blocked.MEMORY, Blocked.TURN)

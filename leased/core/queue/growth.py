@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from leased.core import ledger
+from leased.core import ledger, placement
 from leased.core.needs import Need
-from leased.core.queue import placement
 from leased.core.state import Blocked, Card, Request, State, Tenant
 
 CLIMB_SECONDS = 2.0  # a lease that has grown this recently is probably not done

@@ -8,11 +8,11 @@ when the samples show more than the meter has counted.
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from leased.core import ledger
+from leased.core import ledger, placement
+from leased.core.figures import Measurement
 from leased.core.lease import Lease
-from leased.core.metering.figures import Measurement
 from leased.core.needs import Need, Option, Test
-from leased.core.queue import options, placement
+from leased.core.queue import options
 from leased.core.state import Blocked, Holding, Request, State, Tenant
 from leased.terms import QUICK_SECONDS, TOLERANCE_BYTES
 

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from leased.core import ledger
-from leased.core.queue import placement
+from leased.core import ledger, placement
 from leased.core.state import Blocked, Card, Holding, Request, State
 
 # Running leases end in their own time, so holding a user back for these waiters cannot deadlock.

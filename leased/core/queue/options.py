@@ -1,8 +1,7 @@
 """The tests that a request could be granted, each with its size, best first."""
 
-from leased.core import ledger, sizing
+from leased.core import ledger, placement, sizing
 from leased.core.needs import Need, Option, Test
-from leased.core.queue import placement
 from leased.core.state import Blocked, Request, State, Tenant
 from leased.terms import TOLERANCE_BYTES
 

@@ -7,9 +7,9 @@ steps, each of which the machine carries out before the pass goes on.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from leased.core import explain, ledger
+from leased.core import explain, ledger, placement
 from leased.core.needs import NO_CARD, Option
-from leased.core.queue import deadlock, growth, options, placement, stalls
+from leased.core.queue import deadlock, growth, options, stalls
 from leased.core.queue.fit import Choice, Round
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Request, State
 from leased.terms import Shed

@@ -9,10 +9,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from leased.core import ledger
+from leased.core import ledger, placement
 from leased.core.lease import LONG_SECONDS, Lease
 from leased.core.needs import Need, Test
-from leased.core.queue import placement
 from leased.core.state import Blocked, Card, Holding, Request, State, Tenant
 
 # After this much of its time limit, a waiter lets no more jobs in ahead of it.

@@ -1,7 +1,6 @@
 """Cards on which nothing will happen, although no deadlock holds them: only caution does."""
 
-from leased.core import ledger
-from leased.core.queue import placement
+from leased.core import ledger, placement
 from leased.core.queue.fit import Caution, Choice, Round
 from leased.core.state import Blocked, Card, Request
 from leased.terms import SMALLEST_CONTEXT_BYTES

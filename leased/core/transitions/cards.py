@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from leased.core import events, health, ledger
-from leased.core.lease import Phase
-from leased.core.metering import runs, samples
-from leased.core.metering.figures import (
+from leased.core.figures import (
     NOISE_BYTES,
     UNSEEN_SECONDS,
     CardUse,
@@ -14,6 +12,8 @@ from leased.core.metering.figures import (
     Sample,
     Share,
 )
+from leased.core.lease import Phase
+from leased.core.metering import runs, samples
 from leased.core.queue import keeping, options
 from leased.core.state import Card, State
 from leased.core.transitions import leases

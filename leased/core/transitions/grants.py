@@ -1,8 +1,8 @@
 """A request becomes a lease."""
 
-from leased.core import events, explain, ledger, load, outputs
+from leased.core import events, explain, ledger, load, outputs, placement
 from leased.core.lease import Before, Lease, free_port
-from leased.core.queue import keeping, placement
+from leased.core.queue import keeping
 from leased.core.queue.fit import Choice
 from leased.core.state import Job, Request
 from leased.core.transitions.step import RECENT_SECONDS, Step

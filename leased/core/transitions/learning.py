@@ -2,8 +2,8 @@
 
 from leased.core import events, outputs
 from leased.core.events import Learned
+from leased.core.figures import Measurement
 from leased.core.lease import Lease
-from leased.core.metering.figures import Measurement
 from leased.core.plan import Plan
 from leased.core.queue import keeping, options
 from leased.core.records import Facts, Record, record_after

@@ -2,9 +2,9 @@
 
 from leased.core import events, outputs
 from leased.core.events import SampleSoon
+from leased.core.figures import Measurement
 from leased.core.lease import UNTOLD, Lease, Phase
 from leased.core.metering import runs, samples
-from leased.core.metering.figures import Measurement
 from leased.core.queue import keeping
 from leased.core.state import Blocked, Tenant
 from leased.core.transitions import grants, learning

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from leased.core.events import Action, Tell
+from leased.core.figures import NOTHING_HELD, Share
 from leased.core.lease import Lease, Phase
 from leased.core.metering import samples
-from leased.core.metering.figures import NOTHING_HELD, Share
 from leased.core.state import Card, Holding, Request, State, Tenant
 from leased.protocol import Held, Reply
 

@@ -1,9 +1,8 @@
 """A tenant joins, is adopted after a restart, or leaves."""
 
-from leased.core import events, load
+from leased.core import events, load, placement
 from leased.core.events import SampleSoon
-from leased.core.metering.figures import NOTHING_HELD, Share
-from leased.core.queue import placement
+from leased.core.figures import NOTHING_HELD, Share
 from leased.core.sizing import Project
 from leased.core.state import Job, Placement, State, Tenant, User
 from leased.core.transitions import learning, leases, requests

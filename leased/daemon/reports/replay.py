@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from leased import protocol
 from leased.core import events
+from leased.core.figures import Sample
 from leased.core.machine import Machine
-from leased.core.metering.figures import Sample
 from leased.core.needs import Test
 from leased.core.records import Facts, Record
 from leased.protocol import AcquireCall, Activity, Demand, Grant, Held, HelloCall, Refusal

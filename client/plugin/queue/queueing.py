@@ -7,8 +7,8 @@ import pytest
 
 from leased.client.footprint import Footprint, may_serve
 from leased.client.leasing import Waiter
-from leased.client.plugin.fixtures import WideFixtures
-from leased.client.plugin.timers import Timers
+from leased.client.plugin.queue.timers import Timers
+from leased.client.plugin.run.fixtures import WideFixtures
 from leased.client.tenant import Tenant
 from leased.client.unmocked import monotonic
 from leased.protocol import AcquireCall, Grant, Refusal

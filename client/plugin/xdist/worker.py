@@ -9,10 +9,10 @@ import pytest
 
 from leased.client.compat.pytest import grouped_by_fixture
 from leased.client.compat.xdist import Interactor
-from leased.client.plugin.plan import Planned, send_plan
-from leased.client.plugin.queueing import Retire
+from leased.client.plugin.queue.plan import Planned, send_plan
+from leased.client.plugin.queue.queueing import Retire
 from leased.client.plugin.runner import Runner
-from leased.client.plugin.taken import Taken
+from leased.client.plugin.xdist.taken import Taken
 from leased.client.unmocked import perf_counter
 from leased.errors import LeasedError
 from leased.protocol import AcquireCall

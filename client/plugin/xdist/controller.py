@@ -11,8 +11,8 @@ import pytest
 
 from leased.client.compat import xdist
 from leased.client.leasing import Leasing
+from leased.client.plugin.report.summary import Summary
 from leased.client.plugin.shield import shielded
-from leased.client.plugin.summary import Summary
 from leased.client.tenant import Tenant
 from leased.text import plural
 

@@ -6,12 +6,12 @@ import pytest
 
 from leased.client.compat.pytest import held_error, skip_at_the_test
 from leased.client.demand import has_size
-from leased.client.plugin import rerun
-from leased.client.plugin.declarations import UNDECLARED, Declaration
+from leased.client.plugin.declare.declarations import UNDECLARED, Declaration
+from leased.client.plugin.judge import rerun
+from leased.client.plugin.judge.verdict import Again, Cause, another_run
 from leased.client.plugin.options import Options
-from leased.client.plugin.run import Run
-from leased.client.plugin.summary import Large, Summary, marker_for, warn
-from leased.client.plugin.verdict import Again, Cause, another_run
+from leased.client.plugin.report.summary import Large, Summary, marker_for, warn
+from leased.client.plugin.run.run import Run
 from leased.client.tenant import Tenant
 from leased.protocol import Demand, Refusal, Usage
 from leased.terms import TOLERANCE_BYTES

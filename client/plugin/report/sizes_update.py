@@ -9,7 +9,8 @@ import pytest
 from leased import structs
 from leased.client.connection import Connection
 from leased.client.naming import CONTROLLER
-from leased.client.plugin import shield, sizes_file
+from leased.client.plugin import shield
+from leased.client.plugin.declare import sizes_file
 from leased.client.tenant import Tenant
 from leased.errors import LeasedError
 from leased.protocol import Done, LearnedSize, SeedCall, Sizes

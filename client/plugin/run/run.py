@@ -11,11 +11,11 @@ from leased.client.compat.pytest import printed, requested_names
 from leased.client.demand import has_size
 from leased.client.footprint import Footprint
 from leased.client.meter.page import Refuser
-from leased.client.plugin import shortage
-from leased.client.plugin.fixtures import WideFixtures, on_each_card
+from leased.client.plugin.judge import shortage
+from leased.client.plugin.judge.verdict import Again, Cause, Shortage
 from leased.client.plugin.options import Options
-from leased.client.plugin.summary import exact, marker_for
-from leased.client.plugin.verdict import Again, Cause, Shortage
+from leased.client.plugin.report.summary import exact, marker_for
+from leased.client.plugin.run.fixtures import WideFixtures, on_each_card
 from leased.client.ports import free_port
 from leased.client.tenant import Tenant
 from leased.client.unmocked import monotonic

@@ -11,7 +11,7 @@ import pytest
 
 from leased.client.compat.pytest import is_skipped
 from leased.client.demand import demand_of, has_size, says_anything
-from leased.client.plugin import rules
+from leased.client.plugin.declare import rules
 from leased.errors import BadInput
 from leased.protocol import Demand
 from leased.structs import changed

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import pytest
 
 from leased.client.connection import Connection
-from leased.client.plugin.declarations import UNDECLARED, name_of
-from leased.client.plugin.fixtures import WideFixtures
+from leased.client.plugin.declare.declarations import UNDECLARED, name_of
+from leased.client.plugin.run.fixtures import WideFixtures
 from leased.client.tenant import Tenant
 from leased.protocol import Demand, Done, PlanCall, PlanCallBatch
 

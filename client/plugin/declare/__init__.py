@@ -1,0 +1,1 @@
+"""Step 1: what a test says that it needs, by markers, the hook, rules and the file of sizes."""

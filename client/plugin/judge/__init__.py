@@ -1,0 +1,1 @@
+"""Step 4: the run's outcome stands, unless sharing the host denied it something."""

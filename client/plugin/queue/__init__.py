@@ -1,0 +1,1 @@
+"""Step 2: the test waits for its lease, with the suite's timers stopped."""

@@ -1,0 +1,1 @@
+"""Step 5: what is said and written when the last test has ended."""

@@ -1,0 +1,1 @@
+"""Step 3: the test runs under its lease, and is measured."""

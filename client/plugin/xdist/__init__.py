@@ -1,0 +1,1 @@
+"""Under xdist: how many workers there are, and how each gets its next test."""
