@@ -1,4 +1,4 @@
-"""What this tenant holds and what its test has used, and handing back what a test has left.
+"""Measure what this tenant holds and what its test has used, and free what a test has left.
 
 The meter counts it all. PyTorch's own counters add what the driver never sees: how much of that is
 only cache, and a test that was served from the cache.
@@ -21,7 +21,9 @@ from leased.units import MIB
 
 # Less than this is not worth a garbage collection or a trip to the driver.
 SMALL_BYTES = 32 * MIB
-WORKSPACE_BYTES = 32 * MIB
+WORKSPACE_BYTES = 32 * MIB  # one of cuBLAS's workspaces, as PyTorch allocates them
+# Small buffers stay with the workspaces. A test that leaves more beside them has left tensors.
+WORKSPACE_SLACK_BYTES = 4 * MIB
 # PyTorch's cache is never refused, so it would grow a lease without end. Above this share of the
 # lease, PyTorch frees cache before it allocates. With a half, a learned size creeps up to double.
 CACHE_SHARE = 0.25
@@ -31,13 +33,16 @@ _NO_READING = Reading()
 
 
 class Footprint:
+    """One process's GPU memory. A test's figures are relative to the last call of `begin`."""
+
     def __init__(self, tenant: Tenant) -> None:
         self._tenant, self._cuda, self._page = tenant, tenant.cuda, tenant.page
         self.allocator = Allocator(tenant.cuda)
         self._start: dict[str, Counters] = {}
         self._start_readings: dict[str, Reading] = {}
         self._children_at_start: tuple[bool, object] = False, None
-        self._collected_at_bytes = self._workspace_bytes = 0
+        self._workspace_bytes = 0  # what the grant allows for cuBLAS's workspaces
+        self._collected_at_bytes = 0  # held beside fixtures after the last garbage collection
         self.is_as_found = False  # the last `activity` showed no child, growth or leftover
         self.fault = ""  # what has broken CUDA in this process
         self.is_blind = False  # the driver has failed to say what the process holds
@@ -57,7 +62,7 @@ class Footprint:
             return uuid in self._start
 
     def _counters(self) -> dict[str, Counters]:
-        """PyTorch's, for each card on which the process has a context."""
+        """PyTorch's counters, for each card on which the process has a context."""
         return {
             uuid: self.allocator.counters(ordinal)
             for ordinal, uuid in enumerate(self._devices() or [])
@@ -65,18 +70,20 @@ class Footprint:
         }
 
     def readings(self) -> dict[str, Reading]:
-        """The meter's, for each card on which it has counted or refused anything."""
+        """The meter's figures, for each card on which it has counted or refused anything."""
         found = self._page.read().items() if self._page else ()
         return {
             uuid: r for uuid, r in found if r.contexts or r.takes or r.refused_by or r.context_error
         }
 
     def held(self) -> list[Held]:
-        """Without the meter's figures, which are added as its limits are lowered."""
+        """What PyTorch holds on each card. `Page.settle` adds the meter's figures to this."""
         return [_held(uuid, counters) for uuid, counters in self._counters().items()]
 
     def begin(self, grant: Grant) -> None:
-        self.is_blind, self._workspace_bytes = bool(self.fault), grant.workspace_bytes
+        """Start to measure a test, and fit PyTorch's cache to its lease."""
+        self.is_blind = bool(self.fault)
+        self._workspace_bytes = grant.workspace_bytes
         self._start, self._start_readings = self._counters(), self.readings()
         self._children_at_start = _children()
         for ordinal, uuid in enumerate(self._devices() or []):
@@ -87,6 +94,7 @@ class Footprint:
             self.allocator.trim_cache(self._ordinals(cards), int(grant.memory_bytes * CACHE_SHARE))
 
     def _ordinals(self, cards: Collection[str]) -> dict[int, str]:
+        """Those of these cards that CUDA sees, by ordinal."""
         visible = self._tenant.visible.cards.visible() if self._tenant.visible.cards else []
         return {ordinal: uuid for ordinal, uuid in enumerate(visible) if uuid in cards}
 
@@ -112,28 +120,29 @@ class Footprint:
         return None
 
     def lift_cap(self) -> None:
-        """For what could not be run again, such as the teardown of a module's fixtures."""
+        """Remove any cap, for work that could not be run again, such as a module's teardown."""
         self.allocator.cap({})
         if self._page:
             self._page.make_final()
 
     @property
     def is_idle(self) -> bool:
-        """Nothing can have touched a GPU since `begin`."""
+        """Whether nothing can have touched a GPU since `begin`."""
         return self._devices() is None and not (self.had_children() or self.readings())
 
     def had_children(self) -> bool:
+        """Whether the process has a child, or has waited for one since `begin`."""
         children = _children()
         return children[0] or children != self._children_at_start
 
     @property
-    def may_have_missed(self) -> bool:
+    def meter_may_have_missed(self) -> bool:
         """Whether a process of the test's may have gone to the driver without the meter."""
         has_metered_child = any(reading.most_child_contexts for reading in self.readings().values())
         return not self._page or (self.had_children() and not has_metered_child)
 
     def has_pytorch_run_out(self) -> bool:
-        """Since `begin`, even if the test caught the error."""
+        """Whether PyTorch has run out of memory since `begin`, even if the test caught the error."""
         now = self._counters().items()
         return any(end.refusals > self._start.get(uuid, NO_COUNTERS).refusals for uuid, end in now)
 
@@ -141,10 +150,12 @@ class Footprint:
         """Who has kept the test from memory, on each card.
 
         An allocation that followed a refusal was an allocator's second try, or else the test's, with
-        a smaller batch. PyTorch's counters tell which. Elsewhere, `gives_benefit` decides.
+        a smaller batch. PyTorch's counters tell which. Without PyTorch, `gives_benefit` takes it
+        for the allocator's.
         """
         refused = {uuid: r for uuid, r in self.readings().items() if r.refused_by or r.forgiven_by}
-        found, now = {}, self._counters() if refused else {}
+        now = self._counters() if refused else {}
+        found = {}
         for uuid, reading in refused.items():
             start, end = self._start.get(uuid, NO_COUNTERS), now.get(uuid, NO_COUNTERS)
             has_recovered = gives_benefit or end.retries > start.retries
@@ -154,7 +165,10 @@ class Footprint:
         return found
 
     def activity(self, fixtures: Bytes, fixture_bytes: int = 0) -> Activity:
-        """`fixtures` is what the test's own held when it began."""
+        """Make the tenant's report on the test so far, and set `is_as_found`.
+
+        `fixtures` is what the test's shared fixtures held when it began, which counts in its peak.
+        """
         had_children, readings = self.had_children(), self.readings()
         self.is_as_found = not (had_children or (self._page and self._page.has_asked))
         if self._devices() is None and not (had_children or readings):
@@ -162,12 +176,11 @@ class Footprint:
         counters, held = self._counters(), []
         for uuid in {**counters, **readings}:
             start, end = self._start.get(uuid, NO_COUNTERS), counters.get(uuid, NO_COUNTERS)
-            first, last = (
-                self._start_readings.get(uuid, _NO_READING),
-                readings.get(uuid, _NO_READING),
-            )
+            first = self._start_readings.get(uuid, _NO_READING)
+            last = readings.get(uuid, _NO_READING)
             left = last.data_bytes - end.cache - (first.data_bytes - start.cache)
-            self.is_as_found &= not left and last.contexts == first.contexts
+            if left or last.contexts != first.contexts:
+                self.is_as_found = False
             gain = max(_gain_bytes(last), _reserved_gain_bytes(start, end))
             contexts = max(last.most_child_contexts - first.child_contexts, 0) * last.context_bytes
             peak = max(gain - self._workspaces(start, end), 0) + fixtures.get(uuid, 0) + contexts
@@ -176,10 +189,13 @@ class Footprint:
         return Activity(held=held, children=had_children, fixture_bytes=fixture_bytes)
 
     def _workspaces(self, start: Counters, end: Counters) -> int:
-        """cuBLAS's stay for the life of the process, so they are its cost and not the test's."""
+        """The bytes that the test has left, if they look like cuBLAS's workspaces.
+
+        Those stay for the life of the process, so they are its cost and not the test's.
+        """
         count, rest = divmod(max(end.allocated - start.allocated, 0), WORKSPACE_BYTES)
         size = count * WORKSPACE_BYTES
-        return size if size <= self._workspace_bytes and rest < WORKSPACE_BYTES / 8 else 0
+        return size if size <= self._workspace_bytes and rest < WORKSPACE_SLACK_BYTES else 0
 
     def pytorch_peaks(self, fixtures: Bytes) -> tuple[int, int]:
         """The test's peak in PyTorch with its fixtures: as reserved, and as allocated.
@@ -194,8 +210,11 @@ class Footprint:
             allocated_peak = max(allocated_peak, end.peak_allocated - start.allocated + own)
         return reserved_peak, allocated_peak
 
-    def in_use(self) -> tuple[Counter[str], Counter[str]]:
-        """What cannot be handed back, in PyTorch and in all. Only trying tells what is cache."""
+    def measure_in_use(self) -> tuple[Counter[str], Counter[str]]:
+        """Return what cannot be handed back on each card, in PyTorch and in all.
+
+        This first frees a large cache, since only trying tells what is cache.
+        """
         self.free_cache()
         counters = self._counters()
         allocated = Counter({uuid: c.allocated + c.stuck for uuid, c in counters.items()})
@@ -206,9 +225,11 @@ class Footprint:
         }
         return allocated, allocated + Counter(beside)
 
-    def has_faulted(self) -> bool:
+    def check_for_fault(self) -> bool:
+        """Ask the driver whether a kernel has broken CUDA in this process, and set `fault` if so."""
         if not self.fault and self._devices() and (fault := self._cuda.fault()):
-            self.fault, self.is_blind = fault, True
+            self.fault = fault
+            self.is_blind = True
         return bool(self.fault)
 
     def hand_back(self, fixture_bytes: int = 0, thorough: bool = False) -> bool:
@@ -222,16 +243,17 @@ class Footprint:
         unexplained = _in_use(now) - fixture_bytes
         self._collected_at_bytes = min(self._collected_at_bytes, unexplained)
         has_grown = unexplained - self._collected_at_bytes > SMALL_BYTES
-        if (thorough or has_grown) and not self.has_faulted():  # or freeing may abort the process
+        # After a fault, freeing a tensor may abort the process.
+        if (thorough or has_grown) and not self.check_for_fault():
             gc.collect()
             now = self._counters()
             self._collected_at_bytes = _in_use(now) - fixture_bytes
         has_freed = self.free_cache(thorough, now)
-        self.has_faulted()
+        self.check_for_fault()
         return has_freed or has_grown
 
     def free_cache(self, thorough: bool = False, now: dict[str, Counters] | None = None) -> bool:
-        """Returns whether it was large enough to be freed."""
+        """Free PyTorch's cache, if it is large or if `thorough`. Returns whether it was freed."""
         counters = (now or self._counters()).values()
         if not (thorough or any(card.cache + card.stuck > SMALL_BYTES for card in counters)):
             return False

@@ -8,8 +8,12 @@ from enum import Enum
 
 
 class Feature(Enum):
+    """A feature that rests on private names. Its value says what happens without it."""
+
     SKIPS = "skipped tests wait for a lease too"
-    FIXTURES = "wide fixtures are not tracked, no test runs again, and xdist distributes the tests"
+    FIXTURES = (
+        "shared fixtures are not tracked, no test runs again, and xdist distributes the tests"
+    )
     SECOND_RUNS = "no test runs again"
     DISPATCH = "xdist distributes the tests"
     ALLOCATOR = "PyTorch's cache is neither trimmed nor handed back"
@@ -19,6 +23,7 @@ missing: dict[Feature, str] = {}  # with the line that says so
 
 
 def probe(feature: Feature, library: str, owner: object, *paths: str) -> bool:
+    """Turn the feature off if `owner` lacks one of these dotted paths. Returns whether it works."""
     for path in paths:
         try:
             functools.reduce(getattr, path.split("."), owner)

@@ -1,4 +1,4 @@
-"""pluggy has no way for a wrapper to stop a hook, so this stands in front of its dispatcher."""
+"""pluggy's private parts: its dispatcher, which is the only place where a hook can be stopped."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ from leased.client.compat import Feature, probe
 
 
 class Call(NamedTuple):
+    """One call of a hook."""
+
     hook: str
     implementations: Sequence[Any]
     arguments: Mapping[str, Any]
@@ -17,13 +19,13 @@ def probe_all(manager: object) -> None:
 
 
 def dispatcher(manager: Any) -> Callable[[Call], object]:
-    """What makes a call of a hook with one result, past any later `intercept`."""
+    """Return a function that calls a `firstresult` hook, unseen by any later `intercept`."""
     dispatch = manager._inner_hookexec
     return lambda call: dispatch(*call, True)
 
 
 def intercept(manager: Any, edit: Callable[[Call], Call | None]) -> Callable[[], None]:
-    """`edit` changes each call of a hook, or stops it with None. Returns the function that undoes this."""
+    """Let `edit` change each call of a hook, or stop it with None. Returns a function to undo this."""
     dispatch = manager._inner_hookexec
 
     def filtered(

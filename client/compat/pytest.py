@@ -11,7 +11,7 @@ from leased.client.compat import Feature, probe, works
 
 
 def probe_all(session: pytest.Session, items: Sequence[pytest.Item]) -> None:
-    """Some names exist only on instances, so this follows collection."""
+    """Check pytest's private names. Call it after collection, since some exist only on instances."""
     package = sys.modules["_pytest"]
     probe(
         Feature.SKIPS,
@@ -43,7 +43,7 @@ def probe_all(session: pytest.Session, items: Sequence[pytest.Item]) -> None:
 
 
 def is_skipped(item: pytest.Item) -> bool:
-    """By its marks. pytest reports a faulty one itself."""
+    """Whether the test's marks keep it from running. A faulty one does, and pytest reports it."""
     if not works(Feature.SKIPS):
         return False
     skipping: Any = sys.modules["_pytest.skipping"]
@@ -57,17 +57,19 @@ def is_skipped(item: pytest.Item) -> bool:
 
 
 def skip_at_the_test(reason: str) -> BaseException:
+    """Return an exception that skips a test, and is reported at the test's own line."""
     skipped = pytest.skip.Exception(reason)
     skipped._use_item_location = True  # without it, the report only names another line
     return skipped
 
 
 def fixture_info(item: pytest.Item) -> object:
-    """The same object for all the parameters of a function. None if it has no fixtures."""
+    """pytest's record of a test's fixtures, if it has one. A function's parameters all share it."""
     return getattr(item, "_fixtureinfo", None) if works(Feature.FIXTURES) else None
 
 
 def definitions_in(info: Any) -> list[Any]:
+    """The definition of each fixture in a `fixture_info`, less those that are overridden."""
     return [overridden[-1] for overridden in info.name2fixturedefs.values()]
 
 
@@ -83,11 +85,12 @@ def has_fixture_with_request(item: pytest.Item) -> bool:
 
 
 def requested_names(item: pytest.Item) -> Iterable[str]:
-    """With those that the test has asked for by name."""
+    """The names of the test's fixtures, with those that it has got by `getfixturevalue`."""
     return getattr(getattr(item, "_request", None), "fixturenames", ())
 
 
 def requester(request: Any) -> Any:
+    """The test for which a fixture is being built."""
     return request._pyfuncitem
 
 
@@ -101,6 +104,7 @@ def open_scopes(item: pytest.Item) -> dict[Any, bool]:
 
 
 def end_scopes(item: pytest.Item, keep: Any) -> None:
+    """Tear down the collectors that the node `keep` is not in."""
     item.session._setupstate.teardown_exact(keep)
 
 
@@ -110,6 +114,7 @@ def capturing_teardown(item: pytest.Item) -> contextlib.AbstractContextManager[N
 
 
 def forget_run(item: pytest.Item) -> None:
+    """Clear a run's captured output, and its count of failed subtests."""
     item._report_sections.clear()
     if key := getattr(sys.modules.get("_pytest.subtests"), "failed_subtests_key", None):
         failed: dict[object, int] = item.config.stash.get(key, {})
@@ -118,7 +123,10 @@ def forget_run(item: pytest.Item) -> None:
 
 
 def function_and_instance(item: pytest.Item) -> dict[str, Any]:
-    """The item's own fields for them. A plugin may have wrapped the first, which holds the second."""
+    """The item's fields for its function and its class's instance.
+
+    They go together: a plugin may have wrapped the function, which is bound to the instance.
+    """
     return {name: vars(item)[name] for name in ("_obj", "_instance") if name in vars(item)}
 
 
@@ -128,7 +136,7 @@ def held_error(item: pytest.Item) -> BaseException | None:
     return errors[0].value if errors else None
 
 
-def printed(item: pytest.Item) -> list[str]:
+def printed_by(item: pytest.Item) -> list[str]:
     return [content for _, _, content in getattr(item, "_report_sections", ())]
 
 

@@ -14,13 +14,15 @@ from leased.units import MIB
 
 # PyTorch trims its cache only under a cap. This one refuses nothing that a card could hold.
 _NEARLY_ALL = 0.999999
+# A cache below this is never trimmed. That would slow a small test, and free next to nothing.
 _LEAST_CACHE_BYTES = 256 * MIB
+_ROUNDING = 1e-8  # PyTorch stores a fraction as bytes, so it reads back slightly changed
 _THRESHOLD = "garbage_collection_threshold"
 
 
 @functools.cache
 def _is_usable() -> bool:
-    """Not in a build without CUDA, or a mock."""
+    """Whether the loaded PyTorch is a real build with CUDA, and has the private names used here."""
     if not isinstance(getattr(sys.modules.get("torch.version"), "cuda", None), str):
         return False
     names = (
@@ -33,6 +35,8 @@ def _is_usable() -> bool:
 
 
 class Counters(NamedTuple):
+    """The allocator's statistics for one card. All but the last three are bytes."""
+
     reserved: int = 0
     allocated: int = 0
     cache: int = 0  # reserved, and free to be handed back
@@ -40,22 +44,26 @@ class Counters(NamedTuple):
     peak_reserved: int = 0
     peak_allocated: int = 0
     allocations: int = 0
-    retries: int = 0  # after it has emptied its cache
-    refusals: int = 0  # that it could not make up for
+    retries: int = 0  # allocations that it tried again, having emptied its cache
+    refusals: int = 0  # allocations that raised an out-of-memory error
 
 
 NO_COUNTERS = Counters()
 
 
 class Allocator:
+    """Reads, caps and trims PyTorch's allocator. Settings wait until PyTorch has started CUDA."""
+
     def __init__(self, cuda: Cuda) -> None:
         self._cuda = cuda
         self._stuck: dict[int, int] = {}
-        self._caps: Mapping[int, int] = {}  # these two are what is wanted, by ordinal
+        # What is wanted. Cards go by their ordinals.
+        self._caps: Mapping[int, int] = {}
         self._trimmed: set[int] = set()
         self._cache_bytes = 0
-        self._fractions: dict[int, tuple[float, float]] = {}  # the suite's own, and the one set
-        self._settings = "", ""  # likewise
+        # What is set: the suite's own value, and the last that leased wrote.
+        self._fractions: dict[int, tuple[float, float]] = {}
+        self._suite_settings = self._last_settings = ""
         self._watcher = _ImportWatcher("torch.cuda", self._attach)
         self._detach: Callable[[], None] = self._watcher.remove
 
@@ -65,6 +73,7 @@ class Allocator:
         return getattr(module, "_initialized", False) is True and _is_usable()
 
     def install(self) -> None:
+        """Hook into PyTorch now, or as soon as the suite imports it."""
         if "torch.cuda" in sys.modules:
             self._attach()
         else:
@@ -76,7 +85,7 @@ class Allocator:
         self._detach()
 
     def counters(self, ordinal: int) -> Counters:
-        """All are 0 if PyTorch does not count, as under another allocator."""
+        """Read a card's counters. All are 0 if PyTorch does not count, as under another allocator."""
         try:
             stats = self.is_started and sys.modules["torch._C"]._cuda_memoryStats(ordinal)
         except (RuntimeError, ValueError):
@@ -105,6 +114,7 @@ class Allocator:
                 sys.modules["torch._C"]._cuda_resetPeakMemoryStats(ordinal)
 
     def empty_cache(self) -> None:
+        """Free the cache, and remember what survives that as stuck."""
         if self.is_started:
             with contextlib.suppress(RuntimeError):  # after a fault
                 sys.modules["torch._C"]._cuda_emptyCache()
@@ -114,7 +124,7 @@ class Allocator:
                     self._stuck[ordinal] = counters.cache + counters.stuck
 
     def cap(self, bytes_by_ordinal: Mapping[int, int]) -> None:
-        """Cap these cards, and no others. It is all that holds a process without the meter."""
+        """Cap these cards, and no others. Without the meter, nothing else holds a process."""
         self._caps = bytes_by_ordinal
         self._apply()
 
@@ -125,6 +135,7 @@ class Allocator:
         self._apply()
 
     def _apply(self, is_starting: bool = False) -> None:
+        """Give PyTorch the caps and the threshold that are wanted."""
         if not (is_starting or self.is_started):
             return
         native = sys.modules["torch._C"]
@@ -136,36 +147,43 @@ class Allocator:
                 if ordinal in self._caps:
                     fraction = self._caps[ordinal] / self._cuda.total_bytes(ordinal)
                 self._set_fraction(native, ordinal, fraction)
-            if is_native and (self._trimmed or self._settings[1]):
+            if is_native and (self._trimmed or self._last_settings):
                 self._set_threshold(native, self._cache_bytes / self._cuda.total_bytes(0))
 
     def _set_fraction(self, native: Any, ordinal: int, fraction: float) -> None:
-        """A lower one of the suite's stays. Old versions cannot be asked for theirs."""
+        """Cap a card at a fraction of its memory, unless the suite has set a lower one."""
         suites, last = self._fractions.get(ordinal, (1.0, 1.0))
+        # Old versions cannot be asked for the current fraction.
         found = getattr(native, "_cuda_getMemoryFraction", lambda ordinal: last)(ordinal) or 1.0
-        suites = suites if abs(found - last) < 1e-8 else min(found, 1.0)
-        self._fractions[ordinal] = suites, min(fraction, suites)
-        if abs(found - min(fraction, suites)) >= 1e-8:
+        if abs(found - last) >= _ROUNDING:  # the suite has changed it
+            suites = min(found, 1.0)
+        wanted = min(fraction, suites)
+        self._fractions[ordinal] = suites, wanted
+        if abs(found - wanted) >= _ROUNDING:
             current = native._cuda_getDevice()  # which old versions and other backends change
-            native._cuda_setMemoryFraction(min(fraction, suites), ordinal)
+            native._cuda_setMemoryFraction(wanted, ordinal)
             native._cuda_maybeExchangeDevice(current)
 
     def _set_threshold(self, native: Any, share: float) -> None:
-        """The suite's other settings are passed again, or they would be reset."""
-        suites, last = self._settings
+        """Have the cache trimmed above this share of a card, unless the suite has set its own.
+
+        The suite's other settings are passed again, or they would be reset.
+        """
+        last = self._last_settings
         variable = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF")
         found = getattr(native, "_accelerator_getAllocatorSettings", lambda: last or variable)()
-        suites = suites if last and found == last else found or ""
+        if not last or found != last:  # they are not the ones that leased wrote
+            self._suite_settings = found or ""
+        suites = self._suite_settings
         ours = f"{_THRESHOLD}:{share:.6f}" if share and _THRESHOLD not in suites else ""
-        self._settings = suites, ",".join(filter(None, [suites, ours]))
-        if self._settings[1] != (found or ""):
-            new, old = (
-                "_accelerator_setAllocatorSettings",
-                "_cuda_cudaCachingAllocator_set_allocator_settings",
-            )
-            (getattr(native, new, None) or getattr(native, old))(self._settings[1])
+        self._last_settings = ",".join(filter(None, [suites, ours]))
+        if self._last_settings != (found or ""):
+            setter = getattr(native, "_accelerator_setAllocatorSettings", None)
+            setter = setter or native._cuda_cudaCachingAllocator_set_allocator_settings
+            setter(self._last_settings)
 
     def _attach(self) -> None:
+        """Have the settings applied as CUDA starts, and trimming stopped by a graph's capture."""
         if not _is_usable():
             return
         cuda: Any = sys.modules["torch.cuda"]
@@ -206,6 +224,8 @@ class _ImportWatcher:
 
 
 class _NotifyingLoader:
+    """Stands for a module's loader, and calls back once that has run the module."""
+
     def __init__(self, loader: Any, imported: Callable[[], None]) -> None:
         self._loader, self._imported = loader, imported
 

@@ -27,21 +27,21 @@ def end_process(node: Any) -> None:
 
 
 class Interactor:
-    """A worker's line to its controller."""
+    """A worker's connection to its controller."""
 
     def __init__(self, config: pytest.Config) -> None:
         plugins = config.pluginmanager.get_plugins()
         self._own: Any = next((p for p in plugins if type(p).__name__ == "WorkerInteractor"), None)
         probe(Feature.DISPATCH, "xdist", self._own, "channel.setcallback", "sendevent")
 
-    def listen(self, told: Callable[[bool], None]) -> None:
-        """`told` is called on another thread, with whether to stop."""
+    def listen(self, on_command: Callable[[bool], None]) -> None:
+        """Have each command call `on_command`, on another thread, with whether to stop."""
         self._own.channel.setcallback(
-            lambda c: told(c is None or c[0] == "shutdown"), endmarker=None
+            lambda command: on_command(command is None or command[0] == "shutdown"), endmarker=None
         )
 
     def await_ramp(self) -> None:
-        """For --ramp, in the versions that have it."""
+        """Wait for this worker's turn to start under --ramp, in the versions that have that."""
         getattr(self._own, "_sleep_before_first_test", lambda: None)()
 
     def begin(self, index: int) -> None:
@@ -52,6 +52,8 @@ class Interactor:
 
 
 class LeasedScheduling(LoadScheduling):  # type: ignore[misc]
+    """A scheduler that only starts the workers. It follows their progress in the file of `Taken`."""
+
     def __init__(self, config: pytest.Config, log: Any, taken_path: str) -> None:
         super().__init__(config, log)
         self._taken_path = taken_path
@@ -83,7 +85,7 @@ class LeasedScheduling(LoadScheduling):  # type: ignore[misc]
                 node.send_runtest_some([])
 
     def _hand_over(self) -> None:
-        """The workers take no leases (a conftest hid the cards, say), so xdist must send tests."""
+        """Let xdist send the tests, since the workers take no leases: a conftest hid the cards, say."""
         plain = LoadScheduling(self.config, self.log)
         plain.node2pending, plain.node2collection = self.node2pending, self.node2collection
         self.config.pluginmanager.getplugin("dsession").sched = plain
@@ -98,7 +100,7 @@ class LeasedScheduling(LoadScheduling):  # type: ignore[misc]
             self._taken.put_back(self.collection.index(item))
 
     def remove_node(self, node: Any) -> str | None:
-        """Returns the test that it was running, if it crashed."""
+        """Forget a worker. Returns the test that it was running, if it crashed."""
         del self.node2pending[node]
         if not (self._taken and self.collection):
             return None

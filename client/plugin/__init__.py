@@ -25,7 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None]:
-    """Before any conftest can start CUDA, and before output is captured."""
+    """Join the daemon before any conftest can start CUDA, and before output is captured."""
     early_config.stash[_SESSION] = Session(early_config, early_config.known_args_namespace)
     return (yield)
 

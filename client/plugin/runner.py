@@ -4,79 +4,102 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
+from typing import NamedTuple
 
 import pytest
 
 from leased.client import compat
 from leased.client.footprint import Footprint
 from leased.client.leasing import Waiter
-from leased.client.plugin import shield
+from leased.client.plugin import bugs
 from leased.client.plugin.declare.declarations import NO_GPU, Declarations, name_of
-from leased.client.plugin.judge import rerun
 from leased.client.plugin.judge.attempts import Attempts
+from leased.client.plugin.judge.rerun import kind_of
 from leased.client.plugin.options import Options
 from leased.client.plugin.queue import locks
-from leased.client.plugin.queue.queueing import Answer, Queueing, Retire
+from leased.client.plugin.queue.queueing import Answer, Queueing, StopWaiting
 from leased.client.plugin.queue.timers import Timers
 from leased.client.plugin.report.summary import Summary
-from leased.client.plugin.run.fixtures import WideFixtures
-from leased.client.plugin.run.run import Run
+from leased.client.plugin.run.fixtures import SharedFixtures
+from leased.client.plugin.run.single_run import ANY_TEST, Run
 from leased.client.tenant import Tenant
 from leased.client.unmocked import monotonic
 from leased.errors import LeasedError, Unreachable
 from leased.protocol import AcquireCall, Activity, Demand, Grant, Refusal, Usage
-from leased.structs import changed
 
 __tracebackhide__ = True
+# A growth waits for this share of faulthandler's timeout at most. The rest is left for the test.
+FAULTHANDLER_SHARE = 0.5
 
 
-@shield.shielded
+class HeldLease(NamedTuple):
+    """A lease, with the request that would get it again."""
+
+    call: AcquireCall
+    grant: Grant
+
+
+@bugs.caught_in_hooks
 class Runner:
+    """Takes each test through declare, queue, run, judge and report. Start at `pytest_lease`."""
+
     def __init__(
         self,
         config: pytest.Config,
         options: Options,
         declarations: Declarations,
         tenant: Tenant,
-        send_seeds: Callable[[], None],
+        send_file_sizes: Callable[[], None],
     ) -> None:
         self._config, self._options, self._declarations = config, options, declarations
-        self.tenant, self.leasing, self.footprint = tenant, tenant.leasing, Footprint(tenant)
-        self.fixtures = WideFixtures(self.footprint, self._sampled_bytes)
+        self.tenant, self.leasing = tenant, tenant.leasing
+        self.footprint = Footprint(tenant)
+        self.fixtures = SharedFixtures(self.footprint, self._sampled_bytes)
         self.timers = Timers(tenant.page)
-        parts = self.footprint, self.fixtures, self.timers
-        self.queueing = Queueing(config, tenant, *parts, options.timeout, send_seeds)
+        self.summary = Summary(options.report, tenant.leasing.notices)
+        self.queueing = Queueing(
+            config,
+            tenant,
+            footprint=self.footprint,
+            fixtures=self.fixtures,
+            timers=self.timers,
+            timeout_seconds=options.timeout,
+            send_file_sizes=send_file_sizes,
+        )
         # Without the meter, nothing would hold a test whose lease was not granted again.
         if tenant.page and not tenant.leasing.has_ranks:
-            config.add_cleanup(locks.watch(self._aside))
-        self.startup: tuple[AcquireCall, Grant] | None = None  # the lease for its collection
-        self.is_dispatched = self._forks_tests = False
-        self.summary = Summary(options.report, tenant.leasing.notices)
-        # From a worker that was given its test with an answer: that, and the demand that it met.
-        self.prepared: tuple[Answer, Demand | None] | None = None
+            config.add_cleanup(locks.watch(self._without_lease))
+        self.collection_lease: HeldLease | None = None
+        self.is_dispatched = False  # the daemon chooses this xdist worker's tests
         self.started: set[pytest.Item] = set()
-        self._attempts: Attempts | None = None
-        self.last_fixtures = frozenset[str]()
+        self._attempts: Attempts | None = None  # the current test's
+        self._forks_tests = False  # a plugin has been seen to run a test in a forked child
+        self._last_fixtures = frozenset[str]()  # the shared fixtures of the last test
+        self._prepared: tuple[Answer, Demand | None] | None = None
 
     @property
     def run(self) -> Run | None:
         return self._attempts.run if self._attempts else None
 
+    def prepare(self, item: pytest.Item, answer: Answer, planned: Demand | None) -> None:
+        """Take the answer that came with a dispatched test. It serves only the demand `planned`."""
+        self._prepared = answer, planned
+        self._last_fixtures = self.fixtures.used_by(item)
+
     def interrupt(self) -> None:
-        """From a signal's handler: fail the running test, if its lease has been cancelled."""
-        attempts, link = self._attempts, self.tenant.link
-        if (
-            attempts
-            and attempts.run
-            and attempts.in_phase
-            and not (link.is_busy or self.tenant.is_forked)
-        ):
-            denial = self.leasing.measure(attempts.run.activity()).denial
-            if denial and denial.cause == "cancelled":
-                attempts.cancellation = denial.message
-                pytest.fail(f"leased: {denial.message}")
+        """Fail the running test, if its lease has been cancelled. A signal's handler calls this."""
+        attempts = self._attempts
+        if not (attempts and attempts.run and attempts.phase):
+            return
+        if self.tenant.link.is_busy or self.tenant.is_forked:
+            return
+        denial = self.leasing.measure(attempts.run.activity()).denial
+        if denial and denial.cause == "cancelled":
+            attempts.cancellation = denial.message
+            pytest.fail(f"leased: {denial.message}")
 
     def _run_is_stopping(self) -> bool:
+        """Whether the xdist controller has had too many failures, as under -x."""
         flag = getattr(self._config, "workerinput", {}).get("leased_stop", "")
         return os.path.exists(flag) and os.path.getsize(flag) > 0
 
@@ -90,18 +113,22 @@ class Runner:
         return is_possible and self.summary.counts["reruns"] < self._options.reruns
 
     def pytest_sessionstart(self) -> None:
-        """faulthandler's timer cannot be stopped, and may end the process. A growth gives up first."""
+        """Have a growth give up before faulthandler ends the process. Its timer cannot be stopped."""
         with contextlib.suppress(ValueError):  # that plugin is off, or too old to exit
             seconds = float(self._config.getini("faulthandler_timeout") or 0)
             if seconds > 0 and self._config.getini("faulthandler_exit_on_timeout"):
-                self.queueing.growth_seconds = seconds / 2
+                self.queueing.growth_seconds = seconds * FAULTHANDLER_SHARE
 
-    # Outside pytest-timeout's clock. Each step is shielded by itself, so that the test still runs.
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_protocol")
-    @shield.exempt
+    @bugs.catches_its_own
     def pytest_lease(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
+        """Run a test under its lease, and again for as long as a run is discarded.
+
+        This is the outermost wrapper, so the wait is outside pytest-timeout's clock. Each step
+        catches its own bugs, so that the test still runs.
+        """
         if self._attempts or self.tenant.is_forked:  # our own second run, or a test's child
             return (yield)
         self.started.add(item)
@@ -114,14 +141,14 @@ class Runner:
                 result = yield
             finally:
                 usage = self._end(attempts, nextitem)
-            while attempts.run and attempts.run.again:
+            while attempts.run and attempts.run.rerun:
                 self._begin(attempts)
                 try:
                     item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
                 finally:
                     usage = self._end(attempts, nextitem)
             if usage:
-                with shield.contained():
+                with bugs.caught():
                     attempts.conclude(usage)
             return result
         finally:
@@ -130,71 +157,75 @@ class Runner:
             self._attempts = None
 
     def _begin(self, attempts: Attempts) -> None:
+        """Get the lease for the test's next run, or note why there is none."""
         discarded = attempts.discard_run()
         try:
-            if not shield.bugs:
-                return (
-                    self._begin_again(attempts, discarded)
-                    if discarded
-                    else self._begin_first(attempts)
-                )
+            if not bugs.noted:
+                if discarded:
+                    return self._begin_again(attempts, discarded)
+                return self._begin_first(attempts)
         except LeasedError as error:
             return self._cannot_begin(attempts, error)
         except Exception as error:
-            shield.note(error)
+            bugs.note(error)
         try:
-            self._begin_plainly(attempts)
+            self._begin_after_bug(attempts)
         except Exception as error:
             self._cannot_begin(attempts, error)
 
     def _cannot_begin(self, attempts: Attempts, error: Exception) -> None:
-        attempts.refused(str(error) if isinstance(error, LeasedError) else shield.note(error))
+        attempts.note_refusal(str(error) if isinstance(error, LeasedError) else bugs.note(error))
         _stop_if_unguarded(attempts.item, error)
 
     def _begin_first(self, attempts: Attempts) -> None:
-        (answer, planned), self.prepared = self.prepared or (None, None), None
-        item, declaration = attempts.item, self._declarations.of(attempts.item)
+        answer, planned = self._prepared or (None, None)
+        self._prepared = None
+        item = attempts.item
+        declaration = self._declarations.of(item)
         attempts.declare(declaration)
         demand = self._declarations.demand_for(item, declaration)
         if demand and self.tenant.visible.cards and self.tenant.visible.cards.fixed() == []:
             demand = NO_GPU  # the suite has hidden every card
-        if self.leasing.has_ranks:  # the others may not skip it
+        if self.leasing.has_ranks:  # the other ranks may not skip the test
             demand = demand or NO_GPU
         if demand and self.fixtures.end_outdated(item):
-            self.queueing.fixtures_have_ended()
+            self.queueing.note_fixtures_ended()
             planned = None
         waited = 0.0
         if answer and (demand is None or demand != planned):
             self.give_back(answer)
-            waited, answer = answer.waited_seconds, None
+            waited = answer.waited_seconds
+            answer = None
             self.summary.note_wait(item.nodeid, waited)
         if demand:
             self._take_lease(attempts, demand, answer, waited)
-        else:  # it will not run
+        else:  # the test will not run
             self.send_release()
 
     def _begin_again(self, attempts: Attempts, discarded: Run) -> None:
         if self.fixtures.end_failed(attempts.item):
-            self.queueing.fixtures_have_ended()
-        attempts.reset_item()
-        assert discarded.again
-        demand = discarded.again.demand
+            self.queueing.note_fixtures_ended()
+        attempts.restore_item()
+        assert discarded.rerun
+        demand = discarded.rerun.demand
         try:
             self.timers.give_back(monotonic() - discarded.began_at)
             answer = self._wait(attempts.item, demand, self._run_is_stopping)
-        except Retire:
-            return attempts.refused(
-                "the run stopped while this test waited to run again.", "stopped"
-            )
+        except StopWaiting:
+            message = "the run stopped while this test waited to run again."
+            return attempts.note_refusal(message, "stopped")
         self._take_lease(attempts, demand, answer, discarded.waited_seconds)
 
     def _wait(
         self, item: pytest.Item, demand: Demand, should_stop: Callable[[], bool] = lambda: False
     ) -> Answer:
+        """Reuse the last test's lease if that is allowed, or else ask the daemon for one."""
         name, fixtures = name_of(item), self.fixtures.used_by(item)
-        self.queueing.blamed, is_alike = item, fixtures == self.last_fixtures
-        self.last_fixtures, repeats = fixtures, self.can_repeat(item)
-        if is_alike and (grant := self.leasing.go_on(name, demand, repeats)):
+        self.queueing.item = item
+        has_same_fixtures = fixtures == self._last_fixtures
+        self._last_fixtures = fixtures
+        repeats = self.can_repeat(item)
+        if has_same_fixtures and (grant := self.leasing.go_on(name, demand, repeats)):
             return Answer(grant, 0.0)
         call = AcquireCall(name=name, demand=demand, fixtures=list(fixtures), repeats=repeats)
         return self.queueing.wait(call, should_stop)
@@ -202,126 +233,141 @@ class Runner:
     def _take_lease(
         self, attempts: Attempts, demand: Demand, answer: Answer | None, waited: float
     ) -> None:
-        item = self.queueing.blamed = attempts.item
+        """Start a run with `answer`, or wait for one. `waited` is the test's earlier waits."""
+        item = self.queueing.item = attempts.item
         self.fixtures.failed.clear()
         reply, seconds = answer or self._wait(item, demand)
         self.summary.note_wait(item.nodeid, seconds)
-        attempts.events += self.fixtures.take_news()
+        attempts.events += self.fixtures.take_new_losses()
         if isinstance(reply, Refusal):
-            return attempts.refused(reply.message, reply.cause)
-        parts = (
-            self.tenant,
-            self.footprint,
-            self.fixtures,
-            self.can_repeat(item),
-            self._options.strict,
+            return attempts.note_refusal(reply.message, reply.cause)
+        run = Run(
+            item,
+            reply,
+            declared=attempts.declared,
+            waited_seconds=waited + seconds,
+            can_repeat=self.can_repeat(item),
+            is_strict=self._options.strict,
+            tenant=self.tenant,
+            footprint=self.footprint,
+            fixtures=self.fixtures,
         )
-        attempts.granted(Run(item, attempts.declared, reply, waited + seconds, *parts), demand)
+        attempts.note_grant(run, demand)
 
-    def _begin_plainly(self, attempts: Attempts) -> None:
-        """After a bug: whole cards, with nothing capped, measured or learned."""
-        count = None
-        with shield.contained():
+    def _begin_after_bug(self, attempts: Attempts) -> None:
+        """Lease whole cards, with nothing capped, measured or learned."""
+        item, count = attempts.item, None
+        with bugs.caught():
             self.footprint.lift_cap()
-        with shield.contained():
-            demand = self._declarations.demand_for(
-                attempts.item, self._declarations.of(attempts.item)
-            )
+        with bugs.caught():
+            demand = self._declarations.demand_for(item, self._declarations.of(item))
             count = demand.count if demand else 0
-        call = AcquireCall(name=name_of(attempts.item), demand=Demand(exclusive=True, count=count))
-        call = changed(call, pinned_order=self.tenant.pinned_order())
+        call = AcquireCall(
+            name=name_of(item),
+            demand=Demand(exclusive=True, count=count),
+            pinned_order=self.tenant.pinned_order(),
+        )
         reply = self.leasing.acquire(call, self._options.timeout, Waiter())
         if isinstance(reply, Refusal):
-            return attempts.refused(reply.message, reply.cause)
+            return attempts.note_refusal(reply.message, reply.cause)
         self.tenant.enter(reply)
         self.tenant.release_later(reply, "unused", None)
 
     def _end(self, attempts: Attempts, nextitem: pytest.Item | None) -> Usage | None:
-        """Returns the run's usage, if there was a run."""
-        # A worker may have to wait for its next test, and must not do so under a lease.
-        follows = nextitem is not None and not hasattr(self._config, "workerinput")
-        follows &= not self._options.sizes_update  # which needs the answer to each release
-        with shield.contained():
-            try:
-                if attempts.run and not self.tenant.is_forked:
-                    next_name = None
-                    if nextitem and self.leasing.following:
-                        next_name = "" if self.is_dispatched else name_of(nextitem)
-                    usage = attempts.run.finish(attempts.misleads(), next_name, follows)
-                    if attempts.denial or attempts.run.grant.cards:
-                        self.queueing.note_end(attempts.denial)
-                    self.summary.note_wait(attempts.item.nodeid, attempts.run.grown_seconds)
-                    self.summary.note_fault(attempts.item.nodeid, self.footprint.fault)
-                    return usage
-            except LeasedError as error:
-                if nextitem or (attempts.run and attempts.run.again):  # or the run is over anyway
-                    _stop_if_unguarded(attempts.item, error)
+        """End the test's lease. Returns the run's usage, if there was a run."""
+        run = attempts.run
+        try:
+            if run and not self.tenant.is_forked:
+                return self._finish(attempts, run, nextitem)
+        except LeasedError as error:
+            if nextitem or (run and run.rerun):  # or the session is over anyway
+                _stop_if_unguarded(attempts.item, error)
+        except Exception as error:
+            bugs.catch(error)
         self.send_release()
         return None
 
-    def _current_lease(self) -> tuple[AcquireCall, Grant] | None:
+    def _finish(self, attempts: Attempts, run: Run, nextitem: pytest.Item | None) -> Usage:
+        # A worker may have to wait for its next test, and must not do so under a lease. An update
+        # of the file of sizes needs the answer to each release.
+        is_worker = hasattr(self._config, "workerinput")
+        asks_at_once = nextitem is not None and not (is_worker or self._options.sizes_update)
+        next_name = None
+        if nextitem and self.leasing.following:
+            next_name = ANY_TEST if self.is_dispatched else name_of(nextitem)
+        usage = run.finish(attempts.is_size_unreliable(), next_name, asks_at_once)
+        if attempts.denial or run.grant.cards:
+            self.queueing.count_timeouts(attempts.denial)
+        self.summary.note_wait(run.item.nodeid, run.growth_wait_seconds)
+        self.summary.note_fault(run.item.nodeid, self.footprint.fault)
+        return usage
+
+    def _held_lease(self) -> HeldLease | None:
         if not (self._attempts and (run := self.run)):
-            return self.startup
-        fixtures, demand = list(self.fixtures.used_by(run.item)), self._attempts.asked
-        call = AcquireCall(name=name_of(run.item), demand=demand, fixtures=fixtures)
-        return changed(call, repeats=not run.is_final), run.grant
+            return self.collection_lease
+        call = AcquireCall(
+            name=name_of(run.item),
+            demand=self._attempts.asked,
+            fixtures=list(self.fixtures.used_by(run.item)),
+            repeats=not run.is_final,
+        )
+        return HeldLease(call, run.grant)
 
     @contextlib.contextmanager
-    def _aside(self) -> Iterator[None]:
+    def _without_lease(self) -> Iterator[None]:
         """Give up the lease while the suite waits for a lock of its own, and then take it again."""
-        current = None if self.tenant.is_forked else self._current_lease()
-        if not (current and current[1].cards):
+        held = None if self.tenant.is_forked else self._held_lease()
+        if not (held and held.grant.cards):
             yield
             return
-        call, grant = current
         with contextlib.suppress(LeasedError):  # the next request reports it
-            self.tenant.release(grant, "unused", self.footprint.activity({}), forget=True)
+            self.tenant.release(held.grant, "unused", self.footprint.activity({}), forget=True)
         try:
             yield
         finally:
             with contextlib.suppress(LeasedError):
-                self._come_back(call)
+                self._lease_again(held.call)
 
-    def _come_back(self, call: AcquireCall) -> None:
+    def _lease_again(self, call: AcquireCall) -> None:
         reply, seconds = self.queueing.wait_within_test(call)
-        if isinstance(reply, Grant):  # or else the meter has its next allocation wait
+        if isinstance(reply, Grant):  # or else the meter has the next allocation wait
             self.tenant.enter(reply)
             if self.run:
                 self.run.resume(reply, seconds)
             else:
-                self.startup = call, reply
+                self.collection_lease = HeldLease(call, reply)
 
     def send_release(self) -> None:
+        """Send a release that was put off. If the daemon is gone, the next request reports that."""
         if not self.tenant.is_forked:
-            with (
-                shield.contained(),
-                contextlib.suppress(LeasedError),
-            ):  # the next request reports it
+            with bugs.caught(), contextlib.suppress(LeasedError):
                 self.leasing.send_release()
 
     def give_back(self, answer: Answer) -> None:
+        """Release a lease under which no test will run."""
         if isinstance(answer.reply, Grant):
-            self.tenant.release(
-                answer.reply, "unused", Activity(held=self.footprint.held(), idle=True)
-            )
+            activity = Activity(held=self.footprint.held(), idle=True)
+            self.tenant.release(answer.reply, "unused", activity)
 
     def pytest_runtest_setup(self) -> None:
         if self._attempts:
             self._attempts.raise_refusal()
 
     def _phase(self, when: str) -> Generator[None, object, object]:
+        """Wrap a test's setup, body or teardown, and tell its `Attempts` how that ended."""
         if not (attempts := self._attempts):
             return (yield)
-        attempts.in_body, attempts.in_phase, error = when == "call", True, None
+        attempts.phase = when
+        error = None
         try:
             return (yield)
         except BaseException as raised:
             error = raised
             raise
         finally:
-            attempts.in_body = attempts.in_phase = False
+            attempts.phase = ""
             if not isinstance(error, KeyboardInterrupt | pytest.exit.Exception):
-                attempts.foresee(when, error)
+                attempts.end_phase(when, error)
             del error  # or its traceback would keep the test's tensors in a cycle
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_runtest_setup")
@@ -338,10 +384,11 @@ class Runner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
-        if self.run and nextitem is None:
-            self.tenant.link.hurry()
-        if self.run and self.fixtures.end_before(item, nextitem):
-            self.run.make_final()
+        if run := self.run:
+            if nextitem is None:
+                self.tenant.link.hurry()
+            if self.fixtures.any_ends_between(item, nextitem):
+                run.make_final()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -350,22 +397,25 @@ class Runner:
         report = yield
         if self._attempts and item is self._attempts.item:
             self._attempts.judge(report, call)
-            if report.failed and (note := self.fixtures.note_on_losses()):
+            if report.failed and (note := self.fixtures.all_losses()):
                 report.sections.append(("leased", note))
         return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._attempts and report.nodeid == self._attempts.item.nodeid:
-            self._forks_tests |= self._attempts.judge_forked(report)
+        if not (attempts := self._attempts):
+            return
+        if report.nodeid == attempts.item.nodeid and attempts.judge_forked(report):
+            self._forks_tests = True
         # A retry plugin's own kind of report stands for no outcome.
-        if self._attempts and (report.passed or report.failed or report.skipped):
-            self._attempts.reported[rerun.kind_of(report)] += 1
+        if report.passed or report.failed or report.skipped:
+            attempts.logged[kind_of(report)] += 1
 
     def _sampled_bytes(self) -> Counter[str]:
         return self.run.sampled_bytes() if self.run else Counter()
 
 
 def _stop_if_unguarded(item: pytest.Item, error: Exception) -> None:
+    """Stop the session if the daemon is gone, since no later test could get a lease."""
     if isinstance(error, Unreachable):
         item.session.shouldfail = f"leased: {error}"

@@ -18,28 +18,32 @@ from leased.client.compat import pytest as private_pytest
 from leased.client.demand import beyond
 from leased.client.footprint import may_serve
 from leased.client.leasing import refusal_error
-from leased.client.plugin import options, shield
-from leased.client.plugin.declare.declarations import (
-    NO_GPU,
-    Declaration,
-    Declarations,
-    note_unittest_reasons,
+from leased.client.plugin import bugs, options
+from leased.client.plugin.declare.declarations import NO_GPU, Declaration, Declarations
+from leased.client.plugin.declare.foreign import note_unittest_reasons
+from leased.client.plugin.queue.plan import (
+    TESTS_AT_ONCE,
+    Planned,
+    send_ahead,
+    send_file_sizes,
+    send_plan,
 )
-from leased.client.plugin.queue.plan import TESTS_AT_ONCE, Planned, send_ahead, send_plan
-from leased.client.plugin.report.summary import warn
+from leased.client.plugin.report.per_test import warn
 from leased.client.plugin.run import interrupt
-from leased.client.plugin.runner import Runner
+from leased.client.plugin.runner import HeldLease, Runner
 from leased.client.ports import free_port
 from leased.client.ranks import launch
 from leased.client.tenant import NoGpu, Tenant
 from leased.errors import LeasedError
-from leased.protocol import AcquireCall, Demand, HelloCall, LearnedSize, Refusal
+from leased.protocol import AcquireCall, Demand, Grant, HelloCall, LearnedSize, Refusal
 from leased.structs import changed
 from leased.terms import PRIORITIES
 from leased.text import plural, printable
 from leased.units import format_size
 
-_FROM_CONTROLLER = "LEASED_CONTROLLER"  # a worker needs it before xdist gives it any input
+# The variable by which a controller passes its job to its workers. They need that before xdist
+# gives them any input.
+_FROM_CONTROLLER = "LEASED_CONTROLLER"
 _RUNS_NO_TEST = (
     "help",
     "version",
@@ -52,67 +56,52 @@ _RUNS_NO_TEST = (
 )
 
 
-@shield.shielded
+@bugs.caught_in_hooks
 class Session:
+    """The hooks that run once in a process. Those for each test are the `Runner`'s."""
+
     def __init__(self, config: pytest.Config, given: argparse.Namespace) -> None:
         self._config, self._given = config, given
+        self.runner: Runner | None = None  # None where this process takes no leases
         self._header: list[str] = []
-        self._shared: Lease | None = None
-        self._beyond_shared: Callable[[Demand], str] = lambda demand: ""
+        self._enclosing: Lease | None = None  # the lease inside which this process was started
+        self._beyond_enclosing: Callable[[Demand], str] = lambda demand: ""
         self._stays = False  # a worker that has finished, and may be serving the others
-        self._collected: list[pytest.Item] = []
-        self._declared: dict[int, Declaration] = {}  # by a test's id, which is far faster to hash
-        self._dispatched = False
-        self._unsent: list[pytest.Item] = []
-        self.runner: Runner | None = None
+        self._collected: list[pytest.Item] = []  # held, so that no other object gets their ids
+        self._declared: dict[int, Declaration] = {}  # by `id(item)`, which is far faster to hash
+        self._unsent: list[pytest.Item] = []  # collected since the last `send_ahead`
         config.pluginmanager.register(self, "leased-session")
         try:
             self._options = options.read(config, given)
             self._declarations = Declarations(config, self._options.default)
             config.add_cleanup(note_unittest_reasons())
-            if self._options.mode != "off" and not any(
-                getattr(given, name, None) for name in _RUNS_NO_TEST
-            ):
+            runs_tests = not any(getattr(given, name, None) for name in _RUNS_NO_TEST)
+            if runs_tests and self._options.mode != "off":
                 self._join()
         except NoGpu as reason:
             self._header = [f"leased: doing nothing: {reason}"]
-        except Exception as error:  # it never runs unguarded
+        except Exception as error:  # stop, so that no test runs unguarded
             self._leave()
-            cause = error if isinstance(error, LeasedError) else shield.note(error)
+            cause = error if isinstance(error, LeasedError) else bugs.note(error)
             raise pytest.UsageError(f"leased: {cause}") from None
 
     def _join(self) -> None:
-        config, chosen = self._config, self._options
+        """Become the daemon's tenant, and start leasing unless a lease encloses this process."""
         inherited = json.loads(os.environ.pop(_FROM_CONTROLLER, "{}"))
         self._job_id = inherited.get("job_id") or os.urandom(8).hex()
-        project = chosen.project or naming.project_name(config.rootpath)
-        each = getattr(self._given, "dist", "") == "each"  # every worker runs it all
-        seeds = [] if inherited else self._seeds()  # so that an error is told without a GPU too
-        self._supervises = not inherited and bool(getattr(self._given, "numprocesses", 0))
-        worker = os.environ.get("PYTEST_XDIST_WORKER", "").removeprefix("gw")
-        hello = HelloCall(
-            project=project,
-            job_id=self._job_id + (str(os.getpid()) if each else ""),
-            job_name=naming.job_name(),
-            priority=PRIORITIES[chosen.priority],
-            default=chosen.default,
-            supervisor=self._supervises,
-            writes_sizes=chosen.sizes_update,
-            worker=int(worker) if inherited and worker.isdecimal() else None,
-        )
-        require = chosen.mode == "require"
-        ranks = None if inherited or self._supervises else launch.find()
+        self._is_controller = not inherited and bool(getattr(self._given, "numprocesses", 0))
+        project = self._options.project or naming.project_name(self._config.rootpath)
+        # The file is read first, so that an error in it is reported without a GPU too. A worker's
+        # sizes have been sent by its controller.
+        file_sizes = [] if inherited else self._read_file_sizes()
+        hello = self._hello(project, is_worker=bool(inherited))
+        ranks = None if inherited or self._is_controller else launch.find()
         local = cards.Local(*inherited["local"]) if inherited else None
-        tenant = Tenant(hello, chosen.timeout, require, local, ranks)
+        tenant = Tenant(hello, self._options.timeout, self._options.mode == "require", local, ranks)
         if inherited and tenant.page:
             tenant.page.note_job(inherited["pid"])
-        if shared := tenant.link.welcome.shared:
-            self._shared = describe(tenant, shared, 0.0, 0)
-            capacity = tenant.card(shared.cards[0]).capacity_bytes
-            self._beyond_shared = lambda demand: beyond(demand, shared, capacity)
-            self._header = [f"leased: sharing lease {shared.lease}, inside which this run started"]
-            config.add_cleanup(tenant.close)
-            return tenant.link.close()
+        if enclosing := tenant.link.welcome.shared:
+            return self._run_inside(tenant, enclosing)
         sizes = (tenant.card(uuid).capacity_bytes for uuid in tenant.link.welcome.order)
         self._declarations.capacities = sorted(sizes, reverse=True)
         self._header = _header(tenant, project)
@@ -120,73 +109,99 @@ class Session:
             self._header.append(
                 f"leased: none of the other {ranks.size - 1} local ranks came, so this one leases by itself"
             )
+        self._start_runner(tenant, file_sizes, is_worker=bool(inherited))
+
+    def _hello(self, project: str, is_worker: bool) -> HelloCall:
+        job_id = self._job_id
+        if getattr(self._given, "dist", "") == "each":  # every worker runs it all, as its own job
+            job_id += str(os.getpid())
+        worker = os.environ.get("PYTEST_XDIST_WORKER", "").removeprefix("gw")
+        return HelloCall(
+            project=project,
+            job_id=job_id,
+            job_name=naming.job_name(),
+            priority=PRIORITIES[self._options.priority],
+            default=self._options.default,
+            supervisor=self._is_controller,
+            writes_sizes=self._options.sizes_update,
+            worker=int(worker) if is_worker and worker.isdecimal() else None,
+        )
+
+    def _run_inside(self, tenant: Tenant, enclosing: Grant) -> None:
+        """Let all tests run under the enclosing lease."""
+        self._enclosing = describe(tenant, enclosing, 0.0, 0)
+        capacity = tenant.card(enclosing.cards[0]).capacity_bytes
+        self._beyond_enclosing = lambda demand: beyond(demand, enclosing, capacity)
+        self._header = [f"leased: sharing lease {enclosing.lease}, inside which this run started"]
+        self._config.add_cleanup(tenant.close)
+        tenant.link.close()
+
+    def _start_runner(self, tenant: Tenant, file_sizes: list[LearnedSize], is_worker: bool) -> None:
+        """Set up the hooks for each test, and wait for the lease that covers collection."""
         runner = self.runner = Runner(
-            config,
-            chosen,
+            self._config,
+            self._options,
             self._declarations,
             tenant,
-            lambda: self._send_seeds(tenant, self._seeds()),
+            send_file_sizes=lambda: send_file_sizes(tenant, self._read_file_sizes()),
         )
-        config.add_cleanup(self._leave)
-        if not (tenant.leasing.has_ranks or self._supervises):
+        self._config.add_cleanup(self._leave)
+        if not (tenant.leasing.has_ranks or self._is_controller):
             number = interrupt.listen(runner.interrupt)
             tenant.link.say_hello(changed(tenant.link.hello, interrupt_signal=number))
         runner.footprint.allocator.install()
-        self._send_seeds(tenant, seeds)
+        send_file_sizes(tenant, file_sizes)
         if tenant.leasing.leads:
-            self._add_parts(tenant, seeds, is_worker=bool(inherited))
-        call = AcquireCall(name=naming.CONTROLLER if self._supervises else "", startup=True)
+            self._add_parts(tenant, file_sizes, is_worker)
+        call = AcquireCall(name=naming.CONTROLLER if self._is_controller else "", startup=True)
         answer = runner.queueing.wait(call)
         if isinstance(answer.reply, Refusal):
             raise refusal_error(answer.reply)
         runner.summary.note_wait("(collection)", answer.waited_seconds)
         tenant.enter(answer.reply)
         runner.footprint.begin(answer.reply)
-        runner.startup = call, answer.reply
+        runner.collection_lease = HeldLease(call, answer.reply)
         for part in (runner, runner.fixtures, runner.summary, runner.timers):
-            config.pluginmanager.register(part)
+            self._config.pluginmanager.register(part)
 
-    def _seeds(self) -> list[LearnedSize]:
+    def _read_file_sizes(self) -> list[LearnedSize]:
         if not self._options.sizes:
             return []
         from leased.client.plugin.declare import sizes_file
 
-        return list(sizes_file.read(self._options.sizes, self._options.sizes_update).sizes.values())
+        found = sizes_file.read(self._options.sizes, may_be_missing=self._options.sizes_update)
+        return list(found.sizes.values())
 
-    def _send_seeds(self, tenant: Tenant, seeds: list[LearnedSize]) -> None:
-        """A worker's have been sent by its controller, but a new daemon needs them again."""
-        if seeds and tenant.leasing.leads:
-            from leased.client.plugin.report.sizes_update import send_seeds
-
-            send_seeds(tenant, seeds)
-
-    def _add_parts(self, tenant: Tenant, seeds: list[LearnedSize], is_worker: bool) -> None:
+    def _add_parts(self, tenant: Tenant, file_sizes: list[LearnedSize], is_worker: bool) -> None:
         """Register the parts that only some runs need. Importing each would slow every start."""
         if self._options.sizes and self._options.sizes_update:
             from leased.client.plugin.report.sizes_update import Updater
 
             self._config.pluginmanager.register(Updater(tenant, self._options.sizes))
-        if self._supervises and self._given.numprocesses in ("auto", "logical"):
+        if self._is_controller and self._given.numprocesses in ("auto", "logical"):
             from leased.client.plugin.xdist.worker_count import WorkerCount
 
-            self._config.pluginmanager.register(WorkerCount(tenant, seeds, self._header.append))
+            self._config.pluginmanager.register(
+                WorkerCount(tenant, file_sizes, self._header.append)
+            )
         if self._options.grown and not is_worker:
-            from leased.client.plugin.report.grown import Growth
+            from leased.client.plugin.report.grown import GrownTests
 
-            self._config.pluginmanager.register(Growth(tenant))
+            self._config.pluginmanager.register(GrownTests(tenant))
 
-    def _end_startup(self, outcome: str) -> None:
-        if self.runner and self.runner.startup:
-            (_, grant), self.runner.startup = self.runner.startup, None
-            footprint = self.runner.footprint
+    def _end_collection_lease(self, outcome: str) -> None:
+        if (runner := self.runner) and runner.collection_lease:
+            grant = runner.collection_lease.grant
+            runner.collection_lease = None
+            footprint = runner.footprint
             footprint.hand_back()
-            self.runner.leasing.meet()
-            self.runner.summary.note_fault("collection", footprint.fault)
-            self.runner.tenant.release(grant, outcome, footprint.activity({}), footprint.is_blind)
+            runner.leasing.meet()
+            runner.summary.note_fault("collection", footprint.fault)
+            runner.tenant.release(grant, outcome, footprint.activity({}), footprint.is_blind)
 
     def _leave(self) -> None:
         if self.runner:
-            with shield.contained():
+            with bugs.caught():
                 self.runner.footprint.allocator.uninstall()
             if self._stays:  # its server stays metered
                 atexit.register(self.runner.tenant.close)
@@ -196,7 +211,7 @@ class Session:
     def current_lease(self) -> Lease:
         if self.runner and self.runner.run:
             return self.runner.run.lease()
-        lease = self._shared or Lease((), (), 0, 0.0, 0)
+        lease = self._enclosing or Lease((), (), 0, 0.0, 0)
         return Lease(lease.cards, lease.uuids, lease.memory_bytes, 0.0, free_port(0))
 
     def pytest_report_header(self) -> list[str]:
@@ -209,13 +224,16 @@ class Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
+        """Set up an xdist controller. Only now is it certain whether this process is one."""
         config, runner = self._config, self.runner
         if runner is None:
             return
-        supervises = config.pluginmanager.has_plugin("dsession")
-        if supervises != self._supervises:
-            runner.tenant.link.say_hello(changed(runner.tenant.link.hello, supervisor=supervises))
-        if supervises:
+        is_controller = config.pluginmanager.has_plugin("dsession")
+        if is_controller != self._is_controller:
+            runner.tenant.link.say_hello(
+                changed(runner.tenant.link.hello, supervisor=is_controller)
+            )
+        if is_controller:
             from leased.client.plugin.xdist.controller import Controller
 
             local = runner.tenant.local._replace(is_checked=True, fallback=runner.tenant.fallback)
@@ -225,17 +243,17 @@ class Session:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_setupnodes(self) -> None:
-        """The controller's conftests have started their servers, if they have any."""
-        if self.runner and self.runner.startup:
-            teaches = (
-                self.runner.startup[1].source == "learned" or not self.runner.footprint.is_idle
-            )
+        """End the controller's lease. Its conftests have started their servers, if they have any."""
+        if (runner := self.runner) and runner.collection_lease:
+            is_learned = runner.collection_lease.grant.source == "learned"
+            updates_size = (is_learned or not runner.footprint.is_idle) and self._is_controller
             with _stopping_on_errors():
-                self._end_startup("passed" if teaches and self._supervises else "unused")
+                self._end_collection_lease("passed" if updates_size else "unused")
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        """Have the daemon read sizes during collection. One process of the job does so for all."""
         is_first = getattr(self._config, "workerinput", {}).get("workerid", "gw0") == "gw0"
-        if self.runner and self.runner.startup and is_first and self.runner.tenant.leasing.leads:
+        if self.runner and self.runner.collection_lease and is_first and self.runner.leasing.leads:
             self._unsent += [node for node in report.result if isinstance(node, pytest.Item)]
             if len(self._unsent) >= TESTS_AT_ONCE:
                 items, self._unsent = self._unsent, []
@@ -244,20 +262,21 @@ class Session:
 
     # Not tryfirst: after the conftests have added their marks, and before -m reads them.
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        self._collected += items  # so that their ids stay theirs
+        self._collected += items
         for item, declaration in zip(items, self._declarations.of_each(items), strict=True):
             self._declared[id(item)] = declaration
             if (declaration.demand.count or 1) > 1 and not item.get_closest_marker("multi_gpu"):
                 item.add_marker("multi_gpu")
             if declaration.warning:
                 warn(item, declaration.warning)
-            if self._shared and (complaint := self._beyond_shared(declaration.demand)):
+            if self._enclosing and (complaint := self._beyond_enclosing(declaration.demand)):
                 warn(item, f"the test {complaint}")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_collection_modifyitems")
     def pytest_probe_libraries(
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> Generator[None]:
+        """Check the libraries' private names, and then offer this worker for dispatch."""
         config, collected = self._config, list(items)
         yield
         if self.runner:
@@ -266,40 +285,39 @@ class Session:
         if self.runner and "leased_taken" in getattr(config, "workerinput", {}):
             from leased.client.plugin.xdist.worker import Worker, was_reordered
 
-            worker = Worker(config, self.runner, lambda: self._tests(session.items))
+            worker = Worker(config, self.runner, lambda: self._tests_left(session.items))
             if compat.works(compat.Feature.DISPATCH):
                 worker.keep_order = was_reordered(collected, items)
                 worker.volunteer()
-                self._dispatched = bool(config.pluginmanager.register(worker))
+                self.runner.is_dispatched = bool(config.pluginmanager.register(worker))
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         if runner := self.runner:
-            # Under another scheduler, a worker may have to wait for its next test.
-            is_free = self._dispatched or not hasattr(self._config, "workerinput")
-            runner.is_dispatched = self._dispatched
-            runner.queueing.keeps = is_free and not (
-                self._options.report or self._options.sizes_update
-            )
+            # Under another scheduler, a worker may have to wait for its next test. And these two
+            # options need the daemon's answer to each release.
+            has_next_test = runner.is_dispatched or not hasattr(self._config, "workerinput")
+            needs_answers = self._options.report or self._options.sizes_update
+            runner.queueing.reuses_leases = has_next_test and not needs_answers
             with _stopping_on_errors():
-                self._end_startup("failed" if session.testsfailed else "passed")
-                if not self._dispatched:
-                    left = functools.partial(self._tests, session.items)
+                self._end_collection_lease("failed" if session.testsfailed else "passed")
+                if not runner.is_dispatched:
+                    left = functools.partial(self._tests_left, session.items)
                     runner.queueing.announce(lambda: send_plan(runner.tenant, left))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    @shield.exempt
+    @bugs.catches_its_own
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        """Where the loop is ours, it cannot go on after a bug. The run then stops as under -x."""
+        """Stop the run as under -x after a bug in a worker's loop, which cannot go on without it."""
         try:
             return (yield)
         except Exception as error:
-            if not shield.is_ours(error):
+            if not bugs.is_ours(error):
                 raise
-            session.shouldfail = f"leased: {shield.note(error)}"
+            session.shouldfail = f"leased: {bugs.note(error)}"
             raise session.Failed(session.shouldfail) from None
 
-    def _tests(self, items: list[pytest.Item]) -> Iterator[Planned]:
+    def _tests_left(self, items: list[pytest.Item]) -> Iterator[Planned]:
         started = self.runner.started if self.runner else ()
         for index, item in enumerate(items):
             if not (started and item in started):
@@ -321,7 +339,10 @@ class Session:
             self.runner.footprint.lift_cap()
 
     def _stay_if_serving(self, output: dict[str, object]) -> None:
-        """Like the controller, it then keeps its memory until the other workers have finished."""
+        """Keep a worker, and its memory, until the others have finished, if it may be serving them.
+
+        The daemon then treats it like a controller.
+        """
         if self.runner and may_serve():
             self._stays = output["leased_stays"] = True
             link = self.runner.tenant.link
@@ -331,6 +352,7 @@ class Session:
 
 @contextlib.contextmanager
 def _stopping_on_errors() -> Iterator[None]:
+    """Turn leased's errors into the kind with which pytest stops, without a traceback."""
     try:
         yield
     except LeasedError as error:

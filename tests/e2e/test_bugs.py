@@ -32,8 +32,8 @@ PLUGIN = "import leased.client.plugin.xdist.worker\nfrom leased.client import fo
         ("plugin.declare.declarations._read_marks", "-n0"),
         ("plugin.queue.plan._chunks", "-n0"),
         ("plugin.run.fixtures._name", "-n0"),
-        ("plugin.run.run.Run.note", "-n0"),
-        ("plugin.run.run.Run.finish", "-n1"),
+        ("plugin.run.single_run.Run.note", "-n0"),
+        ("plugin.run.single_run.Run.finish", "-n1"),
         ("plugin.judge.shortage.text_of", "-n0"),
         ("plugin.judge.attempts.Attempts.conclude", "-n0"),
         ("footprint.Footprint.begin", "-n1"),
@@ -47,7 +47,7 @@ def test_after_a_bug_in_the_plugin_tests_keep_their_leases_and_outcomes(host, pl
 
 
 @pytest.mark.parametrize(
-    "place", ["plugin.xdist.worker.Worker._kin", "leased.client.compat.xdist.Taken"]
+    "place", ["plugin.xdist.worker.Worker._nearest_free", "leased.client.compat.xdist.Taken"]
 )
 def test_a_bug_in_dispatch_stops_the_run_and_says_so(host, place):
     host.write(conftest=f"{PLUGIN}{place} = None", test_it=SUITE)
@@ -74,7 +74,7 @@ compat.getattr = as_if_renamed
     ("name", "effect"),
     [
         ("evaluate_skip_marks", "skipped tests wait"),
-        ("_setupstate", "wide fixtures are not tracked"),
+        ("_setupstate", "shared fixtures are not tracked"),
         ("_inner_hookexec", "no test runs again"),
         ("reorder_items", "xdist distributes"),
         ("send_runtest_some", "xdist distributes"),

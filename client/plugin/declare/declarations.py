@@ -1,17 +1,14 @@
 """What a test says that it needs. Each field comes from the first source that gives it."""
 
-import contextlib
-import functools
 import re
-import unittest
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import pytest
 
 from leased.client.compat.pytest import is_skipped
 from leased.client.demand import demand_of, has_size, says_anything
-from leased.client.plugin.declare import rules
+from leased.client.plugin.declare import foreign, rules
 from leased.errors import BadInput
 from leased.protocol import Demand
 from leased.structs import changed
@@ -26,53 +23,26 @@ MARKERS = (
 UNDECLARED, NO_GPU = Demand(), Demand(count=0)
 _SOME_GPU = Demand(exclusive=False)  # gives no figure, but outranks a farther no_gpu
 _ARGUMENTS = ("memory", "count", "exclusive", "alone")
-_NUMBERS = {"two": 2, "three": 3, "four": 4, "eight": 8, "multiple": 2}
-_N = rf"(\d\d?|{'|'.join(_NUMBERS)})\+?(?: or more)?"
-_GPUS = r"(?:(?:cuda |nvidia )?gpus|(?:cuda|gpu) devices)"
-_COUNT_IN_REASON = re.compile(
-    rf"(?:at least|requires?|needs?) ?{_N} {_GPUS}|(?<!than )\b{_N} {_GPUS} (?:are )?(?:required|needed)"
-)
 _COUNT_KEYWORDS = ("gpu_num", "num_gpus", "gpus", "count", "n")
-_REASON = "_leased_reason"
-_reasons_noted: list[str] = []
-# In hexadecimal, or as `id()` gives one of Linux's heap or mappings.
+_SHORT_PARAMETERS = 9  # characters. Most tests have no more, which is too few to hold an address
+# An object's address: in hexadecimal, or as `id()` gives one of Linux's heap or mappings.
 _ADDRESS = re.compile(
     r"0x[0-9a-f]{9,16}|(?<=at )0x[0-9a-f]+|(?<!\d)(?:9\d{13}|1[0-4]\d{13}|28\d{13})(?!\d)"
 )
 
 
 def name_of(item: pytest.Item) -> str:
-    """The node id, unless that holds an object's address, which differs in each run."""
+    """The test's name at the daemon: its node id, less any address, which differs in each run."""
     function, bracket, parameters = item.nodeid.partition("[")
-    if len(parameters) > 9 and _ADDRESS.search(parameters):
+    if len(parameters) > _SHORT_PARAMETERS and _ADDRESS.search(parameters):
         place = ",".join(map(str, getattr(getattr(item, "callspec", None), "indices", {}).values()))
         parameters = f"{_ADDRESS.sub('0x', parameters)}#{place}"
     return wire_name(function + bracket + parameters)
 
 
-def note_unittest_reasons() -> Callable[[], None]:
-    """A `skipUnless` that lets its test run leaves no trace. Returns the function that undoes this."""
-    originals = {name: getattr(unittest, name) for name in ("skipIf", "skipUnless")}
-
-    def noting(original: Callable[[object, str], Any]) -> Any:
-        @functools.wraps(original)
-        def skip(condition: object, reason: str) -> Any:
-            decorate = original(condition, reason)
-            return functools.partial(note, decorate, reason) if _count_in(reason) else decorate
-
-        return skip
-
-    def note(decorate: Any, reason: str, test: Any) -> Any:
-        with contextlib.suppress(AttributeError, TypeError):
-            setattr(test, _REASON, reason)
-            _reasons_noted.append(reason)
-        return decorate(test)
-
-    vars(unittest).update({name: noting(original) for name, original in originals.items()})
-    return lambda: vars(unittest).update(originals)
-
-
 class Declaration(NamedTuple):
+    """What all sources together say of one test."""
+
     demand: Demand
     error: str = ""
     warning: str = ""
@@ -81,18 +51,23 @@ class Declaration(NamedTuple):
 
 
 class _Marks(NamedTuple):
+    """What a test's markers say. The hook and the rules rank between `own` and `inferred`."""
+
     own: Demand
-    foreign: Demand
-    declaration: Declaration
+    inferred: Demand  # from other projects' markers
+    declaration: Declaration  # if neither the hook nor a rule adds anything
 
 
 class Declarations:
+    """Reads a test's declaration from its markers, the suite's hook and `leased_rules`."""
+
     def __init__(self, config: pytest.Config, default: Demand | None) -> None:
         self._default = default
         self._hook = config.hook.pytest_leased_request
         self._rules = rules.read(config)
         self.capacities: list[int] = []  # of the job's cards, largest first, once they are known
-        # A function's parameters nearly always share its marks, and a suite may have 100,000.
+        # A function's parameters nearly always share its marks, and a suite may have 100,000. The
+        # key is made of ids, so each entry also holds those objects, lest others get their ids.
         self._by_marks: dict[tuple[int, ...], tuple[_Marks, object]] = {}
 
     def of(self, item: pytest.Item) -> Declaration:
@@ -101,17 +76,15 @@ class Declarations:
     def of_each(self, items: Iterable[pytest.Item]) -> Iterator[Declaration]:
         hooked = bool(self._hook.get_hookimpls())
         for item in items:
-            key = (id(item.parent), id(_noted_reason(item)), *map(id, item.own_markers))
+            key = (id(item.parent), id(foreign.unittest_reason(item)), *map(id, item.own_markers))
             if not (known := self._by_marks.get(key)):
-                kept = item.parent, *item.own_markers  # so that their ids stay theirs
-                known = self._by_marks[key] = (
-                    _read_marks(item, len(self.capacities) or MAX_CARDS),
-                    kept,
-                )
-            marks = known[0]
-            yield (
-                self._complete(item, marks, hooked) if hooked or self._rules else marks.declaration
-            )
+                marks = _read_marks(item, len(self.capacities) or MAX_CARDS)
+                known = self._by_marks[key] = marks, (item.parent, *item.own_markers)
+            marks, _ = known
+            if hooked or self._rules:
+                yield self._with_hook_and_rules(item, marks, hooked)
+            else:
+                yield marks.declaration
 
     def demand_for(self, item: pytest.Item, declaration: Declaration) -> Demand | None:
         """What to ask the daemon for. None if the test will not run."""
@@ -120,7 +93,7 @@ class Declarations:
             return None
         if demand.count or demand.memory_bytes:
             demand = self._within_host(demand, declaration.explicit)
-        # One that says it uses a GPU, or will look at its lease, must get a card whatever the default.
+        # A test that says it uses a GPU, or takes `gpu_lease`, gets a card whatever the default.
         is_sure = says_anything(demand) and not demand.if_used
         uses_gpu = self._default and self._default.count == 0 and is_sure
         if demand.count is None and (uses_gpu or "gpu_lease" in getattr(item, "fixturenames", ())):
@@ -128,7 +101,7 @@ class Declarations:
         return demand
 
     def _within_host(self, demand: Demand, explicit: Demand) -> Demand:
-        """What leased has only inferred must not skip a test, so that gets the most that there is."""
+        """Lower an inferred count or size to what the host has. Only an explicit one skips a test."""
         sizes = self.capacities[: demand.count or 1]
         if demand.count and sizes and not explicit.count:
             demand = changed(demand, count=len(sizes))
@@ -136,7 +109,7 @@ class Declarations:
             demand = changed(demand, memory_bytes=min(demand.memory_bytes, sizes[-1]))
         return demand
 
-    def _complete(self, item: pytest.Item, marks: _Marks, hooked: bool) -> Declaration:
+    def _with_hook_and_rules(self, item: pytest.Item, marks: _Marks, hooked: bool) -> Declaration:
         try:
             answer = _from_hook(item.ihook.pytest_leased_request(item=item)) if hooked else None
         except Exception as error:
@@ -147,7 +120,7 @@ class Declarations:
             return marks.declaration
         said = [marks.own, answer or UNDECLARED, rule or UNDECLARED]
         return marks.declaration._replace(
-            demand=_merge([*said, marks.foreign]), explicit=_merge(said)
+            demand=_merge([*said, marks.inferred]), explicit=_merge(said)
         )
 
 
@@ -167,6 +140,7 @@ def _of_arguments(arguments: Mapping[str, object]) -> Demand:
 
 
 def _merge(sources: Iterable[Demand]) -> Demand:
+    """Take the size and the count each from the first source that gives one."""
     merged = UNDECLARED
     for source in sources:
         if source.count != 0:
@@ -183,7 +157,10 @@ def _merge(sources: Iterable[Demand]) -> Demand:
 
 
 def _closest_first(item: pytest.Item) -> list[pytest.Mark]:
-    """Unlike `iter_markers`, a parameter's come before its function's, and a class's before its bases'."""
+    """List the test's marks, with a parameter's before its function's, and a class's before its bases'.
+
+    `iter_markers` has both the other way round.
+    """
     parents = [mark for node in item.listchain()[:-1] for mark in node.own_markers]
     return [
         *getattr(getattr(item, "callspec", None), "marks", ()),
@@ -194,7 +171,7 @@ def _closest_first(item: pytest.Item) -> list[pytest.Mark]:
 
 def _read_marks(item: pytest.Item, cards: int) -> _Marks:
     own: list[Demand] = []
-    foreign: list[Demand] = []
+    inferred: list[Demand] = []
     last_resort = UNDECLARED
     warning, may_skip = "", False
     for mark in _closest_first(item):
@@ -213,55 +190,20 @@ def _read_marks(item: pytest.Item, cards: int) -> _Marks:
                 count = next((value for value in given if type(value) is int and value > 0), None)
                 is_ours = count is not None and count in (*mark.args[:1], mark.kwargs.get("count"))
                 own.append(demand_of(count=count) if is_ours else _SOME_GPU)
-                foreign.append(demand_of(count=count))
+                inferred.append(demand_of(count=count))
                 last_resort = Demand(count=2)
             else:
-                foreign.append(_foreign(mark, cards))
-                may_skip |= mark.name in ("skip", "skipif", "xfail")
+                inferred.append(foreign.of_mark(mark, cards))
+                may_skip = may_skip or mark.name in ("skip", "skipif", "xfail")
         except BadInput as error:
-            return _Marks(
-                UNDECLARED, UNDECLARED, Declaration(NO_GPU, f"@pytest.mark.{mark.name}: {error}")
-            )
-    if count := min(_count_in(_noted_reason(item)), cards):
-        foreign.append(Demand(count=count) if count > 1 else UNDECLARED)
-    declared, borrowed = _merge(own), _merge([*foreign, last_resort])
-    demand = _merge([declared, borrowed])
-    return _Marks(declared, borrowed, Declaration(demand, "", warning, may_skip, declared))
-
-
-def _foreign(mark: pytest.Mark, cards: int) -> Demand:
-    """Other projects' ways of saying it. What does not have their form means nothing here."""
-    first: Any = mark.args[0] if mark.args else None
-    if numbered := re.fullmatch(r"gpu_(\d\d?)", mark.name):
-        return Demand(count=int(numbered[1]))
-    if mark.name == "distributed" and type(mark.kwargs.get("num_gpus")) is int:
-        return demand_of(count=mark.kwargs["num_gpus"])
-    if mark.name == "profiled_vram_gib" and type(first) in (int, float) and first > 0:
-        return demand_of(memory=f"{first:f}GiB")
-    if mark.name == "serial" and first is not False:
-        return Demand(exclusive=True, if_used=True)  # suites mark CPU tests with it too
-    if mark.name == "skipif":
-        # If the condition lets the test run here, the cards that are here will do.
-        count = min(_count_in(mark.kwargs.get("reason")), MAX_CARDS if first is True else cards)
-        return Demand(count=count) if count > 1 else UNDECLARED
-    return UNDECLARED
-
-
-def _count_in(reason: object) -> int:
-    found = _COUNT_IN_REASON.search(" ".join(str(reason).lower().split()))
-    number = (found[1] or found[2]) if found else "0"
-    return _NUMBERS.get(number) or int(number)
-
-
-def _noted_reason(item: pytest.Item) -> object:
-    """The function's, or else its class's."""
-    if not _reasons_noted:
-        return None
-    owner = getattr(item.parent, "obj", None)
-    function = getattr(owner, getattr(item, "originalname", ""), None)
-    return getattr(function, _REASON, None) or (
-        isinstance(owner, type) and getattr(owner, _REASON, None)
+            faulty = Declaration(NO_GPU, error=f"@pytest.mark.{mark.name}: {error}")
+            return _Marks(UNDECLARED, UNDECLARED, faulty)
+    inferred += [foreign.of_reason(foreign.unittest_reason(item), cards), last_resort]
+    explicit, borrowed = _merge(own), _merge(inferred)
+    declaration = Declaration(
+        _merge([explicit, borrowed]), warning=warning, may_skip=may_skip, explicit=explicit
     )
+    return _Marks(explicit, borrowed, declaration)
 
 
 def _will_not_run(item: pytest.Item, declaration: Declaration) -> bool:

@@ -1,4 +1,4 @@
-"""Running a test again, so that it finds itself as it was and is reported once."""
+"""What a second run takes: the test is put back as it was, and is reported only once."""
 
 from collections import Counter
 from typing import Any
@@ -9,15 +9,18 @@ from leased.client.compat import pluggy
 from leased.client.compat.pytest import forget_run, function_and_instance, has_fixture_with_request
 
 _BEFORE_TEARDOWN = ("setup", "subtest", "call")
-_MAKE_REPORTS = ("_pytest.", "leased.")  # the only plugins that see a discarded run's
-_SKIPPED = ("leased.", "_pytest.unittest", "_pytest.skipping")  # they would change a stand-in
+# Prefixes of modules: the only plugins that see a discarded run's report being made, and those
+# that are not shown a stand-in, which they would change.
+_REPORT_MAKERS = ("_pytest.", "leased.")
+_NO_STAND_IN = ("leased.", "_pytest.unittest", "_pytest.skipping")
 
 
-class AsFound:
-    """What a run uses up of its test, or adds to it."""
+class SavedItem:
+    """A copy of those parts of a test's item that a run uses up or adds to."""
 
     def __init__(self, item: pytest.Item) -> None:
-        self._item, self._properties = item, len(item.user_properties)
+        self._item = item
+        self._property_count = len(item.user_properties)
         self._doctest = getattr(item, "dtest", None)
         self._doctest_names = dict(self._doctest.globs) if self._doctest else {}
         self._fields = function_and_instance(item)
@@ -26,7 +29,7 @@ class AsFound:
     def restore(self) -> None:
         item = self._item
         forget_run(item)
-        del item.user_properties[self._properties :]
+        del item.user_properties[self._property_count :]
         vars(item).update(self._fields)
         if hasattr(instance := self._fields.get("_instance"), "__dict__"):
             vars(instance).clear()
@@ -36,28 +39,31 @@ class AsFound:
 
 
 def kind_of(report: pytest.TestReport) -> str:
+    """One of "setup", "call", "teardown" and "subtest"."""
     return "subtest" if hasattr(report, "context") else str(report.when)
 
 
-class Mute:
-    """Keeps a discarded run's reports from all plugins, and a later run's from repeating any.
+class ReportFilter:
+    """Hides a discarded run's reports from all plugins, and a later run's that would repeat any.
 
     Taking over the run protocol would shut out the plugins that do so themselves. So this filters
     the hooks, and only from the moment when a run is discarded.
     """
 
-    def __init__(self, config: pytest.Config, reported: Counter[str]) -> None:
-        self.discarding = True
-        self._reported, self._repeats = reported, Counter[str]()
+    def __init__(self, config: pytest.Config, logged: Counter[str]) -> None:
+        """`logged` goes on counting the test's reports that plugins have seen, by kind."""
+        self._is_discarding = True
+        self._logged = logged
+        self._repeats = Counter[str]()  # how many of this run's next reports have been seen before
         self._dispatch = pluggy.dispatcher(config.pluginmanager)
-        self.end = pluggy.intercept(config.pluginmanager, self._filter)
+        self.remove = pluggy.intercept(config.pluginmanager, self._filter)
 
-    def discard(self) -> None:
-        self.discarding = True
+    def start_discarding(self) -> None:
+        self._is_discarding = True
 
-    def resume(self) -> None:
-        self.discarding = False
-        self._repeats = Counter({kind: self._reported[kind] for kind in _BEFORE_TEARDOWN})
+    def stop_discarding(self) -> None:
+        self._is_discarding = False
+        self._repeats = Counter({kind: self._logged[kind] for kind in _BEFORE_TEARDOWN})
 
     def _filter(self, call: pluggy.Call) -> pluggy.Call | None:
         name, implementations, arguments = call
@@ -66,28 +72,28 @@ class Mute:
             kind = kind_of(report)
             self._repeats[kind] -= 1
             repeats = self._repeats[kind] >= 0 and (report.passed or kind == "subtest")
-            return None if self.discarding or repeats else call
+            return None if self._is_discarding or repeats else call
         if name == "pytest_runtest_logstart":
             return None
-        if not self.discarding:
+        if not self._is_discarding:
             return call
-        if name == "pytest_runtest_teardown":  # wide fixtures must go on
+        if name == "pytest_runtest_teardown":  # shared fixtures must stay
             return call._replace(arguments={**arguments, "nextitem": arguments["item"].parent})
         if name == "pytest_runtest_makereport":
             self._show_stand_in(call)
-            own = [i for i in implementations if _module_of(i).startswith(_MAKE_REPORTS)]
+            own = [i for i in implementations if _module_of(i).startswith(_REPORT_MAKERS)]
             return call._replace(implementations=own)
         return None if name in ("pytest_runtest_logfinish", "pytest_exception_interact") else call
 
     def _show_stand_in(self, call: pluggy.Call) -> None:
-        """A fixture may read the report that a hook has left on its item, as it cleans up.
+        """Show the other plugins a phase that has passed, if a fixture could look for its report.
 
-        So where one can, the other plugins are shown a phase that has passed.
+        Such a fixture reads, as it cleans up, the report that a hook has left on its item.
         """
         item, when = call.arguments["item"], call.arguments["call"].when
         if when != "teardown" and has_fixture_with_request(item):
             passed = pytest.CallInfo.from_call(lambda: None, when)
-            others = [i for i in call.implementations if not _module_of(i).startswith(_SKIPPED)]
+            others = [i for i in call.implementations if not _module_of(i).startswith(_NO_STAND_IN)]
             self._dispatch(pluggy.Call(call.hook, others, {"item": item, "call": passed}))
 
 

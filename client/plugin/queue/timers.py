@@ -1,6 +1,7 @@
-"""A suite's timers stand still while leased makes its test wait, as pytest-timeout's or a watchdog's.
+"""Stop a suite's timers, such as pytest-timeout's or a watchdog's, while leased makes a test wait.
 
-A wait to grow is in C, and may be a child's. So a timer runs as usual, and is set again when it rings.
+A wait to grow is in C, and may be a child's, so Python cannot pause a timer for it. Instead the
+timer runs as usual, and when it rings it is set again for the time that was spent waiting.
 """
 
 import contextlib
@@ -13,25 +14,30 @@ from typing import Any
 import pytest
 
 from leased.client.meter.page import Page
-from leased.client.plugin.shield import shielded
+from leased.client.plugin import bugs
 from leased.client.unmocked import monotonic
 
 __tracebackhide__ = True
-NOTICED_SECONDS = 0.02  # a shorter wait is only the time that an answer takes
-LEAST_SECONDS = 0.25  # the meter adds to a wait that goes on several times in this
+NOTICED_SECONDS = 0.02  # a shorter wait is only the time that an answer takes, and extends no timer
+# The least extension. The meter updates its count of a long wait several times in this span, so a
+# timer that rings again during the same wait always finds more of it.
+LEAST_SECONDS = 0.25
 
 
-@shielded
+@bugs.caught_in_hooks
 class Timers:
+    """Wraps the function of each alarm and `threading.Timer`, so that waits extend it."""
+
     def __init__(self, page: Page | None) -> None:
         self._page = page
-        self._stopped_seconds, self._stopped_at = 0.0, 0.0
+        self._stopped_seconds = 0.0
+        self._stopped_at = 0.0  # when the current wait in Python began, if there is one
         self._deferred = weakref.WeakSet[threading.Timer]()
         self._alarm: tuple[object, Any] = None, None  # our handler, and the suite's behind it
 
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
-        """Around a wait in Python. An alarm with no handler cannot be set again, so it is paused."""
+        """Count a wait in Python. An alarm with no handler would end the process, so it is paused."""
         self._defer_all()
         is_fatal = signal.getsignal(signal.SIGALRM) == signal.SIG_DFL
         paused = signal.setitimer(signal.ITIMER_REAL, 0) if is_fatal else (0, 0)
@@ -45,7 +51,7 @@ class Timers:
                 signal.setitimer(signal.ITIMER_REAL, *paused)
 
     def give_back(self, seconds: float) -> None:
-        """The time of a run that is discarded."""
+        """Count a discarded run's time as a wait."""
         self._stopped_seconds += seconds
 
     def _waited_seconds(self) -> float:
@@ -53,7 +59,7 @@ class Timers:
         return self._stopped_seconds + waiting + (self._page.all_waits_seconds if self._page else 0)
 
     def _new_account(self) -> Callable[[], float]:
-        """A function that says how much waiting there has been since it was last called."""
+        """Return a function that says by how much to extend a timer, for waits since its last call."""
         paid = self._waited_seconds()
 
         def owed_seconds() -> float:
@@ -64,6 +70,7 @@ class Timers:
         return owed_seconds
 
     def _defer_all(self) -> None:
+        """Wrap the timers that have been set since the last call."""
         has_alarm = signal.getitimer(signal.ITIMER_REAL)[0]
         if has_alarm and threading.current_thread() is threading.main_thread():
             ring = signal.getsignal(signal.SIGALRM)
@@ -98,6 +105,7 @@ class Timers:
         self._deferred.add(timer)
 
     def end_test(self) -> None:
+        """Put the suite's own handler for alarms back."""
         (handler, ring), self._alarm = self._alarm, (None, None)
         if handler and signal.getsignal(signal.SIGALRM) is handler:
             signal.signal(signal.SIGALRM, ring)

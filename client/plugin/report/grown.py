@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from leased.client.plugin import shield
+from leased.client.plugin import bugs
 from leased.client.tenant import Tenant
 from leased.errors import LeasedError
 from leased.protocol import Report, ReportCall, ReportGrowth
 from leased.text import plural, printable
 from leased.units import format_size
 
-SINCE_SECONDS = 7 * 86400
+SINCE_SECONDS = 7 * 86400  # growth counts as news for a week
 
 
-@shield.shielded
-class Growth:
+@bugs.caught_in_hooks
+class GrownTests:
     def __init__(self, tenant: Tenant) -> None:
         self._tenant = tenant
 
@@ -41,6 +41,7 @@ def _title(grown: Sequence[ReportGrowth]) -> str:
 
 
 def _cells(test: ReportGrowth) -> tuple[str, str, str, str]:
+    """A row's size before, size after, first commit and test."""
     return (
         format_size(test.before_bytes),
         format_size(test.after_bytes),
@@ -50,7 +51,7 @@ def _cells(test: ReportGrowth) -> tuple[str, str, str, str]:
 
 
 def _as_html(grown: Sequence[ReportGrowth]) -> str:
-    """Markdown is not read inside a block of HTML, so names stay text."""
+    """Make GitHub's table. Markdown is not read inside a block of HTML, so names stay text."""
     rows = ["<tr><th>Before</th><th>After</th><th>First commit</th><th>Test</th></tr>"]
     for test in grown:
         cells = (f"<td><code>{escape(printable(cell))}</code></td>" for cell in _cells(test))

@@ -1,4 +1,4 @@
-"""Fixtures that outlive a test: which ones a test uses, what they hold, and ending them early."""
+"""Shared fixtures, of any scope but a function's: who uses them, what they hold, and their end."""
 
 import functools
 import itertools
@@ -11,12 +11,15 @@ import pytest
 from leased.client import compat
 from leased.client.compat import pytest as private
 from leased.client.footprint import SMALL_BYTES, Footprint
-from leased.client.plugin.shield import shielded
+from leased.client.plugin import bugs
 from leased.client.unmocked import perf_counter
 from leased.protocol import Fixture
 
 __tracebackhide__ = True
+# A fixture that took longer to build is costly, so the daemon keeps its tests on one worker.
+# Building a quicker one on each worker costs less than that loss of choice.
 COSTLY_SECONDS = 0.02
+PARAMETER_CHARACTERS = 80  # in a fixture's name, which each request and plan carries
 _SCOPE_NODES: dict[str, Any] = {
     "class": pytest.Class,
     "module": pytest.Module,
@@ -24,40 +27,46 @@ _SCOPE_NODES: dict[str, Any] = {
 }
 
 
-class Live(NamedTuple):
-    name: str
+class LiveFixture(NamedTuple):
+    """A shared fixture that has been built and not yet torn down."""
+
+    name: str  # with its parameter and the node of its scope
     argname: str
     allocated: Counter[str]  # by PyTorch, on each card
-    total: Counter[str]
+    total: Counter[str]  # by any library, on each card
     costly: bool
     for_session: bool
     request: Any
 
 
-@shielded
-class WideFixtures:
+@bugs.caught_in_hooks
+class SharedFixtures:
+    """Measures each shared fixture as it is built, and can tear one down before pytest would."""
+
     def __init__(self, footprint: Footprint, sample: Callable[[], Counter[str]]) -> None:
+        """`sample` gives what NVML shows on each card, where the meter may miss some."""
         self._footprint, self._sample = footprint, sample
-        self.live: dict[Any, Live] = {}
-        self.failed: dict[Any, Any] = {}  # their requests. pytest would repeat each one's error
-        self._lost: dict[str, bool] = {}  # those that were shed, and whether a test has told of it
-        self._wide: dict[tuple[object, int], tuple[list[Any], frozenset[str] | None]] = {}
+        self.live: dict[Any, LiveFixture] = {}  # by definition, the oldest first
+        self.failed: dict[Any, Any] = {}  # the request of each definition whose setup has raised
+        self._lost: dict[str, bool] = {}  # those that were shed, and whether that has been reported
+        # For each test function: its shared fixtures, and their names unless a parameter alters any.
+        self._by_function: dict[tuple[object, int], tuple[list[Any], frozenset[str] | None]] = {}
 
     def used_by(self, item: pytest.Item) -> frozenset[str]:
-        """Names that are equal exactly when two tests would share the instance."""
+        """Name a test's shared fixtures. Names are equal exactly where tests share the instance."""
         info = private.fixture_info(item)
         if info is None:
             return frozenset()
         key = item.parent, id(info)
-        if key not in self._wide:
-            wide = [found for found in private.definitions_in(info) if found.scope != "function"]
+        if key not in self._by_function:
+            shared = [found for found in private.definitions_in(info) if found.scope != "function"]
             given = getattr(getattr(item, "callspec", None), "indices", {})
-            varies = any(definition.argname in given for definition in wide)
-            self._wide[key] = wide, None if varies else frozenset(_name(d, item) for d in wide)
-        wide, names = self._wide[key]
-        return frozenset(_name(definition, item) for definition in wide) if names is None else names
+            varies = any(definition.argname in given for definition in shared)
+            self._by_function[key] = shared, None if varies else _names(shared, item)
+        shared, names = self._by_function[key]
+        return _names(shared, item) if names is None else names
 
-    def among(self, names: Iterable[str]) -> list[Live]:
+    def named(self, names: Iterable[str]) -> list[LiveFixture]:
         return [live for live in self.live.values() if live.name in names]
 
     def as_messages(self) -> list[Fixture]:
@@ -73,7 +82,7 @@ class WideFixtures:
         if fixturedef.scope == "function" or not compat.works(compat.Feature.FIXTURES):
             return (yield)
         known = set(self.live)
-        allocated_before, total_before = self._in_use()
+        allocated_before, total_before = self._measure()
         began_at = perf_counter()
         try:
             value = yield
@@ -82,7 +91,7 @@ class WideFixtures:
             raise
         slow = perf_counter() - began_at > COSTLY_SECONDS
         nested = [live for key, live in self.live.items() if key not in known]  # getfixturevalue
-        allocated, total = self._in_use()
+        allocated, total = self._measure()
         allocated, total = allocated - allocated_before, total - total_before
         for live in nested:
             allocated, total = allocated - live.allocated, total - live.total
@@ -90,22 +99,29 @@ class WideFixtures:
         can_end = not for_session or hasattr(request, "param")
         costly = can_end and (slow or total.total() > SMALL_BYTES)
         name = _name(fixturedef, private.requester(request))
-        self.live[fixturedef] = Live(
-            name, fixturedef.argname, allocated, total, costly, for_session, request
+        self.live[fixturedef] = LiveFixture(
+            name=name,
+            argname=fixturedef.argname,
+            allocated=allocated,
+            total=total,
+            costly=costly,
+            for_session=for_session,
+            request=request,
         )
         return value
 
-    def _in_use(self) -> tuple[Counter[str], Counter[str]]:
-        allocated, total = self._footprint.in_use()
+    def _measure(self) -> tuple[Counter[str], Counter[str]]:
+        """Return what the process holds on each card, in PyTorch and in all."""
+        allocated, total = self._footprint.measure_in_use()
         return allocated, total | self._sample()
 
     def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
         self.live.pop(fixturedef, None)
 
     def end_outdated(self, item: pytest.Item) -> bool:
-        """End those that hold memory and that `item` needs with another parameter.
+        """End the fixtures that `item` needs with another parameter. Returns whether any ended.
 
-        pytest would do so in the test's setup, where they would hide the test's own size.
+        pytest would do so in the test's setup, where their memory would hide the test's own size.
         """
         given = getattr(getattr(item, "callspec", None), "params", {})
         outdated = {
@@ -120,7 +136,10 @@ class WideFixtures:
         return True
 
     def end_failed(self, item: pytest.Item) -> bool:
-        """So that they are tried again. Those that were built stay as they are."""
+        """End the fixtures and scopes whose setup failed. Returns whether there were any.
+
+        pytest would otherwise repeat their errors in a second run. Those that were built stay.
+        """
         broken = next((node for node, failed in private.open_scopes(item).items() if failed), None)
         self._end(item, self.failed)
         if broken:
@@ -128,9 +147,9 @@ class WideFixtures:
         return bool(self.failed or broken)
 
     def shed(self, blamed: pytest.Item) -> str:
-        """End those that hold memory, and later ones, which may refer to them.
+        """End the fixtures that hold memory, and later ones, which may refer to them.
 
-        pytest builds them again for the next test that needs them. Returns what to tell of it.
+        pytest builds them again for the next test that needs them. Returns a line for the log.
         """
         holders = [live for live in self.live.values() if live.total] or list(self.live.values())
         later = itertools.dropwhile(lambda pair: pair[1] is not holders[0], self.live.items())
@@ -140,18 +159,17 @@ class WideFixtures:
         self._lost.update(dict.fromkeys((live.argname for live in ending.values()), False))
         return _loss(live.argname for live in ending.values())
 
-    def take_news(self) -> list[str]:
-        """Of the fixtures that have been shed since this was last called."""
-        untold = [name for name, is_told in self._lost.items() if not is_told]
-        self._lost.update(dict.fromkeys(untold, True))
-        return [_loss(untold)] if untold else []
+    def take_new_losses(self) -> list[str]:
+        """Return a line on the fixtures that have been shed since the last call, if any were."""
+        new = [name for name, is_reported in self._lost.items() if not is_reported]
+        self._lost.update(dict.fromkeys(new, True))
+        return [_loss(new)] if new else []
 
-    def note_on_losses(self) -> str:
-        """For a test that has failed. It may have needed what an earlier one left in a fixture."""
+    def all_losses(self) -> str:
+        """A line on all that were shed, for a failed test. It may have needed what was in one."""
         return _loss(self._lost) if self._lost else ""
 
-    def end_before(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
-        """Whether any ends in the teardown between these two tests."""
+    def any_ends_between(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         if nextitem and nextitem.parent is item.parent:
             return False
         needed = nextitem.listchain() if nextitem else []
@@ -168,8 +186,8 @@ class WideFixtures:
             self._between_tests(blamed, functools.partial(private.end_fixture, definition, request))
 
     def _between_tests(self, blamed: pytest.Item, finish: Callable[[], None]) -> None:
-        """An error is reported against `blamed`. The last test's cap is not the fixture's."""
-        self._footprint.lift_cap()
+        """Run a teardown outside any test, and report an error in it against `blamed`."""
+        self._footprint.lift_cap()  # the last test's cap is not the fixture's
         with private.capturing_teardown(blamed):
             call = pytest.CallInfo.from_call(finish, "teardown", KeyboardInterrupt)
         if call.excinfo:
@@ -184,22 +202,32 @@ def _loss(names: Iterable[str]) -> str:
     )
 
 
-def on_each_card(fixtures: Iterable[Live], field: str) -> Counter[str]:
-    total: Counter[str] = Counter()
-    for live in fixtures:
-        total += getattr(live, field)
-    return total
+def held_by(fixtures: Iterable[LiveFixture]) -> Counter[str]:
+    """The bytes that these fixtures hold on each card."""
+    return sum((live.total for live in fixtures), Counter())
+
+
+def allocated_by(fixtures: Iterable[LiveFixture]) -> Counter[str]:
+    """As `held_by`, but only what PyTorch has allocated."""
+    return sum((live.allocated for live in fixtures), Counter())
+
+
+def _names(definitions: Iterable[Any], item: pytest.Item) -> frozenset[str]:
+    return frozenset(_name(definition, item) for definition in definitions)
 
 
 def _name(definition: Any, item: pytest.Item) -> str:
+    """Name the instance of a fixture that `item` gets, as in `model['small']@tests/test_a.py`."""
     kind = _SCOPE_NODES.get(definition.scope)
     node = item.getparent(kind) if kind else None
     callspec = getattr(item, "callspec", None)
     variant = ""
     if callspec and definition.argname in callspec.params:
         value = callspec.params[definition.argname]
-        plain = type(value) in (str, int, float, bool)
-        variant = repr(value)[:80] if plain else f"#{callspec.indices[definition.argname]}"
+        if type(value) in (str, int, float, bool):
+            variant = repr(value)[:PARAMETER_CHARACTERS]
+        else:  # its repr may differ from worker to worker
+            variant = f"#{callspec.indices[definition.argname]}"
     return ascii(f"{definition.argname}[{variant}]@{node.nodeid if node else ''}")[1:-1]
 
 

@@ -1,4 +1,4 @@
-"""`cancel` and `max_hold` first send a signal that fails the running test, so that the run goes on."""
+"""The signal by which `cancel` and `max_hold` fail the running test, and leave the rest to run."""
 
 import signal
 import threading
@@ -10,10 +10,10 @@ SIGNAL = 61  # one of Linux's real-time signals, which suites leave alone
 
 
 def listen(interrupt: Callable[[], None]) -> int:
-    """Returns the signal's number, or 0 if this process cannot have it."""
+    """Have the signal call `interrupt`. Returns its number, or 0 if this process cannot have it."""
     is_main = threading.current_thread() is threading.main_thread()
     if not (is_main and signal.getsignal(SIGNAL) == signal.SIG_DFL):
         return 0
-    # It stays for life, since a signal that came late would otherwise end the process.
+    # The handler stays for life, since a signal that came late would otherwise end the process.
     signal.signal(SIGNAL, lambda number, frame: interrupt())
     return SIGNAL

@@ -1,6 +1,7 @@
-"""Under xdist's default distribution, workers take their tests from the daemon with their leases.
+"""The plugin's part in xdist's controller.
 
-The controller then only starts them and counts. Under any other, xdist distributes as it would.
+Under the default distribution, workers take their tests from the daemon with their leases, and the
+controller only starts them and counts. Under any other, xdist distributes as it would.
 """
 
 import tempfile
@@ -11,38 +12,38 @@ import pytest
 
 from leased.client.compat import xdist
 from leased.client.leasing import Leasing
+from leased.client.plugin import bugs
 from leased.client.plugin.report.summary import Summary
-from leased.client.plugin.shield import shielded
 from leased.client.tenant import Tenant
 from leased.text import plural
 
 
-@shielded
+@bugs.caught_in_hooks
 class Controller:
+    """Sets the workers up, merges their summaries, and checks that no test is left out."""
+
     def __init__(self, config: pytest.Config, summary: Summary, tenant: Tenant) -> None:
         self._config, self._summary, self._tenant = config, summary, tenant
-        self._taken_path = ""
+        self._taken_path = ""  # the file of `Taken`, if the daemon is to dispatch the tests
         self._running: set[Any] = set()
         self._unjudged: set[str] = set()  # the selected tests that have no verdict yet
         self._has_collected = False
         self._workers_started = self._failures = 0
-        # xdist tells its workers to stop in the same way under -x and when no test is left.
+        # This file gets a byte when the run stops early, as under -x. xdist's own message to its
+        # workers is the same then as when no test is left.
         self._stop_flag = tempfile.NamedTemporaryFile(prefix="leased-stop-")  # noqa: SIM115
         config.add_cleanup(self._stop_flag.close)
 
     def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
+        """Decide whether the daemon dispatches the tests."""
         config = self._config
         schedulers = config.hook.pytest_xdist_make_scheduler.get_hookimpls()
-        custom = any(
+        has_own_scheduler = any(
             hook.plugin is not self and hook.plugin_name != "dsession" for hook in schedulers
         )
-        local = all(spec.popen and not spec.via for spec in specs)
-        if (
-            config.getvalue("dist") == "load"
-            and local
-            and not custom
-            and xdist.probe_controller(config)
-        ):
+        is_local = all(spec.popen and not spec.via for spec in specs)
+        is_default = config.getvalue("dist") == "load" and not has_own_scheduler
+        if is_default and is_local and xdist.probe_controller(config):
             file = tempfile.NamedTemporaryFile(prefix="leased-taken-")  # noqa: SIM115
             config.add_cleanup(file.close)
             self._taken_path = file.name
@@ -56,11 +57,15 @@ class Controller:
 
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
         if not self._has_collected:
-            self._has_collected, self._unjudged = True, set(ids)
+            self._has_collected = True
+            self._unjudged = set(ids)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        """xdist gives up without a word when it loses workers between tests, where ours wait."""
+        """Fail a run that has left a test out.
+
+        xdist gives up silently when it loses workers between tests, which is where ours wait.
+        """
         if self._unjudged and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
             count = plural(len(self._unjudged), "selected test")
@@ -74,7 +79,8 @@ class Controller:
             leasing.give_up_unused()  # which its servers may have grown to for this test
         if report.when != "setup" or not report.passed:
             self._unjudged.discard(report.nodeid)
-        self._failures += report.failed
+        if report.failed:
+            self._failures += 1
         if 0 < (self._config.getoption("maxfail") or 0) <= self._failures:
             self._stop_flag.truncate(1)
 
@@ -86,8 +92,8 @@ class Controller:
         if exported := getattr(node, "workeroutput", {}).pop("leased", None):
             self._summary.merge(exported)
         self._running.discard(node)
-        # xdist would keep the process, and so its context, until the whole run ends. It waits
-        # for them all when it ends the last one.
+        # xdist would keep the worker's process, and so its context, until the whole run ends. The
+        # last is left to xdist, which waits for them all as it ends that one.
         stays = getattr(node, "workeroutput", {}).pop("leased_stays", False)
         if error is None and self._running and not stays:
             xdist.end_process(node)

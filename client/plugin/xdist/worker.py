@@ -10,7 +10,7 @@ import pytest
 from leased.client.compat.pytest import grouped_by_fixture
 from leased.client.compat.xdist import Interactor
 from leased.client.plugin.queue.plan import Planned, send_plan
-from leased.client.plugin.queue.queueing import Retire
+from leased.client.plugin.queue.queueing import StopWaiting
 from leased.client.plugin.runner import Runner
 from leased.client.plugin.xdist.taken import Taken
 from leased.client.unmocked import perf_counter
@@ -19,6 +19,8 @@ from leased.protocol import AcquireCall
 
 
 class Worker:
+    """Takes the place of xdist's own loop over the tests."""
+
     def __init__(
         self, config: pytest.Config, runner: Runner, tests: Callable[[], Iterable[Planned]]
     ) -> None:
@@ -26,28 +28,30 @@ class Worker:
         self._taken_path, self._number = vars(config)["workerinput"]["leased_taken"]
         self._xdist = Interactor(config)
         self.keep_order = False
-        self._told = threading.Event()  # by xdist's own thread: to start, or to stop
+        self._has_command = threading.Event()  # to start or stop, set by xdist's own thread
         self._stopping = False
-        self._last: pytest.Item | None = None
-        self._inside: dict[object, list[int]] = defaultdict(list)  # tests by collector, last first
+        self._last: pytest.Item | None = None  # the last test that this worker has run
         self._last_index = 0
+        # The tests inside each collector, last first. Those that are taken are popped as found.
+        self._indexes_in: dict[object, list[int]] = defaultdict(list)
 
     def volunteer(self) -> None:
-        """Tell the controller that the workers take their tests from the daemon."""
+        """Tell the controller that workers take their tests from the daemon, by filling its file."""
         Taken(self._taken_path, 0).close()
 
-    def _command(self, stop: bool) -> None:
-        self._stopping |= stop
-        self._told.set()
+    def _on_command(self, stop: bool) -> None:
+        if stop:
+            self._stopping = True
+        self._has_command.set()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self._tests = list(self._list_tests())
         for index, item, _ in reversed(self._tests):
             for collector in item.listchain()[:-1]:
-                self._inside[collector].append(index)
-        self._xdist.listen(self._command)
-        self._told.wait()
+                self._indexes_in[collector].append(index)
+        self._xdist.listen(self._on_command)
+        self._has_command.wait()
         self._xdist.await_ramp()
         with contextlib.closing(Taken(self._taken_path, len(self._tests))) as self._taken:
             try:
@@ -55,7 +59,7 @@ class Worker:
                     self._stopping or session.shouldfail or session.shouldstop
                 ):
                     self._take_one()
-            except Retire:
+            except StopWaiting:
                 pass
             except LeasedError as error:
                 session.shouldfail = f"leased: {error}"
@@ -65,10 +69,11 @@ class Worker:
         return True
 
     def _take_one(self) -> None:
+        """Get a test and its lease, and run it unless another worker has taken it meanwhile."""
         runner = self._runner
         if self._last:
-            self._leave_scopes(self._last, keep=self._kin(self._last))
-        if self._go_on():
+            self._leave_scopes(self._last, keep=self._nearest_free(self._last))
+        if self._reuse_lease():
             return None
         call = AcquireCall(from_plan=True, repeats=runner.can_repeat())
         answer = runner.queueing.wait(call, should_stop=lambda: self._stopping)
@@ -82,12 +87,11 @@ class Worker:
         if self._stopping or not self._taken.take(index, self._number):
             return runner.give_back(answer)
         outdated = outdated or runner.can_repeat(item) != call.repeats
-        runner.prepared = answer, None if outdated else demand
-        runner.last_fixtures = runner.fixtures.used_by(item)
+        runner.prepare(item, answer, planned=None if outdated else demand)
         return self._run(index, item)
 
-    def _go_on(self) -> bool:
-        """Run a test that the last grant has allowed, if one is still free."""
+    def _reuse_lease(self) -> bool:
+        """Run one of the next tests that the last grant listed. Returns whether any was free."""
         leasing = self._runner.leasing
         while self._last and leasing.may_go_on():
             test = next(iter(leasing.following.values()))
@@ -105,13 +109,13 @@ class Worker:
         self._last, self._last_index = item, index
         self._xdist.begin(index)
         began_at = perf_counter()
-        self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._kin(item))
+        self._config.hook.pytest_runtest_protocol(item=item, nextitem=self._nearest_free(item))
         self._xdist.complete(index, perf_counter() - began_at)
 
-    def _kin(self, item: pytest.Item) -> pytest.Item | None:
-        """The closest test that is still free. pytest keeps the fixtures that the two share."""
+    def _nearest_free(self, item: pytest.Item) -> pytest.Item | None:
+        """The nearest test that is still free. As `nextitem`, it keeps the fixtures that both use."""
         for collector in reversed(item.listchain()[:-1]):
-            inside = self._inside[collector]
+            inside = self._indexes_in[collector]
             while inside and not self._taken.is_free(inside[-1]):
                 inside.pop()
             if inside:
@@ -119,14 +123,14 @@ class Worker:
         return None
 
     def _leave_scopes(self, last: pytest.Item, keep: pytest.Item | None) -> bool:
-        """Returns whether that freed GPU memory."""
+        """End the scopes that `keep` is not in. Returns whether that freed GPU memory."""
         fixtures = self._runner.fixtures
         holders = sum(bool(live.total) for live in fixtures.live.values())
         with self._taken.reopened(self._last_index):
             fixtures.leave_scopes(last, keep)
         if holders == sum(bool(live.total) for live in fixtures.live.values()):
             return False
-        self._runner.queueing.fixtures_have_ended()
+        self._runner.queueing.note_fixtures_ended()
         return True
 
 

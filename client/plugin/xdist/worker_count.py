@@ -13,17 +13,18 @@ import pytest
 
 from leased.client import resources
 from leased.client.connection import Connection
-from leased.client.plugin.shield import shielded
+from leased.client.plugin import bugs
 from leased.client.tenant import Tenant
 from leased.protocol import LearnedSize, Sizes, SizesCall
 from leased.terms import STARTING_SHARE
 from leased.text import plural
 from leased.units import GIB, format_size
 
-UNKNOWN_RAM_BYTES = 2 * GIB  # for each worker, until the project has shown its own
+# The RAM for each worker until the project has shown its own: about what PyTorch with CUDA takes.
+UNKNOWN_RAM_BYTES = 2 * GIB
 
 
-@shielded
+@bugs.caught_in_hooks
 class WorkerCount:
     def __init__(
         self, tenant: Tenant, file_sizes: Sequence[LearnedSize], say: Callable[[str], None]
@@ -33,17 +34,17 @@ class WorkerCount:
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_xdist_auto_num_workers(self, config: pytest.Config) -> int | None:
-        def others(*without: object) -> int | None:
+        def ask_plugins(*without: object) -> int | None:
             call = config.pluginmanager.subset_hook_caller("pytest_xdist_auto_num_workers", without)
             count: int | None = call(config=config)
             return count
 
         plugins = config.pluginmanager.get_plugins()
         xdist = next(p for p in plugins if getattr(p, "__name__", "") == "xdist.plugin")
-        suites_own = others(self, xdist)
+        suites_own = ask_plugins(self, xdist)
         if suites_own is not None or os.environ.get("PYTEST_XDIST_AUTO_NUM_WORKERS"):
             return suites_own
-        limits = self._limits(cores=others(self) or 1)
+        limits = self._limits(cores=ask_plugins(self) or 1)
         reason = min(limits, key=limits.__getitem__)
         count = max(int(limits[reason]), 1)
         self._say(f"leased: -n {config.option.numprocesses} is {plural(count, 'worker')}, {reason}")
@@ -55,14 +56,16 @@ class WorkerCount:
         limits: dict[str, float] = {"one for each core": cores}
         if (quota := resources.cpu_quota()) < cores:
             limits[f"for a CPU quota of {quota:g}"] = math.ceil(quota)
-        ram, each = resources.available_ram_bytes(), welcome.ram_bytes or UNKNOWN_RAM_BYTES
+        ram = resources.available_ram_bytes()
+        each = welcome.ram_bytes or UNKNOWN_RAM_BYTES
         limits[f"for {format_size(ram)} of RAM at {format_size(each)} each"] = ram / each
 
         capacities = [self._tenant.card(uuid).capacity_bytes for uuid in welcome.order]
         sizes = {s.name: s for s in (*self._file_sizes, *self._tenant.link.converse(self._learned))}
         mean = _mean_bytes(sizes.values()) if sizes else max(capacities) * STARTING_SHARE
         if mean and all(capacities):
-            each, kind = int(welcome.context_bytes + mean), "usual" if sizes else "new"
+            each = int(welcome.context_bytes + mean)
+            kind = "usual" if sizes else "new"
             reason = (
                 f"for {format_size(sum(capacities))} of GPU memory at {format_size(each)} each "
                 f"(a context and a {kind} test)"
