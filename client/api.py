@@ -34,28 +34,29 @@ def lease(
     Without `memory`, the size is learned under `name`, which defaults to the calling line.
     Raises `LeasedError` if there is no GPU or daemon, or the request is refused.
     """
-    caller = sys._getframe(2)  # noqa: SLF001
+    caller = sys._getframe(2)  # noqa: SLF001 (frame 1 is contextlib's)
     name = str(name or f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}")
-    with (
-        _taking_turn(),
-        holding(
-            name, demand_of(memory, count, exclusive), parse_duration(timeout), hello_for()
-        ) as block,
-    ):
-        yield block.lease
+    with _taking_turn():
+        demand = demand_of(memory, count, exclusive)
+        with holding(name, demand, parse_duration(timeout), hello_for()) as block:
+            yield block.lease
     if block.overrun:
         Waiter().tell(f"{wire_name(name)} {block.overrun}")
 
 
 @contextlib.contextmanager
 def _taking_turn() -> Iterator[None]:
-    """Another task in the holder's thread can neither share the lease nor wait for it."""
+    """Wait until no other thread has the process's lease.
+
+    Raises if another task in this thread has it, since that can be neither shared nor waited for.
+    """
     with _turn:
-        enclosing, block = _enclosing_block.get(), object()
+        enclosing = _enclosing_block.get()
         if _open_blocks and enclosing not in _open_blocks:
             raise LeasedError(
                 "another task in this thread holds the process's lease: take one around both"
             )
+        block = object()
         _open_blocks.append(block)
         _enclosing_block.set(block)
         try:

@@ -26,7 +26,7 @@ MODES = ("auto", "require", "off")
 
 @dataclass(frozen=True)
 class Lease:
-    """In this process, the leased cards are `cuda:0`, `cuda:1` and so on."""
+    """A lease as its user sees it. In this process, its cards are `cuda:0`, `cuda:1` and so on."""
 
     cards: tuple[int, ...]  # as nvidia-smi numbers them for this job
     uuids: tuple[str, ...]
@@ -37,12 +37,14 @@ class Lease:
 
 @dataclass
 class Block:
+    """One piece of work under a lease. It has no tenant if leased is off, or inside another lease."""
+
     lease: Lease
     grant: Grant = field(default_factory=Grant)
     tenant: Tenant | None = None
     outcome: str = "passed"
-    # Once it has ended:
-    overrun: str = ""
+    # Set once the work has ended:
+    overrun: str = ""  # how far it went beyond its declared size, for the user
     peak_bytes: int | None = None
     harm: str = ""  # how leased has cancelled the work, or kept it from memory
 
@@ -55,6 +57,7 @@ def mode() -> str:
 
 
 def describe(tenant: Tenant, grant: Grant, waited_seconds: float, port: int) -> Lease:
+    """Turn a grant into the `Lease` that its user sees."""
     numbers = tuple(tenant.card(uuid).index for uuid in grant.cards)
     if (cards := tenant.visible.cards) and cards.has_own_numbers:
         numbers = tuple(map(cards.local.index, grant.cards))
@@ -79,15 +82,17 @@ def holding(
     if demand.count == 0:
         raise BadInput("a lease needs at least one card: write a count of 1 or more")
     if mode() == "off":
-        yield Block(Lease((), (), 0, 0.0, free_port(0)))
+        yield Block(
+            Lease(cards=(), uuids=(), memory_bytes=0, waited_seconds=0.0, port=free_port(0))
+        )
         return
-    with contextlib.closing(
-        Tenant(hello, timeout_seconds, mode() == "require", launch=ranks)
-    ) as tenant:
-        if shared := tenant.link.welcome.shared:
-            if complaint := beyond(demand, shared, tenant.card(shared.cards[0]).capacity_bytes):
+    tenant = Tenant(hello, timeout_seconds, require=mode() == "require", launch=ranks)
+    with contextlib.closing(tenant):
+        if enclosing := tenant.link.welcome.shared:
+            capacity_bytes = tenant.card(enclosing.cards[0]).capacity_bytes
+            if complaint := beyond(demand, enclosing, capacity_bytes):
                 Waiter().tell(f"{wire_name(name)} {complaint}")
-            yield Block(describe(tenant, shared, 0.0, free_port(0)))
+            yield Block(describe(tenant, enclosing, 0.0, free_port(0)))
             return
         call = AcquireCall(name=wire_name(name), demand=changed(demand, count=demand.count or 1))
         with leased(tenant, call, timeout_seconds, Waiter(), only_leased=for_child) as block:
@@ -97,6 +102,8 @@ def holding(
 
 
 class _Completing(Waiter):
+    """Adds what the process holds to a request. It tells `own` only that the wait goes on."""
+
     def __init__(self, tenant: Tenant, footprint: Footprint, own: Waiter) -> None:
         self._tenant, self._footprint, self._own = tenant, footprint, own
 
@@ -112,8 +119,9 @@ class _Completing(Waiter):
 def leased(
     tenant: Tenant, call: AcquireCall, timeout_seconds: float, waiter: Waiter, only_leased: bool
 ) -> Iterator[Block]:
-    """Wait for the lease, and release it with what the work has used."""
-    footprint, began_at = Footprint(tenant), monotonic()
+    """Wait for a lease, and after the block release it with what the work has used."""
+    footprint = Footprint(tenant)
+    began_at = monotonic()
     footprint.free_cache()
     grant = tenant.leasing.acquire(call, timeout_seconds, _Completing(tenant, footprint, waiter))
     if isinstance(grant, Refusal):

@@ -15,8 +15,9 @@ __tracebackhide__ = True
 
 
 def watch(meter_folder: str, numbered: Sequence[str]) -> Callable[[], None]:
-    """Has `subprocess` give such a child UUIDs instead. Returns the function that undoes this."""
-    original, uuids = subprocess.Popen.__init__, {str(n): uuid for n, uuid in enumerate(numbered)}
+    """Make `subprocess` give such a child UUIDs in place of numbers. Returns a function to undo it."""
+    original = subprocess.Popen.__init__
+    uuids = {str(number): uuid for number, uuid in enumerate(numbered)}
 
     @functools.wraps(original)
     def start(process: Any, *arguments: Any, **options: Any) -> None:

@@ -17,9 +17,8 @@ from leased.terms import NOTICE_SECONDS, PROTOCOL
 from leased.units import format_duration
 
 R = TypeVar("R")
-_encode = json.JSONEncoder(
-    separators=(",", ":"), default=vars
-).encode  # only the fields that are set
+_READ_BYTES = 65536
+_encode = json.JSONEncoder(separators=(",", ":"), default=vars).encode  # only fields that are set
 
 
 class ConnectionLost(Exception):
@@ -27,12 +26,15 @@ class ConnectionLost(Exception):
 
 
 class Connection:
+    """One connection to the daemon's JSON socket. `Link` replaces it when it is lost."""
+
     def __init__(self, path: Path, silence_seconds: float) -> None:
-        self._path, self.silence_seconds = path, silence_seconds
-        self.tell: Callable[[str], None] = lambda text: None  # the user, of a long silence
+        self._path = path
+        self.silence_seconds = silence_seconds  # how long the daemon may say nothing
+        self.tell: Callable[[str], None] = lambda text: None  # tells the user of a long silence
         self._owner = getpid()
         self._buffer = b""
-        self.recalled = 0  # the latest lease that the daemon has asked for
+        self.recalled = 0  # the latest lease that the daemon has recalled
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         self._socket.settimeout(silence_seconds)
         self._poll = select.poll()
@@ -47,22 +49,22 @@ class Connection:
             raise ConnectionLost(error.strerror) from None
 
     def send(self, call: Call) -> None:
+        line = _encode({FIELD_OF[type(call)]: call}).encode() + b"\n"
         try:
-            self._socket.sendall(
-                _encode({FIELD_OF[type(call)]: call}).encode() + b"\n", socket.MSG_NOSIGNAL
-            )
+            self._socket.sendall(line, socket.MSG_NOSIGNAL)
         except BrokenPipeError:
-            pass  # `receive` finds the daemon's last word, or the end
+            pass  # `receive` finds the daemon's last reply, or the end
         except OSError as error:
-            raise self._trouble(error) from None
+            raise self._as_own_error(error) from None
 
     def receive(self) -> Reply:
+        """Wait for the next reply. One that is an error is raised."""
         while b"\n" not in self._buffer:
             try:
                 self._await_data()
-                data = self._socket.recv(65536)
+                data = self._socket.recv(_READ_BYTES)
             except OSError as error:
-                raise self._trouble(error) from None
+                raise self._as_own_error(error) from None
             if not data:
                 raise ConnectionLost("it closed the connection")
             self._buffer += data
@@ -81,7 +83,7 @@ class Connection:
         return reply
 
     def _await_data(self) -> None:
-        """A daemon that keeps its connection is alive, though its host may be thrashing."""
+        """Wait out a silence, with notices: the daemon is alive, but its host may be thrashing."""
         left = self.silence_seconds
         while not self._poll.poll(min(left, NOTICE_SECONDS) * 1000):
             if (left := left - NOTICE_SECONDS) <= 0:
@@ -105,6 +107,7 @@ class Connection:
         return welcome
 
     def await_answer(self, answer: type[R]) -> R:
+        """Return the first reply of this type, and skip those before it."""
         while not isinstance(reply := self.receive(), answer):
             pass
         return reply
@@ -116,7 +119,7 @@ class Connection:
         with contextlib.suppress(OSError):
             self._socket.close()
 
-    def _trouble(self, error: OSError) -> Exception:
+    def _as_own_error(self, error: OSError) -> Exception:
         if isinstance(error, TimeoutError):
             return Unreachable(
                 f"the daemon at {self._path} has said nothing for {format_duration(self.silence_seconds)}. "

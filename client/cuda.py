@@ -11,8 +11,13 @@ import sys
 from typing import Any
 
 LIBRARY, NVML = "libcuda.so.1", "libnvidia-ml.so.1"
-_NO_CARDS = _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
+# The driver's error codes:
+OUT_OF_MEMORY = 2
+_NOT_INITIALIZED = 3
+_STUB_LIBRARY = 34
+_NO_DEVICE = 100
 _NO_CURRENT_CONTEXT = 201
+_NO_CARDS = _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE
 # After one of these, all CUDA work in the process fails until it exits.
 _FAULTS = {
     214: "an uncorrectable memory error",
@@ -38,6 +43,8 @@ class CudaError(Exception):
 
 
 class Cuda:
+    """The driver, if something else in this process has loaded it."""
+
     def __init__(self) -> None:
         self._driver: ctypes.CDLL | None = None
         self._devices: list[str] | None = None
@@ -54,18 +61,16 @@ class Cuda:
             count = ctypes.c_int()
             code = self._call("cuDeviceGetCount", ctypes.byref(count), allowed=_NO_CARDS)
             if code != _NOT_INITIALIZED:
-                self._devices = [
-                    self._uuid(ordinal) for ordinal in range(0 if code else count.value)
-                ]
+                self._devices = [] if code else list(map(self._uuid, range(count.value)))
         return self._devices
 
     def has_context(self, ordinal: int) -> bool:
         flags, active = ctypes.c_uint(), ctypes.c_int()
         state = ctypes.byref(flags), ctypes.byref(active)
-        forked = self._call(
+        is_forked = self._call(
             "cuDevicePrimaryCtxGetState", ordinal, *state, allowed=(_NOT_INITIALIZED,)
         )
-        return bool(active.value and not forked)
+        return bool(active.value and not is_forked)
 
     def current(self) -> int | None:
         """This thread's device, if it has a context."""
@@ -74,18 +79,19 @@ class Cuda:
         return None if failed else ordinal.value
 
     def fault(self) -> str:
-        """What has broken the process, if anything has. It waits for no kernel."""
+        """The error that has broken CUDA in this process, or "". This waits for no kernel."""
         if not (driver := self._driver):
             return ""
         sizes = [ctypes.byref(ctypes.c_size_t())] * 2  # so that the meter works out no figure
         code = driver.cuMemGetInfo_v2(*sizes)
-        if code == _NO_CURRENT_CONTEXT and self._borrowed_context():  # only other threads use CUDA
+        if code == _NO_CURRENT_CONTEXT and self._borrow_context():  # only other threads use CUDA
             driver.cuCtxSetCurrent(self._context)
             code = driver.cuMemGetInfo_v2(*sizes)
             driver.cuCtxSetCurrent(None)
         return _FAULTS.get(code, "")
 
-    def _borrowed_context(self) -> bool:
+    def _borrow_context(self) -> bool:
+        """Retain a context that the process has already, for `fault`. False if it has none."""
         with contextlib.suppress(CudaError):
             for ordinal in range(len(self._devices or [])):
                 if not self._context and self.has_context(ordinal):
@@ -103,13 +109,10 @@ class Cuda:
         return self.known_as.get(digits, f"GPU-{digits}")
 
     def digits(self, ordinal: int, of_card: bool = False) -> str:
-        """Of a device's UUID. On a MIG slice they are the slice's, unless they are to be `of_card`."""
-        raw, newer = ctypes.create_string_buffer(16), "cuDeviceGetUuid_v2"
-        self._call(
-            newer if hasattr(self._driver, newer) and not of_card else "cuDeviceGetUuid",
-            raw,
-            ordinal,
-        )
+        """A device's UUID without its prefix. With `of_card`, a MIG slice gives its card's."""
+        raw = ctypes.create_string_buffer(16)
+        of_slice = hasattr(self._driver, "cuDeviceGetUuid_v2") and not of_card
+        self._call("cuDeviceGetUuid_v2" if of_slice else "cuDeviceGetUuid", raw, ordinal)
         text = raw.raw.hex()
         return f"{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
 
@@ -138,11 +141,10 @@ def _print_devices() -> None:
     error = driver.cuInit(0)
     if error not in (0, _STUB_LIBRARY, _NO_DEVICE):
         sys.exit(f"CUDA does not start (error {error})")
+    cuda = Cuda()
     try:
-        cuda = Cuda()
-        devices = [
-            (cuda.digits(n), cuda.digits(n, of_card=True)) for n in range(len(cuda.devices() or []))
-        ]
+        ordinals = range(len(cuda.devices() or []))
+        devices = [(cuda.digits(n), cuda.digits(n, of_card=True)) for n in ordinals]
     except CudaError as failure:
         sys.exit(f"CUDA cannot list the cards ({failure})")
     lines = [
@@ -155,7 +157,7 @@ def _print_devices() -> None:
 
 
 def _listed_by_nvml() -> list[str]:
-    """Once CUDA sees a slice, it hides the other slices and the whole cards."""
+    """The devices' lines by NVML, or none without MIG. CUDA sees one slice, and hides the rest."""
     try:
         nvml = ctypes.CDLL(NVML)
     except OSError:
@@ -165,25 +167,26 @@ def _listed_by_nvml() -> list[str]:
         found = kind()
         return None if getattr(nvml, call)(*arguments, ctypes.byref(found)) else found
 
+    def count(call: str, *arguments: object) -> int:
+        found = answer(call, ctypes.c_uint, *arguments)
+        return found.value if found else 0
+
     def uuid_of(handle: object) -> str:
         text = ctypes.create_string_buffer(96)
         nvml.nvmlDeviceGetUUID(handle, text, len(text))
         return text.value.decode()
 
-    lines, zero = [], ctypes.c_uint()
+    lines = []
     nvml.nvmlInit_v2()
-    for number in range((answer("nvmlDeviceGetCount_v2", ctypes.c_uint) or zero).value):
+    for number in range(count("nvmlDeviceGetCount_v2")):
         if not (card := answer("nvmlDeviceGetHandleByIndex_v2", ctypes.c_void_p, number)):
             continue
         mode, devices = ctypes.c_uint(), [card]
         nvml.nvmlDeviceGetMigMode(card, ctypes.byref(mode), ctypes.byref(ctypes.c_uint()))
         if mode.value:
-            places = range(
-                (answer("nvmlDeviceGetMaxMigDeviceCount", ctypes.c_uint, card) or zero).value
-            )
             devices = [
                 answer("nvmlDeviceGetMigDeviceHandleByIndex", ctypes.c_void_p, card, n)
-                for n in places
+                for n in range(count("nvmlDeviceGetMaxMigDeviceCount", card))
             ]
         lines += [f"{uuid_of(device)} {number} {uuid_of(card)}" for device in devices if device]
     return lines if any(line.startswith("MIG-") for line in lines) else []

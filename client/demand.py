@@ -14,7 +14,10 @@ def demand_of(
     fields: dict[str, object] = {}
     if memory is not None:
         size = parse_size(memory)
-        fields["memory_fraction" if size.fraction else "memory_bytes"] = size.fraction or size.bytes
+        if size.fraction:
+            fields["memory_fraction"] = size.fraction
+        else:
+            fields["memory_bytes"] = size.bytes
     if count is not None:
         text = as_text(count, "count")
         if not text.isdecimal() or int(text) > MAX_CARDS:
@@ -40,11 +43,11 @@ def says_anything(demand: Demand) -> bool:
     return bool(vars(demand))
 
 
-def beyond(demand: Demand, shared: Grant, capacity_bytes: int) -> str:
-    """What to tell one who asks for more than the lease that it must share."""
+def beyond(demand: Demand, enclosing: Grant, capacity_bytes: int) -> str:
+    """The notice for a demand that exceeds the enclosing lease. Empty if it fits."""
     size = demand.memory_bytes or int((demand.memory_fraction or 0) * capacity_bytes)
-    has_enough = shared.exclusive or not (demand.exclusive or size > shared.memory_bytes)
-    if has_enough and (demand.count or 1) <= len(shared.cards):
+    has_enough = enclosing.exclusive or not (demand.exclusive or size > enclosing.memory_bytes)
+    if has_enough and (demand.count or 1) <= len(enclosing.cards):
         return ""
-    has = f"{format_size(shared.memory_bytes)} on {plural(len(shared.cards), 'card')}"
+    has = f"{format_size(enclosing.memory_bytes)} on {plural(len(enclosing.cards), 'card')}"
     return f"asks for more than the lease inside which it runs, and has only that: {has}. Raise the outer one."

@@ -14,20 +14,28 @@ from leased.processes import digest
 from leased.rpc import paths
 from leased.units import format_duration, parse_duration
 
-RESTART_WAIT = "30s"
-RETRY_SECONDS = 0.05
+RESTART_WAIT = "30s"  # for an absent daemon to come back, unless LEASED_RESTART_WAIT is set
+RETRY_SECONDS = 0.05  # between attempts to connect, so that waiting takes no processor
 LEAST_SILENCE_SECONDS = 5.0  # the daemon speaks to a waiter every second
-PARTING_SECONDS = 3.0  # for the answer to a last release. A well daemon gives it within two
-IDLE_LIMIT = "5m"
-MAX_LOG_BYTES = 10 * 2**20
+PARTING_SECONDS = 3.0  # for the answer to a last release. A healthy daemon gives it within two
+IDLE_LIMIT = "5m"  # a user's own daemon outlasts the gaps between jobs, and then exits
+MAX_LOG_BYTES = 10 * 2**20  # nothing else trims the log of a user's own daemon
+SERVICE_REMEDY = "Start it (systemctl start leased), or check LEASED_SOCKET"
 
 
 class Daemon:
+    """Where the daemon listens, and how long it may be absent or silent.
+
+    An absent one is waited for `patience_seconds`. One that is alive but silent is waited for
+    `silence_seconds`, which is usually `limit_seconds`, the job's time limit.
+    """
+
     def __init__(self, limit_seconds: float = 0.0, name: str = "") -> None:
-        """One that is alive but silent is waited for up to `limit_seconds`, the job's time limit."""
         configured = paths.configured_socket()
-        self.is_personal, self.is_hurried = configured is None, False
-        self._state_dir, self._name = paths.user_state_dir() / name, name
+        self.is_personal = configured is None  # it is this user's own, started on demand
+        self.is_hurried = False
+        self._name = name
+        self._state_dir = paths.user_state_dir() / name
         self._limit_seconds = limit_seconds
         self.socket = configured or self._personal_socket()
         given = os.environ.get("LEASED_RESTART_WAIT", "").strip()
@@ -42,6 +50,7 @@ class Daemon:
         self._environment = {k: v for k, v in os.environ.items() if k != "LEASED_TENANT"}
 
     def hurry(self, is_hurried: bool) -> None:
+        """Cut both waits to a few seconds, or put them back."""
         self.is_hurried = is_hurried
         self.patience_seconds, self.silence_seconds = self._usual_seconds
         if is_hurried:
@@ -57,7 +66,7 @@ class Daemon:
         return Daemon(self._limit_seconds, f"cards-{digest(' '.join(sorted(cards)))[:8]}")
 
     def has_others(self) -> bool:
-        """Whether this user has ever needed `for_cards`."""
+        """Whether this user has ever started a daemon through `for_cards`."""
         return self.is_personal and any(self._state_dir.glob("cards-*"))
 
     def _personal_socket(self) -> Path:
@@ -72,7 +81,7 @@ class Daemon:
         return _answers(self.socket)
 
     def connect(self, since: float) -> Connection:
-        """Wait out a restart that began at `since`."""
+        """Connect, and start the user's own daemon if need be. The wait for it began at `since`."""
         while True:
             try:
                 return Connection(self.socket, self.silence_seconds)
@@ -84,18 +93,14 @@ class Daemon:
     def pause_or_give_up(self, since: float, lost: ConnectionLost) -> None:
         waited = monotonic() - since
         if waited > self.patience_seconds:
-            remedy = (
-                f"See {self._state_dir / 'daemon.log'}"
-                if self.is_personal
-                else "Start it (systemctl start leased), or check LEASED_SOCKET"
-            )
+            remedy = f"See {self._state_dir / 'daemon.log'}" if self.is_personal else SERVICE_REMEDY
             raise Unreachable(
                 f"no daemon answers at {self.socket} after {format_duration(waited)} ({lost}). {remedy}."
             )
         sleep(RETRY_SECONDS)
 
     def _start(self) -> None:
-        """Of several started at once, one takes the locks and the others exit."""
+        """Start the user's own daemon. Of several started at once, one gets the locks; the rest exit."""
         log = self._state_dir / "daemon.log"
         command = [sys.executable, "-m", "leased.daemon", "--on-demand", IDLE_LIMIT]
         command += ["--socket", str(self.socket), "--state-dir", str(self._state_dir)]
@@ -127,7 +132,10 @@ class Daemon:
 
 
 def _socket_in_use(state_dir: Path) -> Path | None:
-    """One user's jobs may differ in XDG_RUNTIME_DIR, and must still share a daemon."""
+    """The socket of the daemon that has this state folder, if it answers.
+
+    One user's jobs may differ in XDG_RUNTIME_DIR, and must still share a daemon.
+    """
     with contextlib.suppress(OSError, ValueError):
         socket = Path(os.fsdecode(paths.state_lock(state_dir).read_bytes()))
         if socket.is_socket() and socket.stat().st_uid == os.getuid() and _answers(socket):

@@ -23,7 +23,7 @@ class Environment:
         return all(os.environ.get(name) == value for name, value in self._written.items())
 
     def restore(self) -> None:
-        """Unless the program has set any of them itself. It then relies on what is there."""
+        """Undo the changes, unless the program has set one of the variables and so relies on them."""
         if any(os.environ.get(name, value) != value for name, value in self._written.items()):
             self._originals.clear()
         self._written.clear()

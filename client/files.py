@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """A link stays a link, and the file keeps its mode."""
+    """Replace the file's content in one step. A link stays a link, and the file keeps its mode."""
     path = path.resolve()
     draft = path.with_name(f".leased-{os.urandom(8).hex()}")
     try:

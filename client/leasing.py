@@ -32,22 +32,23 @@ from leased.structs import changed
 from leased.terms import FIRST_NOTICE_SECONDS, NOTICE_SECONDS
 
 T = TypeVar("T")
+LEAST_TIMEOUT_SECONDS = 1e-3  # to the daemon, a limit of 0 would mean an hour
 
 
 class Waiter:
-    """What a request does while it waits. The plugin does more."""
+    """What a process does while its request waits. The plugin's subclass does more."""
 
     growth_seconds = math.inf  # the longest that a growth may wait, besides the request's own limit
 
     def complete(self, call: AcquireCall) -> AcquireCall:
-        """With what the process holds now. Asked afresh each time that the call is repeated."""
+        """Add what the process holds now to the call. This runs each time that the call is sent."""
         return call
 
     def shed(self, level: int) -> None:
-        pass
+        """Free memory, as far as this level of `Shed` says."""
 
     def still_waiting(self) -> None:
-        pass
+        """Runs about once a second during the wait, and may raise to end it."""
 
     def tell(self, text: str) -> None:
         with contextlib.suppress(OSError):
@@ -55,38 +56,44 @@ class Waiter:
 
 
 class Leasing:
-    """`ranks/leasing.py` has the same methods, for several processes that lease as one."""
+    """One process's leases. `Ranks` has the same methods, for several that lease as one."""
 
     has_ranks = False
-    leads = True  # it speaks to the daemon
-    can_repeat = True
+    leads = True  # this process speaks to the daemon
+    can_repeat = True  # a test may run again
     is_outlived = False  # other ranks still work under its lease
 
     def __init__(self, link: Link) -> None:
         self._link = link
         self.page: Page | None = None  # the meter's, whose limits follow the leases
-        self.notices: dict[str, None] = {}  # of the host's limits that it has met
+        self.notices: dict[str, None] = {}  # about the host's limits that requests have met
         self.following: dict[str, GrantNext] = {}  # the tests that may yet run under the last grant
-        self.sizes: list[LearnedSize] = []  # of its runs, if it writes a file of sizes
-        self.may_hold = False  # as far as the daemon knows
+        self.sizes: list[LearnedSize] = []  # as measured, if the job writes a file of sizes
+        self.may_hold = False  # the daemon may think that this process has a lease
         self._sequence = 0
         self._unsent_release: ReleaseCall | None = None
-        self._kept: tuple[Grant, Connection | None] = Grant(), None
+        self._last_grant = Grant()
+        self._granted_on: Connection | None = None  # a restarted daemon allows no reuse
         self._repeats = False  # as in the call for that grant
 
     def acquire(self, call: AcquireCall, timeout_seconds: float, waiter: Waiter) -> Grant | Refusal:
-        self._link.hurry(False)  # it may have seemed to be done, before a second run
-        self._sequence, self.may_hold, began_at = self._sequence + 1, True, monotonic()
-        previous, self._unsent_release, self.following = self._unsent_release, None, {}
+        """Wait for a lease. The request carries any release that has not been sent."""
+        self._link.hurry(False)  # a second run follows what seemed to be the last release
+        began_at = monotonic()
+        self._sequence += 1
+        self.may_hold = True
+        self.following = {}
+        previous, self._unsent_release = self._unsent_release, None
         call = changed(
             call,
             sequence=self._sequence,
-            timeout_seconds=max(timeout_seconds, 1e-3),
+            timeout_seconds=max(timeout_seconds, LEAST_TIMEOUT_SECONDS),
             previous=previous,
             confirms=True,
         )
-        sent, next_notice = call, began_at + FIRST_NOTICE_SECONDS
-        terms = min(timeout_seconds, waiter.growth_seconds), call.impatient_seconds
+        sent = call
+        next_notice = began_at + FIRST_NOTICE_SECONDS
+        growth_seconds = min(timeout_seconds, waiter.growth_seconds)
 
         def send(connection: Connection) -> None:
             nonlocal sent
@@ -94,7 +101,7 @@ class Leasing:
             if connection is not self._link.connection:
                 raise ConnectionLost("it restarted")
             if self.page:
-                self.page.set_terms(*terms, repeats=False)
+                self.page.set_terms(growth_seconds, call.impatient_seconds, repeats=False)
                 held, epoch = self.page.settle(sent.held)
                 sent = changed(sent, held=held, epoch=epoch)
             connection.send(sent)
@@ -104,9 +111,9 @@ class Leasing:
             send(connection)
             while not isinstance(reply := connection.receive(), Refusal):
                 if isinstance(reply, Grant):
-                    if _stands(reply, connection):
+                    if _confirm(reply, connection):
                         break
-                    # The grant has lapsed, as this process was stopped. That time was no wait.
+                    # The grant has expired, as this process was stopped. That time was no wait.
                     call = changed(call, timeout_seconds=monotonic() - began_at + timeout_seconds)
                     send(connection)
                 elif isinstance(reply, protocol.Shed):
@@ -129,27 +136,27 @@ class Leasing:
             raise
         self.may_hold = isinstance(reply, Grant)
         if isinstance(reply, Grant):
-            self._kept, self._repeats = (reply, self._link.connection), sent.repeats
+            self._last_grant, self._granted_on = reply, self._link.connection
+            self._repeats = sent.repeats
             self.notices.update(dict.fromkeys(reply.notices))
             self.following = {test.name: test for test in reply.following}
             if self.page:
-                self.page.set_terms(*terms, repeats=sent.repeats)
+                self.page.set_terms(growth_seconds, call.impatient_seconds, repeats=sent.repeats)
                 self.page.begin(reply.allowances)
         return reply
 
     def may_go_on(self) -> bool:
-        grant, connection = self._kept
+        """Whether the last lease may be reused: it lists more tests, and has not been recalled."""
+        connection = self._granted_on
         if not (self.following and connection and connection is self._link.connection):
             return False
-        return connection.recalled != grant.lease and not connection.has_news()
+        return connection.recalled != self._last_grant.lease and not connection.has_news()
 
     def go_on(self, name: str, demand: Demand, repeats: bool) -> Grant | None:
-        """After `release_later`: the same lease for this test, if the daemon has allowed that."""
-        test, previous, (kept, connection) = (
-            self.following.get(name),
-            self._unsent_release,
-            self._kept,
-        )
+        """Reuse the last lease for this test, after `release_later`. None if that is not allowed."""
+        test = self.following.get(name)
+        previous = self._unsent_release
+        grant, connection = self._last_grant, self._granted_on
         if not (test and previous and connection and repeats == self._repeats and self.may_go_on()):
             return None
         planned = vars(test.demand) if test.demand else {}
@@ -162,12 +169,12 @@ class Leasing:
         del self.following[name]
         self._unsent_release = None
         if self.page:  # so that the daemon can take back the rest, should this test hang
-            spare = kept.memory_bytes - test.memory_bytes
-            leased = (allowed for allowed in kept.allowances if allowed.card in kept.cards)
+            spare = grant.memory_bytes - test.memory_bytes
+            leased = (allowed for allowed in grant.allowances if allowed.card in grant.cards)
             self.page.begin(changed(a, limit_bytes=a.limit_bytes - spare) for a in leased)
         return changed(
-            kept,
-            cards=() if test.no_card else kept.cards,
+            grant,
+            cards=() if test.no_card else grant.cards,
             index=test.index,
             memory_bytes=test.memory_bytes,
             source=test.source,
@@ -176,31 +183,31 @@ class Leasing:
     def measure(self, activity: Activity) -> Usage:
         try:
             return self._link.ask(MeasureCall(activity=activity), Usage)
-        except Unreachable:  # the release will report it
+        except Unreachable:  # the release will report the daemon's absence
             return Usage()
 
     def give_up_unused(self) -> None:
-        """Between leases: the daemon must not go on charging for what has been freed."""
+        """Lower the meter's limits between leases, so that freed memory is no longer charged."""
         if self.page:
             held, epoch = self.page.settle([])
             self.measure(Activity(held=held, epoch=epoch))
 
     def weigh(self, activity: Callable[[], Activity], in_doubt: bool) -> Usage:
-        """The run's use so far, if its outcome is in doubt."""
+        """Measure the run's use so far, but only if its outcome is in doubt."""
         return self.measure(activity()) if in_doubt else Usage()
 
     def meet(self, patience_seconds: float | None = None) -> None:
         """Wait until all ranks are at this point, since they share the meter's figures."""
 
-    def agree(self, wish: T | None) -> T | None:
-        """On another run. Ranks have it if any of them wants it."""
-        return wish
+    def agree(self, rerun: T | None) -> T | None:
+        """Settle whether the test runs again. Under ranks, all run again if any asks to."""
+        return rerun
 
     def finish(self) -> None:
-        """After its last test, unless it has stopped early."""
+        """Mark the end of this process's tests. A run that stops early does not call this."""
 
     def release_later(self, call: ReleaseCall) -> None:
-        """With the next `acquire`. If none follows at once, call `send_release`."""
+        """Send this release with the next `acquire`. If none follows at once, call `send_release`."""
         self._unsent_release = call
 
     def send_release(self) -> Usage:
@@ -214,13 +221,15 @@ class Leasing:
             call = changed(call, activity=changed(call.activity, held=held, epoch=epoch))
         if call.activity:
             call = changed(call, activity=changed(call.activity, ram_bytes=peak_ram_bytes()))
-        usage, self.may_hold = self._link.ask(call, Usage), False
+        usage = self._link.ask(call, Usage)
+        self.may_hold = False
         if usage.size:
             self.sizes.append(usage.size)
         return usage
 
 
-def _stands(grant: Grant, connection: Connection) -> bool:
+def _confirm(grant: Grant, connection: Connection) -> bool:
+    """Confirm a grant that was waited for. Returns False if it has expired."""
     return not grant.unconfirmed or bool(connection.ask(ConfirmCall(lease=grant.lease), Done).count)
 
 

@@ -1,4 +1,4 @@
-"""A process's line to the daemon. Every call on it survives a restart of the daemon."""
+"""A process's link to the daemon. Every call on it survives a restart of the daemon."""
 
 import contextlib
 import os
@@ -14,40 +14,50 @@ from leased.protocol import Call, HelloCall, Welcome
 from leased.rpc.paths import log_socket
 
 T = TypeVar("T")
+# A connection that lasted this long was to a working daemon, so its loss begins a new wait.
+# Shorter ones add up, or a daemon that crashes at every call would be waited for without end.
+STABLE_SECONDS = 1.0
+LOG_SOCKET_SECONDS = 1.0  # a daemon that does not read that socket must not hold up the job
 
 
 class Link:
     def __init__(self, daemon: Daemon) -> None:
         self.daemon = daemon
-        self.hello, self.welcome = HelloCall(observer=True), Welcome()
+        self.hello = HelloCall(observer=True)
+        self.welcome = Welcome()  # the daemon's latest answer to `hello`
         self.connection: Connection | None = None
         self.connections = 0  # how many it has made
         self.is_busy = False  # in a call, which a signal's handler must not disturb
-        self._given_up = ""  # why, once it no longer tries
+        self._why_given_up = ""  # set once a hurried call has found no daemon
         try:
             self._log: int | None = os.dup(2)  # as it is now, before pytest captures it
         except OSError:
             self._log = None
 
     def say_hello(self, hello: HelloCall) -> None:
-        """Say this now, and to each new daemon."""
+        """Send this hello now, and again to each new daemon."""
         self.hello = hello
         self.converse(self._greet)
 
+    def connect(self) -> None:
+        """Make sure of a connection, and so of `welcome`."""
+        self.converse(lambda connection: None)
+
     def _greet(self, connection: Connection) -> None:
+        """Say hello, and hand over standard error, to which the daemon writes its notices."""
         self.welcome = connection.greet(self.hello)
         if self.welcome.tenant and self._log is not None:
             with (
                 contextlib.suppress(OSError),  # the job can do without its notices
-                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line,
+                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender,
             ):
-                line.settimeout(1)
-                line.connect(os.fsencode(log_socket(self.daemon.socket)))
+                sender.settimeout(LOG_SOCKET_SECONDS)
+                sender.connect(os.fsencode(log_socket(self.daemon.socket)))
                 with _for_the_daemon(self._log) as log:
-                    socket.send_fds(line, [self.welcome.token.encode()], [log])
+                    socket.send_fds(sender, [self.welcome.token.encode()], [log])
 
     def join_as_command(self) -> None:
-        """In a forked child: keep the lease for this process if its parent is killed."""
+        """Tell the daemon that this forked child keeps the lease if its parent is killed."""
         with contextlib.suppress(ConnectionLost, LeasedError):
             connection = Connection(self.daemon.socket, LEAST_SILENCE_SECONDS)
             with contextlib.closing(connection):
@@ -65,9 +75,10 @@ class Link:
                 os.write(self._log, f"leased: {text}\n".encode())
 
     def hurry(self, is_hurried: bool = True) -> None:
-        """The work is done, so a daemon that is absent or silent is no longer waited for."""
+        """Stop waiting long for an absent or silent daemon, since the work is done."""
         self.daemon.hurry(is_hurried)
-        self._given_up = self._given_up if is_hurried else ""
+        if not is_hurried:
+            self._why_given_up = ""
         if self.connection:
             self.connection.silence_seconds = self.daemon.silence_seconds
 
@@ -75,14 +86,14 @@ class Link:
         return self.converse(lambda connection: connection.ask(call, answer))
 
     def converse(self, exchange: Callable[[Connection], T]) -> T:
-        """`exchange` starts over if the daemon does."""
-        if self._given_up:
-            raise Unreachable(self._given_up)
+        """Run `exchange` on a connection, and from its start again if the daemon restarts."""
+        if self._why_given_up:
+            raise Unreachable(self._why_given_up)
         was_busy, self.is_busy = self.is_busy, True
         try:
             return self._converse(exchange)
         except Unreachable as error:
-            self._given_up = str(error) if self.daemon.is_hurried else ""
+            self._why_given_up = str(error) if self.daemon.is_hurried else ""
             raise
         finally:
             self.is_busy = was_busy
@@ -101,21 +112,21 @@ class Link:
                 return exchange(self.connection)
             except ConnectionLost as lost:
                 self._hang_up()
-                if not lost_at or monotonic() - began_at > 1:  # it had been well for a while
+                if not lost_at or monotonic() - began_at > STABLE_SECONDS:
                     lost_at = monotonic()
                 self.daemon.pause_or_give_up(lost_at, lost)
             except BaseException as error:
-                self._start_afresh(is_well=not isinstance(error, LeasedError))
+                self._start_afresh(is_daemon_healthy=not isinstance(error, LeasedError))
                 raise
 
-    def _start_afresh(self, is_well: bool) -> None:
-        """A call was cut short, and its answer must not be taken for the next one's.
+    def _start_afresh(self, is_daemon_healthy: bool) -> None:
+        """Drop the connection after an interrupted call, whose answer must not pass for the next's.
 
         The new connection comes first, or the daemon would forget the tenant, and refuse its meter.
         """
         old, self.connection = self.connection, None
         try:
-            if is_well and self.hello.metered:
+            if is_daemon_healthy and self.hello.metered:
                 self.connection = Connection(self.daemon.socket, self.daemon.silence_seconds)
                 self.connections += 1
                 self._greet(self.connection)
@@ -140,7 +151,7 @@ class Link:
 
 @contextlib.contextmanager
 def _for_the_daemon(log: int) -> Iterator[int]:
-    """The log's descriptor. For a pipe, one that only names it, so that `| tee` ends with this process."""
+    """The descriptor to hand over. A pipe's only names it, so that `| tee` ends with this process."""
     path, named = f"/proc/self/fd/{log}", None
     with contextlib.suppress(OSError):
         if os.readlink(path).startswith("pipe:"):

@@ -18,7 +18,7 @@ _CI_JOB = (
 
 
 def job_name() -> str:
-    """Empty outside CI. The daemon then shows the project."""
+    """The CI job's name. It is empty outside CI, and the daemon then shows the project."""
     for variables in (("LEASED_JOB_NAME",), *_CI_JOB):
         values = [os.environ.get(variable, "").strip() for variable in variables]
         if values[-1]:
@@ -27,7 +27,7 @@ def job_name() -> str:
 
 
 def project_name(root: Path) -> str:
-    """The repository, and the place of `root` in it."""
+    """Name a project after its repository, and the place of `root` in it."""
     top = next(
         (folder for folder in (root, *root.parents) if os.path.exists(folder / ".git")), root
     )
@@ -36,7 +36,10 @@ def project_name(root: Path) -> str:
 
 
 def _origin(top: Path) -> str:
-    """Read, not asked of git: that is often absent in a container, or distrusts the owner."""
+    """The origin's host and path, from git's own files.
+
+    In a container, git itself is often absent, or distrusts the folder's owner.
+    """
     git = top / ".git"
     if pointer := _read(git).removeprefix("gitdir:").strip():  # a worktree or submodule
         git = top / pointer

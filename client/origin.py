@@ -5,36 +5,65 @@ import json
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from leased.protocol import Origin
 from leased.text import wire_name
 
-# For each system: the run's id, its commit, its branch, its pull request, and a link.
-# The first pattern whose variables are all set counts.
+
+class _System(NamedTuple):
+    """Patterns for a CI system's variables. Of `a|b`, the first whose variables are all set counts."""
+
+    run_id: str
+    commit: str = ""
+    branch: str = ""
+    pull_request: str = ""
+    link: str = ""
+
+
 _SYSTEMS = (
-    ("{GITHUB_RUN_ID}", "{GITHUB_SHA}", "{GITHUB_HEAD_REF}|{GITHUB_REF_NAME}", "{GITHUB_REF}",
-     "{GITHUB_SERVER_URL}/{GITHUB_REPOSITORY}/actions/runs/{GITHUB_RUN_ID}"),
-    ("{CI_PIPELINE_ID}", "{CI_COMMIT_SHA}", "{CI_COMMIT_REF_NAME}", "{CI_MERGE_REQUEST_IID}",
-     "{CI_PIPELINE_URL}"),
-    ("{BUILDKITE_BUILD_ID}", "{BUILDKITE_COMMIT}", "{BUILDKITE_BRANCH}", "{BUILDKITE_PULL_REQUEST}",
-     "{BUILDKITE_BUILD_URL}"),
-    ("{BUILD_TAG}", "{GIT_COMMIT}", "{CHANGE_BRANCH}|{BRANCH_NAME}|{GIT_BRANCH}", "{CHANGE_ID}",
-     "{BUILD_URL}"),
-    ("{SLURM_JOB_ID}", "", "", "", ""),
-)  # fmt: skip
-_UNNUMBERED = "?"
-_OWN = (
-    "{LEASED_RUN_ID}",
-    "{LEASED_COMMIT}",
-    "{LEASED_BRANCH}",
-    "{LEASED_PULL_REQUEST}",
-    "{LEASED_RUN_URL}",
+    _System(
+        run_id="{GITHUB_RUN_ID}",
+        commit="{GITHUB_SHA}",
+        branch="{GITHUB_HEAD_REF}|{GITHUB_REF_NAME}",
+        pull_request="{GITHUB_REF}",
+        link="{GITHUB_SERVER_URL}/{GITHUB_REPOSITORY}/actions/runs/{GITHUB_RUN_ID}",
+    ),
+    _System(
+        run_id="{CI_PIPELINE_ID}",
+        commit="{CI_COMMIT_SHA}",
+        branch="{CI_COMMIT_REF_NAME}",
+        pull_request="{CI_MERGE_REQUEST_IID}",
+        link="{CI_PIPELINE_URL}",
+    ),
+    _System(
+        run_id="{BUILDKITE_BUILD_ID}",
+        commit="{BUILDKITE_COMMIT}",
+        branch="{BUILDKITE_BRANCH}",
+        pull_request="{BUILDKITE_PULL_REQUEST}",
+        link="{BUILDKITE_BUILD_URL}",
+    ),
+    _System(
+        run_id="{BUILD_TAG}",
+        commit="{GIT_COMMIT}",
+        branch="{CHANGE_BRANCH}|{BRANCH_NAME}|{GIT_BRANCH}",
+        pull_request="{CHANGE_ID}",
+        link="{BUILD_URL}",
+    ),
+    _System(run_id="{SLURM_JOB_ID}"),
 )
+_OVERRIDES = _System(
+    run_id="{LEASED_RUN_ID}",
+    commit="{LEASED_COMMIT}",
+    branch="{LEASED_BRANCH}",
+    pull_request="{LEASED_PULL_REQUEST}",
+    link="{LEASED_RUN_URL}",
+)
+_UNNUMBERED = "?"  # stands for a pull request whose number is unknown
 
 
 def origin() -> Origin | None:
     known = {name: value.strip() for name, value in os.environ.items() if value.strip()}
-
     if known.get("BUILDKITE_COMMIT", "").upper() == "HEAD":  # of a build that was started by hand
         del known["BUILDKITE_COMMIT"]
     if known.get("GITHUB_EVENT_NAME") == "pull_request_target":
@@ -46,27 +75,27 @@ def origin() -> Origin | None:
                 return pattern.format_map(known)
         return ""
 
+    systems = [system for system in _SYSTEMS if filled(system.run_id)]
     # A container may have been given the commit alone.
-    systems = (s for field in (0, 1) for s in _SYSTEMS if filled(s[field]))
-    patterns = zip(_OWN, next(systems, _OWN), strict=True)
+    systems += [system for system in _SYSTEMS if filled(system.commit)]
+    patterns = zip(_OVERRIDES, systems[0] if systems else _OVERRIDES, strict=True)
     run_id, commit, branch, pull, link = (wire_name(filled(f"{a}|{b}")) for a, b in patterns)
     number = re.fullmatch(r"(?:refs/pull/|[#!])?(\d+)(?:/\w+)?", pull)  # Buildkite says "false"
     if not (run_id or commit):
         return None
-    return Origin(
-        run_id=run_id,
-        commit=commit,
-        branch=branch,
-        pull_request=number[1] if number else pull if pull == _UNNUMBERED else "",
-        link=link,
-    )
+    if pull != _UNNUMBERED:
+        pull = number[1] if number else ""
+    return Origin(run_id=run_id, commit=commit, branch=branch, pull_request=pull, link=link)
 
 
 def _as_pull_request(known: dict[str, str]) -> dict[str, str]:
-    """Under this event the variables describe the trunk, though the job may test a fork's code."""
-    told = {"GITHUB_REF": _UNNUMBERED, "GITHUB_SHA": ""}
+    """Correct the variables of GitHub's pull_request_target, from the event's file.
+
+    Under that event they describe the trunk, though the job may test a fork's code.
+    """
+    corrected = {"GITHUB_REF": _UNNUMBERED, "GITHUB_SHA": ""}
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         pull = json.loads(Path(known["GITHUB_EVENT_PATH"]).read_bytes())["pull_request"]
-        told["GITHUB_REF"] = str(pull["number"])
-        told["GITHUB_SHA"] = str(pull["head"]["sha"])
-    return {name: value for name, value in (known | told).items() if value}
+        corrected["GITHUB_REF"] = str(pull["number"])
+        corrected["GITHUB_SHA"] = str(pull["head"]["sha"])
+    return {name: value for name, value in (known | corrected).items() if value}

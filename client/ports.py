@@ -18,7 +18,7 @@ def free_port(first: int) -> int:
 
 
 def own_ports() -> set[int]:
-    """Those that its open sockets are bound to."""
+    """The TCP ports that this process's open sockets are bound to."""
     opened, ports = set(), set()
     for link in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):

@@ -10,7 +10,7 @@ GROUPS, OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def peak_ram_bytes() -> int:
-    """The most that this process has had so far, with the largest of its children."""
+    """The most RAM that this process has had so far, plus that of its largest child."""
     import resource  # not on Windows, where the plugin loads and does nothing
 
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
@@ -25,7 +25,7 @@ def available_ram_bytes() -> float:
 
 
 def cpu_quota() -> float:
-    """How many processors' time it may have. Infinite if there is no quota."""
+    """How many processors' time this process may have. Infinite if there is no quota."""
     old_style = _limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     shares = (quota / period for quota, period in (*_limits("", "cpu.max"), *old_style))
     return min(shares, default=math.inf)

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 _CHECK = AcquireCall(
     name="(the meter's check)", demand=Demand(memory_bytes=0), startup=True, optional=True
 )
+_MAX_ID_DIGITS = 18  # a longer LEASED_TENANT might not fit the protocol's 64 bits
 
 
 class NoGpu(NoDriver):
@@ -45,6 +46,8 @@ class NoGpu(NoDriver):
 
 
 class Tenant:
+    """This process's membership of the daemon, with its link, cards, meter and leases."""
+
     def __init__(
         self,
         hello: HelloCall,
@@ -53,7 +56,7 @@ class Tenant:
         local: cards.Local | None = None,
         launch: "Launch | None" = None,
     ) -> None:
-        """An xdist worker is given what its controller has found, as `local`."""
+        """Join the daemon. An xdist worker is given what its controller has found, as `local`."""
         if sys.platform != "linux":
             raise NoGpu(f"leased manages GPUs on Linux only, and this is {sys.platform}")
         if cards.hidden_by_user():
@@ -64,7 +67,9 @@ class Tenant:
                 "the mode is `require`, and no daemon is set up: /run/leased does not exist and "
                 "LEASED_SOCKET is not set. Start it (systemctl start leased), or mount its folder."
             )
-        self._pid, self.cuda, self.visible = getpid(), Cuda(), Visible()
+        self._pid = getpid()
+        self.cuda = Cuda()
+        self.visible = Visible()
         parent = _enclosing_tenant()
         self.local = local or _look_for_cards(daemon)
         self.link = _link_for(daemon, self.local)
@@ -74,9 +79,8 @@ class Tenant:
         self.page: Page | None = None
         self.fallback = ""  # why it has no meter
         try:
-            self._join(
-                changed(hello, key=os.urandom(16).hex(), parent=parent, origin=origin()), launch
-            )
+            hello = changed(hello, key=os.urandom(16).hex(), parent=parent, origin=origin())
+            self._join(hello, launch)
         except BaseException:
             self.close()
             raise
@@ -88,22 +92,11 @@ class Tenant:
 
     def _join(self, hello: HelloCall, launch: "Launch | None") -> None:
         link, visible = self.link, self.visible
-        link.converse(lambda connection: None)
+        link.connect()
         if not (link.welcome.simulated or self.local.cards):
             raise NoGpu("the daemon has GPUs, but this process can see none")
         if not (link.welcome.simulated and self.local.cards):  # or real cards would be renumbered
-            known = self.local._replace(
-                cards=self.local.cards or [card.uuid for card in link.welcome.cards]
-            )
-            visible.cards = cards.Cards(known, link.welcome.cards, visible.environment, self.cuda)
-            if len({card.name for card in link.welcome.cards}) > 1 and not self.local.is_checked:
-                self.local = self.local._replace(first=cards.first_without_leased())
-            allowed = sorted(visible.cards.allowed, key=lambda uuid: uuid != self.local.first)
-            hello = changed(hello, cards=allowed)
-            if link.welcome.lacks_cards and hello.job_id:
-                visible.cards.unmanaged = [
-                    uuid for uuid in allowed if uuid not in self._capacities()
-                ]
+            hello = changed(hello, cards=self._find_allowed_cards(is_suite=bool(hello.job_id)))
         ranks = None
         if launch:
             from leased.client.ranks.leasing import Ranks
@@ -111,11 +104,11 @@ class Tenant:
             ranks = Ranks.gather(launch, self._own, link, visible, hello)
         if ranks:
             self.leasing = ranks
-            self._share_meter(*ranks.share(self._is_too_late(), self._start_meter))
+            self._use_leaders_meter(*ranks.start_meter(self._is_too_late(), self._start_meter))
         else:
             link.say_hello(hello)
-            if link.welcome.shared:  # the meter of the lease that it runs in counts it
-                return self._enter_shared(link.welcome.shared, link.welcome.meter_folder)
+            if link.welcome.shared:  # the enclosing lease's meter counts this process
+                return self._enter_enclosing(link.welcome.shared, link.welcome.meter_folder)
             self._start_meter(self._is_too_late())
         visible.page = self.page
         is_suite = hello.job_id and not (ranks or hello.supervisor)
@@ -123,31 +116,42 @@ class Tenant:
             visible.take_own_numbers(link.welcome.order)
         visible.show(link.welcome.tenant, link.welcome.order)
         if visible.cards and hello.worker is not None:
-            visible.cards.worker, visible.cards.expects_pick = (
-                hello.worker,
-                link.welcome.picks_cards,
-            )
+            visible.cards.worker = hello.worker
+            visible.cards.expects_pick = link.welcome.picks_cards
 
-    def _enter_shared(self, lease: Grant, meter_folder: str) -> None:
-        """Put back the variables that a wrapper such as tox has dropped."""
+    def _find_allowed_cards(self, is_suite: bool) -> list[str]:
+        """Set up `visible.cards`, and return the cards that this process may use, its cuda:0 first."""
+        welcome = self.link.welcome
+        known = self.local._replace(cards=self.local.cards or [card.uuid for card in welcome.cards])
+        own = cards.Cards(known, welcome.cards, self.visible.environment, self.cuda)
+        self.visible.cards = own
+        if len({card.name for card in welcome.cards}) > 1 and not self.local.is_checked:
+            self.local = self.local._replace(first=cards.first_without_leased())
+        allowed = sorted(own.allowed, key=lambda uuid: uuid != self.local.first)
+        if welcome.lacks_cards and is_suite:
+            own.unmanaged = [uuid for uuid in allowed if uuid not in self._capacities()]
+        return allowed
+
+    def _enter_enclosing(self, lease: Grant, meter_folder: str) -> None:
+        """Use the enclosing lease, and put back its variables if a wrapper such as tox dropped them."""
         if meter_folder and not self._is_too_late():
             with contextlib.suppress(Unmetered, OSError):
                 if os.stat(meter_folder).st_uid == os.getuid():
                     install.load(Files(meter_folder, ""))
                     self.visible.show_meter(meter_folder)
         if self.visible.cards:
-            self.visible.environment.set_default(
-                cards.VISIBLE, ",".join(self.visible.cards.for_cuda(lease.order))
-            )
+            names = self.visible.cards.for_cuda(lease.order)
+            self.visible.environment.set_default(cards.VISIBLE, ",".join(names))
 
     def _is_too_late(self) -> bool:
-        """Whether libraries may have taken the driver's own entries already."""
+        """Whether CUDA has started without a meter, so that libraries may bypass one."""
         try:
             return not install.is_loaded() and self.cuda.devices() is not None
         except CudaError:
             return True
 
     def _start_meter(self, is_too_late: bool) -> tuple[Files | None, str]:
+        """Start the meter, and tell the daemon. Returns its files, or else why there is none."""
         files = None
         try:
             check.require_wanted()
@@ -158,13 +162,13 @@ class Tenant:
             if not self.local.is_checked:
                 check.require_working(self.local.driver, self._borrow_card())
             files = install.write(self.local.driver, self.local.nvml)
-            self.page = self._own.page = Page(files, self._capacities(), names=self._names())
+            self.page = self._own.page = Page(files, self._capacities(), names=self._cuda_names())
             daemon = self.link.daemon
             self.page.guard(
-                str(daemon.socket),
-                self.link.hello.key,
-                max(daemon.patience_seconds, LEAST_SILENCE_SECONDS),
-                daemon.silence_seconds,
+                socket=str(daemon.socket),
+                key=self.link.hello.key,
+                absence_seconds=max(daemon.patience_seconds, LEAST_SILENCE_SECONDS),
+                silence_seconds=daemon.silence_seconds,
             )
         except Unmetered as reason:
             self.fallback = str(reason)
@@ -180,14 +184,14 @@ class Tenant:
         )
         return self.page.files if self.page else None, self.fallback
 
-    def _share_meter(self, files: Files | None, fallback: str) -> None:
-        """A rank counts on its leader's page. If it cannot, the daemon's samples still show it."""
+    def _use_leaders_meter(self, files: Files | None, fallback: str) -> None:
+        """Count this rank on rank 0's page. If that fails, the daemon's samples still show it."""
         self.fallback = fallback
         if files and not self.page:
             with contextlib.suppress(Unmetered):
                 self.page = Page(files, self._capacities(), is_new=False)
 
-    def _names(self) -> dict[str, str]:
+    def _cuda_names(self) -> dict[str, str]:
         return self.visible.cards.names if self.visible.cards else {}
 
     def _capacities(self) -> dict[str, int]:
@@ -195,21 +199,21 @@ class Tenant:
 
     @contextlib.contextmanager
     def _borrow_card(self) -> Iterator[str]:
-        """Lease room for a context, if there is any at once. Gives the card, or else ""."""
+        """Lease room for the meter's check. Yields the card, or "" if none has room at once."""
         grant = self._own.acquire(_CHECK, check.PROBE_SECONDS, Waiter())
         try:
             card = grant.cards[0] if isinstance(grant, Grant) and grant.cards else ""
-            yield self._names().get(card, card)
+            yield self._cuda_names().get(card, card)
         finally:
             self._own.release_later(ReleaseCall(outcome="unused", activity=Activity(children=True)))
             self._own.send_release()
 
     def pinned_order(self) -> list[str]:
-        """The order of its cards, once that can no longer change."""
+        """The order of this process's cards once that can no longer change. Until then, empty."""
         return (self.visible.cards and self.visible.cards.pinned()) or []
 
     def enter(self, grant: Grant, only_leased: bool = False) -> int:
-        """Set up the environment for a lease. Returns a port of its own."""
+        """Set the variables for a lease, and return its port."""
         return self.visible.enter(self.link.welcome.tenant, grant, only_leased)
 
     def release_later(
@@ -230,7 +234,7 @@ class Tenant:
         return next(card for card in self.link.welcome.cards if card.uuid == uuid)
 
     def leave_children(self) -> None:
-        """Once its lease is over: any that still use a card stay metered, as this tenant."""
+        """Keep the children that still use a card metered as this tenant, after its last lease."""
         has_children = self.page and any(r.child_contexts for r in self.page.read().values())
         if has_children and self.leasing.leads:
             with contextlib.suppress(LeasedError):
@@ -250,42 +254,40 @@ class Tenant:
 
 def _enclosing_tenant() -> int:
     """The number of the tenant that this process runs in, if its variables tell."""
-    if "LEASED_TENANT" not in os.environ and (usher := os.environ.get("LEASED_CTEST")):
-        from leased.client.ctest.door import knock
+    if "LEASED_TENANT" not in os.environ and (path := os.environ.get("LEASED_CTEST")):
+        from leased.client.ctest.sockets import ask_for_tenant
 
-        return knock(usher)
+        return ask_for_tenant(path)
     number = os.environ.get("LEASED_TENANT", "")
-    return int(number) if number.isdecimal() and len(number) < 19 else 0
+    return int(number) if number.isdecimal() and len(number) <= _MAX_ID_DIGITS else 0
 
 
 def _link_for(daemon: Daemon, local: cards.Local) -> Link:
-    """To the daemon that has this process's cards."""
-    own_cards = local.cards
-    if daemon.has_others() and (other := daemon.for_cards(own_cards)).is_running():
+    """Link to the daemon that has this process's cards."""
+    if daemon.has_others() and (other := daemon.for_cards(local.cards)).is_running():
         return Link(other)
     link = Link(daemon)
-    if daemon.is_personal and own_cards:
+    if daemon.is_personal and local.cards:
         try:
-            link.converse(lambda connection: None)
+            link.connect()
         except BaseException:
             link.close()
             raise
-        has_any = any(
-            card.uuid in local.as_managed(link.welcome.cards).values()
-            for card in link.welcome.cards
-        )
+        own = set(local.as_managed(link.welcome.cards).values())
+        has_any = any(card.uuid in own for card in link.welcome.cards)
         if not (has_any or link.welcome.simulated or link.welcome.lacks_cards):
             link.close()
-            return Link(daemon.for_cards(own_cards))
+            return Link(daemon.for_cards(local.cards))
     return link
 
 
 def _look_for_cards(daemon: Daemon) -> cards.Local:
-    is_alone = daemon.is_personal and not daemon.is_running()
+    """Find the cards. A broken driver is an error only where a daemon is set up or running."""
+    has_no_daemon = daemon.is_personal and not daemon.is_running()
     try:
         local = cards.probe()
     except NoDriver as error:
-        raise NoGpu(str(error)) if is_alone else error from None
-    if is_alone and not local.cards:
+        raise NoGpu(str(error)) if has_no_daemon else error from None
+    if has_no_daemon and not local.cards:
         raise NoGpu("no NVIDIA GPU or driver was found")
     return local

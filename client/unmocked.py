@@ -1,4 +1,4 @@
-"""Bound before any test runs, because suites patch these in `os` and `time`."""
+"""Functions of `os` and `time`, bound before any test runs, because suites patch them there."""
 
 from os import getpid
 from time import monotonic, perf_counter, sleep

@@ -18,8 +18,11 @@ NO_PREALLOCATION = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLO
 
 
 class Visible:
+    """The environment variables that leased sets in a tenant, for its life or for one lease."""
+
     def __init__(self) -> None:
-        self.environment, self._for_lease = Environment(), Environment()
+        self.environment = Environment()
+        self._for_lease = Environment()
         self.cards: Cards | None = None
         self.page: Page | None = None
         self._shown: object = None  # what `show` last wrote the variables for
@@ -27,7 +30,7 @@ class Visible:
         self.has_launcher = "RANK" in os.environ and "MASTER_PORT" in os.environ
 
     def show(self, tenant: int, order: Sequence[str]) -> None:
-        """Again at each lease, since a test may have cleared the variables."""
+        """Set the variables that last for life. Each lease does, since a test may have cleared them."""
         if self._shown == (tenant, order, self.page) and self.environment.is_as_written():
             return
         self._shown = tenant, order, self.page
@@ -37,29 +40,30 @@ class Visible:
         for name, value in NO_PREALLOCATION.items():
             self.environment.set_default(name, value)
         if self.page:
-            self.page.note_visible(
-                os.environ.get(VISIBLE, ""), self.cards.for_cuda(order) if self.cards else order
-            )
+            names = self.cards.for_cuda(order) if self.cards else order
+            self.page.note_visible(os.environ.get(VISIBLE, ""), names)
             self.show_meter(self.page.files.folder)
 
     def show_meter(self, folder: str) -> None:
+        """Put the meter's folder first on children's library path."""
         path = os.environ.get(LIBRARY_PATH, "")
         if not path.startswith(folder):  # an empty entry would stand for the current folder
             self.environment.set(LIBRARY_PATH, ":".join(filter(None, [folder, path])))
 
     def take_own_numbers(self, order: Sequence[str]) -> None:
-        """From now on, the first of these is card 0, to CUDA, to NVML and in the variable."""
+        """Number the cards in this order for life: to CUDA, to NVML and in CUDA_VISIBLE_DEVICES."""
         if self.page and self.cards and self.cards.renumber(order):
             self.page.number(self.cards.local)
             self.environment.set(OWN_NUMBERS, "1")
             self._undo.callback(children.watch(self.page.files.folder, self.cards.local))
 
     def enter(self, tenant: int, grant: Grant, only_leased: bool) -> int:
-        """Set up the variables for a lease. Returns a port of its own."""
+        """Set the variables for a lease, and return its port. `only_leased` hides the other cards."""
         self.show(tenant, grant.cards if only_leased else grant.order)
         if len(grant.cards) <= 1:
             return grant.port
-        port, defaults = free_port(grant.port), {"MASTER_ADDR": "127.0.0.1", **grant.environment}
+        port = free_port(grant.port)
+        defaults = {"MASTER_ADDR": "127.0.0.1", **grant.environment}
         if self.cards:
             self.cards.has_used_several = True
         if self.has_launcher:

@@ -6,7 +6,7 @@
 # CMake reads this file as it configures, and ctest reads it again before its lists of tests.
 
 if(NOT LEASED_IN_CTEST)
-  # First in every folder, since ctest can be started from any.
+  # Has ctest read this file first in every folder, since ctest can be started from any.
   function(leased_include_under folder)
     get_property(others DIRECTORY "${folder}" PROPERTY TEST_INCLUDE_FILES)
     set_property(DIRECTORY "${folder}"
@@ -39,7 +39,7 @@ set(LEASED_WAY error)
 set(LEASED_ERROR "`leasectl ctest` failed (${leased_result}). Is leased on the PATH?")
 cmake_language(EVAL CODE "${leased_settings}")
 
-# A list would lose empty arguments, and split those with a semicolon.
+# Appends a value as a bracket argument. A list would lose empty arguments, and split those with a semicolon.
 function(leased_quote into value)
   set(${into} "${${into}} [=====[\n${value}]=====]" PARENT_SCOPE)
 endfunction()
@@ -53,7 +53,7 @@ elseif(LEASED_WAY STREQUAL "metered")
   set(ENV{LD_LIBRARY_PATH} "${leased_path}")
 endif()
 
-# The meter must stay first on the library path, whatever a test sets that to.
+# Keeps the meter first in any LD_LIBRARY_PATH that the variable's value sets.
 function(leased_keep_meter variable)
   if(LEASED_WAY STREQUAL "metered")
     string(REGEX REPLACE "(^|;)LD_LIBRARY_PATH=([^;])" "\\1LD_LIBRARY_PATH=${LEASED_FOLDER}:\\2"
@@ -63,8 +63,9 @@ function(leased_keep_meter variable)
   endif()
 endfunction()
 
-# ctest's clock cannot stop while a test waits. So it allows for the longest wait, and leased keeps
-# the test's own time. When that is up, leased prints a line on which ctest times the test out.
+# Sets a test's time limit. ctest's clock cannot stop while a test waits, so it allows for the longest
+# wait and a minute to spare, and leased keeps the test's own time. When that is up, leased prints a
+# line on which ctest times the test out.
 function(leased_time test seconds)
   get_property(keeps_ctests_clock GLOBAL PROPERTY "leased_unclocked_${test}")
   set_property(GLOBAL PROPERTY "leased_timeout_${test}" "${seconds}")
@@ -77,6 +78,7 @@ function(leased_time test seconds)
   endif()
 endfunction()
 
+# This and set_tests_properties replace ctest's own commands, which remain with a leading underscore.
 function(add_test name)
   set(quoted "")
   set(at 0)

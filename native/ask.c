@@ -15,10 +15,11 @@
 #include <time.h>
 #include <unistd.h>
 
+/* LOOK_MS is how late a wait notices Ctrl-C, freed memory, or a daemon that has come back. */
 enum { LOOK_MS = 50, LINE_BYTES = 512, PROTOCOL = 1 /* as in leased/terms.py */ };
 enum Answer { UNANSWERED, GROWN, REFUSED, TOO_BIG, OUTDATED };
 
-/* One growth. It has copies of what it needs from the page, which it reads only with the lock. */
+/* One request to grow. It has copies of what it needs from the page, which it reads only with the lock. */
 typedef struct {
     struct sockaddr_un daemon;
     char opening[LINE_BYTES];
@@ -42,7 +43,7 @@ static const int ENDING_SIGNALS[] = {SIGINT, SIGTERM};
 static struct sigaction programs_handlers[2];
 static _Atomic int interruptions;
 static int waiting_threads;
-static struct itimerval paused_alarm; /* one with no handler, which would end the process */
+static struct itimerval paused_alarm; /* an alarm with no handler, which would end the process */
 
 static void on_signal(int number, siginfo_t *details, void *context) {
     const struct sigaction *theirs = &programs_handlers[number == ENDING_SIGNALS[0] ? 0 : 1];
@@ -83,7 +84,7 @@ void unwatch_signals(void) {
 
 /* ---- The wait */
 
-/* The tenant stops the test's timers for this time. Waits that overlap count once. */
+/* Adds to the time waited, for which the tenant stops the test's timers. Overlapping waits count once. */
 static void count_waiting(Growth *growth) {
     uint64_t now = now_ms();
     lock();
@@ -93,6 +94,7 @@ static void count_waiting(Growth *growth) {
     growth->counted_until_ms = now;
 }
 
+/* Counts the wait so far. Returns false after a signal, or `patience_ms` with nothing from the daemon. */
 static bool goes_on(Growth *growth, uint64_t patience_ms) {
     count_waiting(growth);
     return interruptions == growth->interruptions_before && now_ms() - growth->heard_at_ms < patience_ms;
@@ -108,7 +110,7 @@ static bool holds_less(const Growth *growth) {
     return has_fallen;
 }
 
-/* Returns the connection, or -1. */
+/* Connects, and sends the call. Returns the connection, or -1. */
 static int send_line(const struct sockaddr_un *daemon, const char *call) {
     int line = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (line < 0) return -1;
@@ -148,7 +150,7 @@ static enum Answer read_reply(Growth *growth, const char *reply) {
     return strstr(reply, "{\"waiting\"") == reply ? UNANSWERED : REFUSED;
 }
 
-/* Only the beginning of each reply is kept, which is all that matters. */
+/* Reads replies until one answers the growth. Only each one's beginning is kept, which is all that matters. */
 static enum Answer await_answer(Growth *growth, int line) {
     char reply[LINE_BYTES], received[LINE_BYTES];
     size_t length = 0;
@@ -182,7 +184,8 @@ static enum Answer converse(Growth *growth) {
     }
 }
 
-/* The rest of the limit is given up first. If the growth must wait, another may need just that. */
+/* Gives up the unused part of the limit, which another growth may need while this one waits, and writes
+   the call. After one refusal, a test waits only a second for an absent daemon: see `has_given_up`. */
 static Growth begin_growth(int device, Card *card, uint64_t more_bytes, uint64_t began_at_ms) {
     Growth growth = {.daemon = daemon_address(), .device = device, .began_at_ms = began_at_ms};
     growth.interruptions_before = interruptions;
@@ -204,7 +207,7 @@ static Growth begin_growth(int device, Card *card, uint64_t more_bytes, uint64_t
     return growth;
 }
 
-/* Returns false if the growth is refused. Otherwise the allocation tries again, and may ask again. */
+/* Asks for `more_bytes`. Returns false if refused. Otherwise the allocation tries again, and may ask again. */
 bool ask(int device, uint64_t more_bytes, uint64_t began_at_ms) {
     Card *card = card_of(device);
     Growth growth = begin_growth(device, card, more_bytes, began_at_ms);

@@ -22,7 +22,7 @@ _FLAGS = (
 
 
 def zig_for(machine: str) -> list[str]:
-    """The result runs on glibc 2.17 and later."""
+    """The command for Zig's C compiler, whose output runs on glibc 2.17 and later."""
     return [sys.executable, "-m", "ziglang", "cc", "-s", "-target", f"{machine}-linux-gnu.2.17"]
 
 

@@ -4,7 +4,7 @@
 
 #include <stdio.h>
 
-/* Mirrored in client/meter/page.py. */
+/* One card's figures, as the tenant reads them. Mirrored in client/meter/page.py. */
 typedef struct {
     Held held;
     uint64_t context_bytes, climb_bytes, most_child_contexts, takes, refused_by, forgiven_by, refused_climb_bytes;
@@ -19,7 +19,7 @@ EXPORT bool leased_meter_use_page(const char *path, bool is_new) {
     return is_open;
 }
 
-/* A capacity of 0 is unknown. */
+/* Adds a card to a new page. A capacity of 0 is unknown. */
 EXPORT void leased_meter_add_card(const char *uuid, const char *own_uuid, uint64_t capacity_bytes, uint64_t context_bytes) {
     lock();
     if (page->card_count < MAX_CARDS) {
@@ -61,7 +61,7 @@ EXPORT void leased_meter_allow(int place, uint32_t epoch, uint64_t limit, uint64
 
 EXPORT void leased_meter_cap(int place, uint64_t data_bytes) { page->cards[place].cap_bytes = data_bytes; }
 
-/* A test begins: the peaks and refusals start afresh. */
+/* Resets the peaks and refusals, for a new test. */
 EXPORT void leased_meter_begin(void) {
     lock();
     clear_dead_slots();

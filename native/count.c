@@ -23,7 +23,8 @@ static void note_low(Card *card, uint64_t data_bytes) {
     }
 }
 
-/* A child that has exited keeps its slot until somebody looks, and must not add to a new peak. */
+/* Raises the test's peaks. A child that has exited keeps its slot until somebody looks, and must not add
+   to a new peak, so dead slots are cleared first, at most once a millisecond. */
 static void note_peak(Card *card, uint64_t added_bytes) {
     static uint64_t looked_at_ms;
     Held held = held_on(card);
@@ -57,7 +58,8 @@ static enum Fit fit(const Card *card, uint64_t more_data_bytes, uint64_t more_co
     return total_bytes(card, held) > limit_bytes(card) ? OVER_LIMIT : FITS;
 }
 
-/* It looks again after adding, so that two processes cannot both have the last of a limit. */
+/* Adds to the count if that fits. It checks again afterwards, so that two processes cannot both have
+   the last of a limit. */
 static enum Fit try_to_add(int device, Card *card, uint64_t bytes) {
     struct Count before = counts[device];
     enum Fit found = fit(card, bytes, before.has_context ? 0 : 1);
@@ -68,7 +70,8 @@ static enum Fit try_to_add(int device, Card *card, uint64_t bytes) {
     return found;
 }
 
-/* Returns whether to try again. What no card could hold is refused as it would be alone. */
+/* Asks the daemon, or notes who refuses. Returns whether to try again. What no card could hold is refused
+   as it would be alone. */
 static bool make_room(int device, Card *card, uint64_t bytes, enum Fit found, uint64_t began_at_ms) {
     if (found == OVER_CAP) note_refusal(card, bytes, BY_CAP);
     if (found == OVER_CARD && card->refused_by == BY_NOBODY) card->refused_by = BY_CARD;
@@ -79,6 +82,7 @@ static bool make_room(int device, Card *card, uint64_t bytes, enum Fit found, ui
     return false;
 }
 
+/* How long a thread first waits for its turn to ask. The asker may be waiting for this very thread. */
 enum { TURN_PATIENCE_MS = 250 };
 
 bool take(int device, uint64_t bytes) {
@@ -101,7 +105,7 @@ bool take(int device, uint64_t bytes) {
             has_turn = await_turn(&turn, device, patience_ms);
         } else if (short_since_ms) {
             is_allowed = make_room(device, card, bytes, found, short_since_ms);
-            /* Those who ask out of turn can void each other's answers, so they queue again, for longer. */
+            /* Threads that ask out of turn can void each other's answers, so they queue again, for longer. */
             has_queued = has_turn;
             if (patience_ms < 64 * TURN_PATIENCE_MS) patience_ms *= 2;
         } else { /* the count may be out of date */
@@ -118,7 +122,7 @@ bool take(int device, uint64_t bytes) {
     return is_allowed;
 }
 
-/* With the driver's answer to what `take` has allowed. Returns that answer. */
+/* Records the driver's answer to what `take` has allowed, and returns that answer. */
 int after_take(int device, uint64_t bytes, int error) {
     if (error) give(device, bytes);
     lock();
@@ -164,7 +168,8 @@ void give_context(int device) {
     unlock();
 }
 
-/* A process that has a context elsewhere may only be repeating the error of one of its own kernels. */
+/* Records why a first context has failed, or that it has not. A process that has a context elsewhere may
+   only be repeating the error of one of its own kernels, so its error is left out. */
 void note_context(int device, int error) {
     lock();
     bool is_telling = error != OUT_OF_MEMORY;

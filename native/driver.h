@@ -47,7 +47,7 @@ enum { CAPTURE_MODE_RELAXED = 2 };
     CALL(cuMemMap, (Address, size_t, size_t, Physical, uint64_t))                    \
     CALL(cuMemUnmap, (Address, size_t))
 
-/* The calls that it only makes. */
+/* The calls that the meter only makes. */
 #define QUESTIONS(CALL)                                        \
     CALL(cuCtxGetCurrent, (Context *))                         \
     CALL(cuCtxGetDevice, (int *))                              \

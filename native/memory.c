@@ -89,7 +89,7 @@ int cuCtxDestroy_v2(Context context) {
     return error;
 }
 
-/* The view knows best, since NVML lists a process with all that the meter does not count. */
+/* Asks the view what is free. It knows best, since NVML also lists what the meter does not count. */
 static bool ask_view(const char *uuid, uint64_t *free_bytes) {
     void *view = dlopen("libnvidia-ml.so.1", RTLD_LAZY);
     bool (*answer)(const char *, uint64_t *) = view ? dlsym(view, "leased_view_free_bytes") : NULL;
@@ -97,8 +97,8 @@ static bool ask_view(const char *uuid, uint64_t *free_bytes) {
     return answer && answer(uuid, free_bytes);
 }
 
-/* The total is the true one. What is free is what the tenant would have with no other job there.
-   With its limit in that place, tests would skip themselves and engines refuse to start.
+/* Gives the true total, and as free what the tenant would have with no other job there.
+   If it gave the tenant's limit instead, tests would skip themselves and engines refuse to start.
    A caller that gives one place for both figures wants only the error. */
 int cuMemGetInfo_v2(size_t *free_bytes, size_t *capacity_bytes) {
     int error = driver.cuMemGetInfo_v2(free_bytes, capacity_bytes);
@@ -152,7 +152,7 @@ int cuMemAllocPitch_v2(Address *address, size_t *pitch, size_t width, size_t hei
     return after_allocation(entry, address, driver.cuMemAllocPitch_v2(address, pitch, width, height, element));
 }
 
-/* The entry goes before the driver's call, since another thread may get the address right after it. */
+/* Frees memory. The entry goes first, since another thread may get the address right after the call. */
 static int free_plain(int (*free_async)(Address, Stream), Address address, Stream stream) {
     Entry entry;
     bool was_known = forget(PLAIN, address, &entry);
@@ -181,7 +181,7 @@ int cuMemCreate(Physical *physical, size_t bytes, const Properties *where, uint6
     return after_allocation(entry, physical, driver.cuMemCreate(physical, bytes, where, flags));
 }
 
-/* Returns its device, or NO_DEVICE for memory that is not counted. */
+/* Counts a handle or mapping of `physical`. Returns its device, or NO_DEVICE for memory that is not counted. */
 static int add_user(Physical physical) {
     lock();
     Entry *entry = find_entry(PHYSICAL, physical);
@@ -191,7 +191,7 @@ static int add_user(Physical physical) {
     return device;
 }
 
-/* Adds what this frees to `freed`, which is given back once the driver has been told. */
+/* Drops a handle or mapping, and adds what that frees to `freed`, to give back after the driver's call. */
 static void drop_user(Physical physical, uint64_t freed[MAX_CARDS]) {
     lock();
     Entry *entry = find_entry(PHYSICAL, physical), last;

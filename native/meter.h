@@ -23,7 +23,7 @@ enum { MAX_CARDS = 64, MAX_SLOTS = 256, PAGE_FORMAT = 1, MIB = 1 << 20, PATH_BYT
 enum { NO_DEVICE = -1, LIST_BYTES = MAX_CARDS * UUID_BYTES };
 #define NO_LIMIT (UINT64_C(1) << 50)
 
-/* A limit carries the epoch in which it was set. Lowering one begins a new epoch, and the daemon is
+/* A limit on a card's memory, with the epoch in which it was set. Lowering one begins a new epoch, and the daemon is
    told of it. A higher limit applies only in the epoch that it was granted for. So however messages
    cross, the daemon never counts on less than the page allows. */
 typedef uint64_t Limit;
@@ -35,13 +35,13 @@ typedef struct {
     uint64_t capacity_bytes;
     _Atomic Limit limit;            /* on the data and the contexts together */
     _Atomic uint64_t cap_bytes;     /* on the data alone: above it, the daemon is not even asked */
-    _Atomic uint64_t context_bytes; /* the daemon's estimate for each */
+    _Atomic uint64_t context_bytes; /* the daemon's estimate for each context */
     _Atomic uint64_t outside_bytes; /* what the tenant could not have even alone */
     /* Since the test began: */
     _Atomic uint64_t lowest_bytes;
     _Atomic uint64_t climb_bytes; /* the most that the data has been above an earlier low */
     _Atomic uint64_t most_child_contexts;
-    _Atomic uint64_t takes;
+    _Atomic uint64_t takes; /* how many allocations have succeeded */
     _Atomic uint64_t refused_bytes; /* an allocation that was refused, and nothing as large since */
     _Atomic uint64_t refused_climb_bytes; /* the climb that it would have made */
     _Atomic uint64_t refused_by;
@@ -54,6 +54,7 @@ typedef struct {
 enum Refuser { BY_NOBODY, BY_CAP, BY_DAEMON, BY_DRIVER, BY_CARD };
 enum Role { SLOT_IS_FREE, SLOT_OF_CHILD, SLOT_OF_TENANT };
 
+/* The file that a tenant's processes share. */
 typedef struct {
     uint64_t format;
     char socket[112], key[48];
@@ -82,20 +83,20 @@ typedef struct {
     Card cards[MAX_CARDS];
 } Page;
 
-/* What a tenant holds on one card. The contexts of its own process, and of its ranks, are apart. */
+/* What a tenant holds on one card. The child figures leave out its own process and its ranks. */
 typedef struct {
     uint64_t data_bytes, child_data_bytes, contexts, child_contexts;
 } Held;
 
 /* page.c. One lock covers the page and the entries. It is never held over a wait or a driver call. */
 extern Page *page;
-extern bool is_forked; /* from a process that uses CUDA, which is then of no use here */
+extern bool is_forked; /* this is a fork of a process that uses CUDA, so CUDA does not work here */
 void lock(void);
 void unlock(void);
 bool use_page(const char *path, bool is_new);
-bool find_page(void); /* a child's is its tenant's */
+bool find_page(void); /* maps the tenant's page in a child, if there is one */
 void copy_inherited_path(char path[PATH_BYTES]);
-bool take_page(const char *path); /* as a child, in place of the inherited one */
+bool take_page(const char *path); /* maps this page in a child, in place of the inherited one */
 Card *card_of(int device); /* NULL if it is not metered */
 void publish(int device, uint64_t data_bytes, bool has_context);
 void clear_dead_slots(void);
@@ -105,12 +106,12 @@ uint64_t limit_bytes(const Card *card);
 uint32_t new_epoch(void);
 Held lower_limit(Card *card, uint32_t epoch);
 void set_limit(Card *card, uint32_t epoch, uint64_t bytes);
-void identify(int device); /* without the lock */
+void identify(int device); /* learns its UUID. Call it without the lock */
 bool await_turn(int *turn, int device, uint64_t patience_ms); /* gives up the lock while it waits */
 void end_turn(int turn, int device);
 
 /* count.c. These take the lock. */
-bool take(int device, uint64_t bytes); /* with a context, if the process has none there yet */
+bool take(int device, uint64_t bytes); /* false if refused. It adds a context, if there is none yet */
 int after_take(int device, uint64_t bytes, int error);
 void add_unasked(int device, uint64_t bytes);
 void give(int device, uint64_t bytes);
@@ -118,7 +119,7 @@ void give_context(int device);
 void note_context(int device, int error); /* after give_context, if it has failed */
 void publish_all(void);
 
-/* ask.c. It is called with the lock, which it gives up while it waits. */
+/* ask.c. `ask` is called with the lock, which it gives up while it waits. */
 bool ask(int device, uint64_t more_bytes, uint64_t began_at_ms);
 uint64_t now_ms(void);
 void join_tenant(void); /* tells the daemon that this process is the tenant's, without waiting */
@@ -126,7 +127,7 @@ void watch_signals(void); /* with the lock, for as long as a thread waits */
 void unwatch_signals(void);
 
 /* ctest.c */
-void meet_keeper(const char *visible); /* without the lock */
+void ask_for_page(const char *visible); /* without the lock */
 void end_refused_test(void);
 
 /* entries.c. The caller has the lock. */
@@ -150,7 +151,8 @@ size_t list_pools(Pool *pools, size_t most);
 int current_device(void);
 void recount_pools(void);
 
-/* CUDA does not say whether a UUID begins with GPU- or MIG-. */
+/* Whether the card has this UUID. The prefix is skipped, since CUDA does not say whether
+   it is GPU- or MIG-. */
 static inline bool is_named(const Card *card, const char *uuid) {
     return strcmp(card->uuid + 4, uuid + 4) == 0 || strcmp(card->own_uuid + 4, uuid + 4) == 0;
 }

@@ -1,4 +1,4 @@
-/* A tenant's own numbers for the cards, in which its first card is 0 by every road.
+/* A tenant's own numbers for the cards, in which its first card is 0 to CUDA and to NVML.
 
    CUDA_VISIBLE_DEVICES then holds those numbers, so the driver is shown the UUIDs that they stand for,
    for the moment in which it reads the variable. view/view.c does the same for NVML. */
@@ -11,7 +11,8 @@
 
 static const char VISIBLE[] = "CUDA_VISIBLE_DEVICES";
 
-/* Without the variable, every card is visible. As in the driver, the list ends at a name that is none. */
+/* Turns the tenant's numbers in `given` into UUIDs. Without the variable, every card is visible.
+   As in the driver, the list ends at a name that is no card's. */
 static void translate(const char *given, char uuids[LIST_BYTES]) {
     size_t length = 0;
     uuids[0] = '\0';
@@ -30,6 +31,7 @@ static void translate(const char *given, char uuids[LIST_BYTES]) {
     }
 }
 
+/* Starts CUDA with the variable set to `uuids`, and then puts the variable back. */
 static int start_with(const char *uuids, unsigned flags) {
     char *own = getenv(VISIBLE) ? strdup(getenv(VISIBLE)) : NULL;
     setenv(VISIBLE, uuids, true);
@@ -49,7 +51,7 @@ int cuInit(unsigned flags) {
     char uuids[LIST_BYTES];
     pthread_mutex_lock(&starting);
     const char *given = getenv(VISIBLE);
-    if (!has_started) meet_keeper(given);
+    if (!has_started) ask_for_page(given);
     lock();
     bool is_first = !has_started && find_page();
     bool is_numbered = is_first && page->numbered_count > 0;

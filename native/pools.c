@@ -2,6 +2,7 @@
    alone gives nothing back. */
 #include "meter.h"
 
+/* The driver grows a pool in steps of POOL_STEP_BYTES. */
 enum { POOL_STEP_BYTES = 32 * MIB, MOST_POOLS = 256 };
 
 static uint64_t figure_of(Pool pool, int attribute) {
@@ -13,7 +14,7 @@ static uint64_t figure_of(Pool pool, int attribute) {
     return error ? 0 : bytes;
 }
 
-/* Returns the pool's device, which is `device` unless the pool is known already. */
+/* Remembers a pool. Returns its device, which is `device` unless the pool is known already. */
 static int know_pool(Pool pool, int device) {
     lock();
     Entry *entry = find_entry(POOL, (uintptr_t)pool);
@@ -23,7 +24,7 @@ static int know_pool(Pool pool, int device) {
     return device;
 }
 
-/* `taken_bytes` were added to the count in advance, for this pool to grow by. */
+/* Counts the pool as what it now reserves. `taken_bytes` were counted in advance, for it to grow by. */
 static void recount(Pool pool, uint64_t taken_bytes) {
     uint64_t reserved = figure_of(pool, POOL_RESERVED);
     lock();
@@ -50,7 +51,7 @@ typedef struct {
     int (*from_pool)(Address *, size_t, Pool, Stream);
 } StreamCalls;
 
-/* In a capture, the memory is the graph's, and is allocated only at its launch. */
+/* Finds the pool and its device. NO_DEVICE in a capture, whose memory is allocated only at the launch. */
 static int device_of_allocation(StreamCalls calls, Pool *pool, Stream stream) {
     int device = current_device(), capture = 0;
     if (device == NO_DEVICE || calls.is_capturing(stream, &capture) != SUCCESS || capture) return NO_DEVICE;

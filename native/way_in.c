@@ -36,8 +36,8 @@ __attribute__((constructor)) static void find_driver(void) {
     dlerror(); /* a name that is missing is no error of the program's */
 }
 
-/* The runtime asks the driver for each entry. The answers are swapped by address, so the driver alone
-   decides which version a name means. */
+/* Replaces an entry that the driver has given the runtime with the meter's. This goes by address, so the
+   driver alone decides which version a name means. */
 static int swap_entry(int error, void **entry) {
     for (int at = 0; at < CALL_COUNT && !error && entry; at++) {
         if (calls[at].ours && *entry == *calls[at].theirs) {
@@ -93,7 +93,7 @@ static bool repoint(const struct Call *call) {
     return overwrite(&symbol->st_value, symbol->st_value + (uintptr_t)call->ours - (uintptr_t)*call->theirs);
 }
 
-/* Where a library's dynamic section gives this tag. The loader may or may not have added its base. */
+/* Returns a tag's value in a library's dynamic section. The loader may or may not have added its base. */
 static uintptr_t dynamic_value(const struct link_map *library, ElfW(Sxword) tag, bool is_address) {
     for (const ElfW(Dyn) *entry = library->l_ld; entry && entry->d_tag != DT_NULL; entry++) {
         uintptr_t value = entry->d_un.d_val;
@@ -102,7 +102,7 @@ static uintptr_t dynamic_value(const struct link_map *library, ElfW(Sxword) tag,
     return 0;
 }
 
-/* Each relocation that names an undefined symbol says where the library keeps that symbol's address. */
+/* Points a library's bound entries at the meter. Each relocation of an undefined symbol says where one is. */
 static void rebind(const struct link_map *library, ElfW(Sxword) table_tag, ElfW(Sxword) size_tag) {
     const ElfW(Rela) *table = (const void *)dynamic_value(library, table_tag, true);
     const ElfW(Sym) *symbols = (const void *)dynamic_value(library, DT_SYMTAB, true);

@@ -20,7 +20,8 @@ from leased.rpc import paths
 from leased.settings import HOST_CONFIG, load_settings
 from leased.text import card_label, plural
 
-DRIVER_SECONDS = 10.0
+DRIVER_SECONDS = 10.0  # a driver that takes longer to name its cards is reported as hung
+_LABEL_WIDTH, _LEAST_TEXT_WIDTH = 6, 20
 _STYLES = {"ok": "green", "warn": "yellow", "FAIL": "bold red"}
 
 
@@ -31,43 +32,37 @@ class Finding(NamedTuple):
 
 
 def examine() -> int:
-    console, failed = output.console(), False
+    """Print each finding as it is made. Returns the exit status."""
+    status = 0
     for look in (_driver, _meter, _config, _socket, _daemon):
         for finding in look():
-            failed |= finding.level == "FAIL"
-            lines = [
-                part
-                for text in finding[1:]
-                for part in textwrap.wrap(
-                    text, max(console.width - 6, 20), break_long_words=False, break_on_hyphens=False
-                )
-            ]
-            for number, text in enumerate(lines):
-                label = output.line(f"{'' if number else finding.level:<6}", _STYLES[finding.level])
-                console.print(label.append_text(output.line(text, "default")), soft_wrap=True)
-    return int(failed)
+            _show(finding)
+            if finding.level == "FAIL":
+                status = 1
+    return status
+
+
+def _show(finding: Finding) -> None:
+    console = output.console()
+    width = max(console.width - _LABEL_WIDTH, _LEAST_TEXT_WIDTH)
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    for number, text in enumerate(wrapper.wrap(finding.text) + wrapper.wrap(finding.remedy)):
+        level = "" if number else finding.level
+        label = output.line(level.ljust(_LABEL_WIDTH), _STYLES[finding.level])
+        console.print(label.append_text(output.line(text, "default")), soft_wrap=True)
 
 
 def _driver() -> list[Finding]:
+    """Check the driver from a thread, since NVML can hang."""
     found: list[Finding] = []
     asker = threading.Thread(target=lambda: found.extend(_ask_driver()), daemon=True)
     asker.start()
     asker.join(DRIVER_SECONDS)
     if not asker.is_alive():
         return found
-    text = f"The driver does not answer{' for one of the cards' * bool(found)}."
-    return [
-        *found,
-        Finding("FAIL", text, "Look in `dmesg` for Xid errors; a reboot may be needed."),
-    ]
-
-
-def _with_daemon_stopped(command: str) -> str:
-    """The driver refuses these while any process has the card open, the daemon included."""
-    return (
-        "once no job runs, stop the daemon and whatever else has the card open: "
-        f"sudo systemctl stop leased; sudo {command}; sudo systemctl start leased"
-    )
+    which = " for one of the cards" if found else ""
+    remedy = "Look in `dmesg` for Xid errors; a reboot may be needed."
+    return [*found, Finding("FAIL", f"The driver does not answer{which}.", remedy)]
 
 
 def _ask_driver() -> Iterator[Finding]:
@@ -92,14 +87,16 @@ def _ask_driver() -> Iterator[Finding]:
             pynvml.nvmlDeviceGetUUID(handle)
         except pynvml.NVMLError as error:
             if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
-                remedy = "The other cards go on. Reboot, or " + _with_daemon_stopped(
-                    f"nvidia-smi -i {index} -r"
+                remedy = (  # the driver refuses a reset while any process has the card open
+                    "The other cards go on. Reboot, or once no job runs, stop the daemon and "
+                    "whatever else has the card open: sudo systemctl stop leased; "
+                    f"sudo nvidia-smi -i {index} -r; sudo systemctl start leased"
                 )
                 yield Finding("FAIL", f"Card {index} does not answer: {error}.", remedy)
 
 
 def _meter() -> Iterator[Finding]:
-    """It has no lease, so unless a job has checked the meter, it tries only what needs no card."""
+    """Check the meter. With no lease, only what needs no card is tried, unless a job has tried more."""
     try:
         check.require_wanted()
         install.template()
@@ -132,8 +129,8 @@ def _socket() -> Iterator[Finding]:
         )
         yield Finding("warn", text, "On a shared runner, run: sudo leasectl install")
     elif os.path.exists(socket):
-        doors = [door for door in (socket, paths.grpc_socket(socket)) if door.exists()]
-        closed = [door for door in doors if not door.stat().st_mode & stat.S_IWOTH]
+        sockets = [path for path in (socket, paths.grpc_socket(socket)) if path.exists()]
+        closed = [path for path in sockets if not path.stat().st_mode & stat.S_IWOTH]
         closed += [folder for folder in socket.parents if not folder.stat().st_mode & stat.S_IXOTH]
         if closed:
             remedy = f"If they run jobs here: sudo chmod o+{'x' if closed[0].is_dir() else 'rw'} {closed[0]}"
@@ -147,11 +144,8 @@ def _daemon() -> Iterator[Finding]:
         with connect() as remote:
             welcome, status = remote.welcome, remote.call(StatusCall(), Status)
     except Denied as error:
-        yield Finding(
-            "FAIL",
-            str(error).partition(": ")[0],
-            "Ask its owner to open the socket and its folder to you.",
-        )
+        remedy = "Ask its owner to open the socket and its folder to you."
+        yield Finding("FAIL", str(error).partition(": ")[0], remedy)
         return
     except LeasedError as error:
         if paths.configured_socket() or Daemon().is_running():
@@ -164,18 +158,17 @@ def _daemon() -> Iterator[Finding]:
     for card in status.cards:
         label = card_label(card.index, card.slice)
         if card.state == "drained":
-            yield Finding(
-                "warn", f"Card {label} is {card.note}.", f"Run: sudo leasectl resume {label}"
-            )
+            remedy = f"Run: sudo leasectl resume {label}"
+            yield Finding("warn", f"Card {label} is {card.note}.", remedy)
         elif card.state == "prohibited":
             yield Finding("warn", f"Card {label} is never granted: {card.note}.")
         elif card.state in ("ok", "unmetered") and card.note:
-            yield Finding(
-                "warn", f"Card {label}: {card.note}.", "That is safe; expect no sharing there."
-            )
+            remedy = "That is safe; expect no sharing there."
+            yield Finding("warn", f"Card {label}: {card.note}.", remedy)
 
 
 def _visibility(welcome: Welcome, status: Status) -> Iterator[Finding]:
+    """Check that the daemon can see processes, and that the driver names them."""
     blind = [str(card.index) for card in status.cards if not card.names_processes]
     if not welcome.sees_caller:
         remedy = (
@@ -186,10 +179,7 @@ def _visibility(welcome: Welcome, status: Status) -> Iterator[Finding]:
         )
     elif blind:
         text = f"The driver does not say who holds the memory on card {', '.join(blind)}."
-        yield Finding(
-            "warn",
-            text,
-            "Declare sizes, and expect less sharing. Run the daemon outside any container.",
-        )
+        remedy = "Declare sizes, and expect less sharing. Run the daemon outside any container."
+        yield Finding("warn", text, remedy)
     else:
         yield Finding("ok", "The daemon can see processes, and who holds the memory now in use.")

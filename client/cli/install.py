@@ -23,6 +23,7 @@ _REMEDY = (
 
 
 def install_unit(root: Path, metrics: str | None) -> str:
+    """Write the service's unit and user below `root`. Returns what to do next."""
     if obstacle := unreadable():
         raise BadInput(f"the service's user could not run this installation: {obstacle}. {_REMEDY}")
     command = f"ExecStart={_quoted(sys.executable)} -m leased.daemon"
@@ -73,9 +74,9 @@ def unreadable() -> str:
     return ""
 
 
-def _quoted(word: str) -> str:
-    """As systemd reads a command line."""
-    if re.fullmatch(r"[\w./:\[\]-]+", word):
-        return word
-    escaped = word.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
+def _quoted(argument: str) -> str:
+    """Quote one argument of a command line for systemd."""
+    if re.fullmatch(r"[\w./:\[\]-]+", argument):
+        return argument
+    escaped = argument.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
     return '"' + escaped.replace("%", "%%") + '"'

@@ -1,6 +1,5 @@
 """The commands and their options. Each imports its own work, so that the others start fast."""
 
-import functools
 import sys
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +15,7 @@ from leased.text import plural, printable, wire_name
 from leased.units import parse_cards, parse_duration
 
 R = TypeVar("R")
+_LEAST_SINCE_SECONDS = 1e-3  # on the wire, 0 would mean that no period was given
 _FILE = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _project = click.option("--project", default="", help="Only this project.")
@@ -23,6 +23,8 @@ _user = click.option("--user", default="", help="Another user's sizes. For root.
 
 
 class _Leasectl(click.Group):
+    """Turns each of leased's errors into a message and an exit status."""
+
     def invoke(self, ctx: click.Context) -> Any:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         try:
@@ -31,7 +33,7 @@ class _Leasectl(click.Group):
             click.echo("leasectl: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
             ctx.exit(error.exit_status)
         except KeyboardInterrupt:
-            ctx.exit(130)
+            ctx.exit(130)  # as a shell reports Ctrl-C
 
 
 @click.group(cls=_Leasectl, context_settings={"help_option_names": ["-h", "--help"]})
@@ -47,6 +49,10 @@ def _call(call: protocol.Call, answer: type[R], start: bool = False) -> R:
         return remote.call(call, answer)
 
 
+def _fetch_status() -> protocol.Status:
+    return _call(protocol.StatusCall(), protocol.Status)
+
+
 @main.command()
 @_json
 @click.option("--watch", is_flag=True, help="Redraw every second.")
@@ -54,7 +60,7 @@ def status(as_json: bool, watch: bool) -> None:
     """Show who holds each card, and who waits for what."""
     from leased.client.cli.status import show
 
-    show(lambda: _call(protocol.StatusCall(), protocol.Status), as_json, watch)
+    show(_fetch_status, as_json, watch)
 
 
 @main.command(context_settings={"allow_interspersed_args": False})
@@ -83,14 +89,14 @@ def run(command: tuple[str, ...], **options: Any) -> None:
 @click.option("--timeout", default="1h")
 def ctest(project: str, timeout: str) -> None:
     """Lease the tests of the ctest that calls this. examples/leased.cmake does so."""
-    from leased.client.ctest.usher import start
+    from leased.client.ctest.supervisor import start
 
     start(project.strip(), parse_duration(timeout))
 
 
 class _ListsByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Options may come before the command, as they do where there is none."""
+        """Take `list` where no command is given, and let options come before the command."""
         count = 0
         while args[count:] and args[count].startswith(("--project", "--user")):
             count += 1 if "=" in args[count] else 2
@@ -178,7 +184,7 @@ def report(
     if what_if is not None:
         parse_cards(what_if)
     call = protocol.ReportCall(
-        since_seconds=max(parse_duration(since), 1e-3),
+        since_seconds=max(parse_duration(since), _LEAST_SINCE_SECONDS),
         timeline=bool(page),
         project=wire_name(
             naming.project_name(Path.cwd()) if project.strip() == "." else project.strip()
@@ -201,15 +207,15 @@ def report(
 @click.option("--wait", is_flag=True, help="Return once the jobs on it have finished.")
 def drain(card: str, wait: bool) -> None:
     """Take CARD out of service. The jobs that are tied to it finish first."""
-    call, name = protocol.DrainCall(card=wire_name(card)), printable(card.strip())
-    finishing = _call(call, protocol.Done).count
+    name = printable(card.strip())
+    finishing = _call(protocol.DrainCall(card=wire_name(card)), protocol.Done).count
     click.echo(
         f"Card {name} takes no new leases, but for {plural(finishing, 'job')} still running."
     )
     if wait:
-        from leased.client.cli.status import await_empty
+        from leased.client.cli.drain import await_empty
 
-        await_empty(lambda: _call(protocol.StatusCall(), protocol.Status), card.strip())
+        await_empty(_fetch_status, card.strip())
         click.echo(f"No job is left on card {name}.")
 
 
@@ -228,11 +234,10 @@ def cancel(number: int, reason: str) -> None:
     """Refuse a waiting request, or end a lease's test or what a finished job has left."""
     from leased.client.cli.cancel import cancel_holder
 
-    look = functools.partial(_call, protocol.StatusCall(), protocol.Status)
-    before = look()
+    before = _fetch_status()
     reply = _call(protocol.CancelCall(id=number, reason=wire_name(reason.strip())), object)
     click.echo(
-        cancel_holder(reply, before, look)
+        cancel_holder(reply, before, _fetch_status)
         if isinstance(reply, protocol.Holder)
         else f"Refused request {number}."
     )
@@ -283,6 +288,7 @@ def completion(shell: str) -> None:
 
 
 def _write(file: Path, text: str) -> None:
+    """Write to standard output, to a device or pipe, or else to a file in one step."""
     try:
         if str(file) == "-" or (file.exists() and not file.is_file()):
             with click.open_file(str(file), "w", encoding="utf-8") as output:

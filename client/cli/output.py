@@ -23,10 +23,10 @@ def line(text: str, style: str = "") -> Text:
 def table(
     heading: str, rows: Sequence[Sequence[str]], width: int, notes: Sequence[str] = ()
 ) -> Iterator[Text]:
-    """`heading` names the columns, with `>` before those to align right.
+    """Lay out rows. `heading` names the columns, with `>` before those to align right.
 
-    The last column holds names. Where they do not fit, each gets a line of its own.
-    `notes` go under their rows.
+    The last column holds names. Where they do not fit, each gets a line of its own. `notes` go
+    under their rows.
     """
     titles = heading.split(",")
     cells = [

@@ -1,4 +1,4 @@
-"""The daemon's gRPC door."""
+"""Calls to the daemon's gRPC socket."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,15 +8,20 @@ import grpc
 
 from leased.client import cards
 from leased.client.connection import Connection, ConnectionLost
-from leased.client.discovery import Daemon
+from leased.client.discovery import SERVICE_REMEDY, Daemon
 from leased.errors import BadInput, Denied, LeasedError, Unreachable
 from leased.protocol import FIELD_OF, Call, HelloCall, Welcome
 from leased.rpc.methods import METHODS, SERVICE, address, from_protobuf, pb, to_protobuf
 from leased.rpc.paths import grpc_socket
 
 R = TypeVar("R")
-ANSWER_SECONDS = 5.0
-WORK_SECONDS = 300.0
+ANSWER_SECONDS = 5.0  # for a hello or a status. A person is waiting, and a healthy daemon is quick
+WORK_SECONDS = 300.0  # for any other call, such as a report on a long history or a large import
+_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.default_authority", "localhost"),
+)
 _ERRORS = {
     grpc.StatusCode.INVALID_ARGUMENT: BadInput,
     grpc.StatusCode.PERMISSION_DENIED: Denied,
@@ -25,15 +30,15 @@ _ERRORS = {
 
 
 class Remote:
+    """A gRPC channel to the daemon. `welcome` has the token that says who is calling."""
+
     def __init__(self, channel: Any, welcome: Welcome) -> None:
         self._channel, self.welcome = channel, welcome
 
     def replies(self, call: Call) -> Iterator[Any]:
         field = FIELD_OF[type(call)]
-        method, request = (
-            METHODS[field],
-            getattr(to_protobuf(pb.Call, call), field).SerializeToString(),
-        )
+        method = METHODS[field]
+        request = getattr(to_protobuf(pb.Call, call), field).SerializeToString()
         kind = self._channel.unary_stream if method.streams else self._channel.unary_unary
         stub = kind(f"/{SERVICE}/{method.name}", response_deserializer=pb.Reply.FromString)
         try:
@@ -58,7 +63,7 @@ class Remote:
 
 @contextlib.contextmanager
 def connect(start: bool = False) -> Iterator[Remote]:
-    """People wait for the answer, so this does not wait out a restart."""
+    """Connect without waiting out a restart. With `start`, start the user's own daemon if need be."""
     daemon = Daemon()
     if daemon.has_others() and (other := daemon.for_cards(cards.probe().cards)).is_running():
         daemon = other
@@ -67,14 +72,12 @@ def connect(start: bool = False) -> Iterator[Remote]:
     try:
         with contextlib.closing(Connection(daemon.socket, ANSWER_SECONDS)) as plain:
             welcome = plain.greet(HelloCall(observer=True))
-            options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
-            options.append(("grpc.default_authority", "localhost"))  # type: ignore[arg-type]
-            with grpc.insecure_channel(address(grpc_socket(daemon.socket)), options) as channel:
+            with grpc.insecure_channel(address(grpc_socket(daemon.socket)), _OPTIONS) as channel:
                 yield Remote(channel, welcome)
     except ConnectionLost as lost:
         remedy = (
             "One starts with your first job; for a shared one, see `leasectl install`"
             if daemon.is_personal
-            else "Start it (systemctl start leased), or check LEASED_SOCKET"
+            else SERVICE_REMEDY
         )
         raise Unreachable(f"no daemon answers at {daemon.socket} ({lost}). {remedy}.") from None

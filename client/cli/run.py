@@ -18,8 +18,8 @@ from leased.text import printable
 from leased.units import parse_duration
 
 CANNOT_EXECUTE, NOT_FOUND = 126, 127  # as in a shell
-LOOK_SECONDS = 2.0
-_SENT_BY_KERNEL = 0x80
+LOOK_SECONDS = 2.0  # between checks that the user's own daemon lives. A growth waits longer for it
+_SENT_BY_KERNEL = 0x80  # SI_KERNEL
 _FORWARDED = {
     signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2,
     signal.SIGALRM,
@@ -37,13 +37,16 @@ def run_under_lease(
     priority: str,
     announce: bool,
 ) -> NoReturn:
-    demand, timeout_seconds = demand_of(memory, count, exclusive), parse_duration(timeout)
+    """Run the command under a lease, and exit as it did."""
+    demand = demand_of(memory, count, exclusive)
+    timeout_seconds = parse_duration(timeout)
     if not shutil.which(command[0]):  # before waiting an hour to find out
         exists = os.sep in command[0] and os.path.exists(command[0])
         _complain(f"{command[0]}: {'cannot be executed' if exists else 'command not found'}")
         sys.exit(CANNOT_EXECUTE if exists else NOT_FOUND)
     name = name.strip() or commands.name_of(command)
-    hello, ranks = hello_for(project.strip(), priority), launch.find()
+    hello = hello_for(project.strip(), priority)
+    ranks = launch.find()
     if ranks:  # a shell or a pod may export a rank's variables for a launcher that is yet to run
         ranks = ranks._replace(is_patient=False)
     with holding(name, demand, timeout_seconds, hello, for_child=True, ranks=ranks) as block:
@@ -55,7 +58,7 @@ def run_under_lease(
         _complain(f"the command {block.overrun}")
     if block.harm and not status:
         raise Refused(f"the command's status of 0 does not count: {block.harm}")
-    if status < 0:  # end as it did
+    if status < 0:  # die of the command's signal
         with contextlib.suppress(OSError):
             signal.signal(-status, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
@@ -64,6 +67,7 @@ def run_under_lease(
 
 
 def _run(command: list[str], link: Link | None) -> int:
+    """Run the command, and pass signals on to it. Returns its status, or minus its fatal signal."""
     awaited = {*_FORWARDED, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -87,7 +91,9 @@ def _run(command: list[str], link: Link | None) -> int:
             if child.poll() is not None:
                 return child.returncode
         elif received.si_code != _SENT_BY_KERNEL or received.si_signo == signal.SIGHUP:
-            os.kill(child.pid, received.si_signo)  # a terminal's Ctrl-C has reached it already
+            os.kill(
+                child.pid, received.si_signo
+            )  # a terminal's Ctrl-C has reached the child already
 
 
 def _complain(text: str) -> None:

@@ -20,8 +20,9 @@ from leased.units import MIB, format_duration, format_size
 
 FORMAT, VERSION = "leased-sizes", 1
 _IS_HIDDEN = "arguments_hidden"  # an export without this may have whole command lines as names
-MAX_FILE_BYTES = 512 * MIB
-SENT_AT_ONCE = 400
+MAX_FILE_BYTES = 512 * MIB  # parsing a file takes ten times its size in memory
+SENT_AT_ONCE = 400  # this many sizes with the longest names fit in one message
+_NEVER_WRAP = 10**6  # as a width, so that each size has one line for grep
 _IN_MEMORY_BYTES = 64 * MIB  # of a file that is being checked against the limits
 _FIELDS = {field.name for field in pb.LearnedSize.DESCRIPTOR.fields}
 
@@ -37,25 +38,23 @@ def show(sizes: list[LearnedSize]) -> None:
         return click.echo("No sizes have been learned.")
     projects: dict[str, list[list[str]]] = {}
     for size in sorted(sizes, key=lambda size: -max(size.peak_bytes)):
-        count, seconds = max(size.counts), size.seconds
-        projects.setdefault(size.project, []).append([
-            format_size(max(size.peak_bytes)) if count else "no GPU",
-            str(count),
-            "not passed" if seconds is None else format_duration(seconds),
-            size.name,
-        ])  # fmt: skip
+        count = max(size.counts)
+        peak = format_size(max(size.peak_bytes)) if count else "no GPU"
+        time = "not passed" if size.seconds is None else format_duration(size.seconds)
+        projects.setdefault(size.project, []).append([peak, str(count), time, size.name])
     for project, rows in sorted(projects.items()):
-        lines = [output.line(project), *output.table(">PEAK,>CARDS,>TIME,NAME", rows, width=10**6)]
+        lines = [output.line(project), *output.table(">PEAK,>CARDS,>TIME,NAME", rows, _NEVER_WRAP)]
         click.echo("\n".join(line.plain for line in lines))
 
 
 def as_file(sizes: list[LearnedSize]) -> str:
-    """One size on each line, so that the file compares well under version control."""
+    """The text of an export, with one size on each line, so that it diffs well."""
     entries = ",\n".join(map(to_json, sizes))
     return f'{{"format": "{FORMAT}", "version": {VERSION}, "{_IS_HIDDEN}": true, "sizes": [\n{entries}\n]}}\n'
 
 
 def store(file: Path, user: str, replace: bool) -> int:
+    """Import a file's sizes, all or none. Returns how many the daemon took."""
     try:
         content = _read(file)
         sizes = [_entry(number, entry) for number, entry in enumerate(content["sizes"], 1)]
@@ -103,12 +102,13 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def _copy_within_limits(source: IO[bytes], copy: IO[bytes]) -> None:
-    """Count its bytes and its entries on the way, since parsing takes ten times the memory."""
+    """Copy a file, and refuse too many bytes or entries before parsing could use up the memory."""
     entries, key, tail = 0, b'"name"', b""
     while part := source.read(MIB):
         copy.write(part)
         text = tail + part.replace(b"\0", b"")  # so that UTF-16 is counted too
-        entries, tail = entries + text.count(key), text[1 - len(key) :]
+        entries += text.count(key)
+        tail = text[1 - len(key) :]  # a key may lie across two parts
         if entries > MAX_TESTS:
             raise BadInput(f"it has over {MAX_TESTS:,} sizes: export each project by itself")
         if copy.tell() > MAX_FILE_BYTES:

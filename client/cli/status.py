@@ -1,12 +1,11 @@
 """`leasectl status`: a bar for each card, its holders, and the queue."""
 
-import contextlib
 import json
 import textwrap
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from rich.console import Console
 from rich.live import Live
@@ -14,23 +13,34 @@ from rich.text import Text
 
 from leased.client.cli import output
 from leased.client.cli.output import line, table
-from leased.errors import LeasedError, Unreachable
+from leased.errors import Unreachable
 from leased.protocol import Card, Holder, Process, Status, Waiter
 from leased.structs import changed, to_json
 from leased.text import card_label, plural
 from leased.units import MIB, format_duration, format_size
 
 Row = TypeVar("Row", Holder, Waiter)
-WATCH_SECONDS = 1.0
-BAR_WIDTH = 76
-JOB_WIDTH = 28
+WATCH_SECONDS = 1.0  # between redraws, as --watch promises
+BAR_WIDTH = 76  # with its margins, it fits 80 columns
+JOB_WIDTH = 28  # this leaves room for a test's name
+VISIBLE_BYTES = 128 * MIB  # a larger part of a bar gets a cell, even if it would round to none
 _PRIORITY = {-1: " (low priority)", 1: " (high priority)"}
-# Each part has its own character, so that the bar reads without colour.
+
+
+class _Part(NamedTuple):
+    """One part of a card's bar. Each has its own character, so that the bar reads without colour."""
+
+    name: str
+    character: str
+    ascii: str
+    style: str
+
+
 PARTS = (
-    ("leased", "█#", "green"),
-    ("resident", "▓+", "cyan"),
-    ("outside", "▒x", "yellow"),
-    ("free", "·.", "dim"),
+    _Part("leased", "█", "#", "green"),
+    _Part("resident", "▓", "+", "cyan"),
+    _Part("outside", "▒", "x", "yellow"),
+    _Part("free", "·", ".", "dim"),
 )
 
 
@@ -60,25 +70,6 @@ def show(fetch: Callable[[], Status], as_json: bool, watch: bool) -> None:
         console.print(frame() if as_json else Text("\n") + frame(), soft_wrap=True)
 
 
-def await_empty(fetch: Callable[[], Status], name: str) -> None:
-    while True:
-        with contextlib.suppress(Unreachable):  # it may be restarting
-            if not (drained := [card for card in fetch().cards if _is_named(card, name)]):
-                raise LeasedError(
-                    f"card {name} is gone, or is named by a UUID that its slices lack"
-                )
-            if any(card.state == "ok" for card in drained):
-                raise LeasedError(f"card {name} is no longer drained")
-            if not any(card.finishing for card in drained):
-                return
-        time.sleep(WATCH_SECONDS / 4)
-
-
-def _is_named(card: Card, name: str) -> bool:
-    is_uuid = len(name) > 4 and card.uuid.lower().startswith(name.lower())
-    return is_uuid or name in (str(card.index), card_label(card.index, card.slice))
-
-
 def render(status: Status, console: Console) -> Iterator[Text]:
     for problem in status.problems:
         for part in textwrap.wrap(
@@ -95,7 +86,7 @@ def render(status: Status, console: Console) -> Iterator[Text]:
 
 
 def _with_jobs_told_apart(status: Status) -> Status:
-    """Many repositories have a workflow of the same name."""
+    """Add the project to a job's name where several projects have a job of that name."""
     rows: list[Holder | Waiter] = [
         *(holder for card in status.cards for holder in card.holders),
         *status.waiting,
@@ -138,17 +129,17 @@ def _card(card: Card, console: Console) -> Iterator[Text]:
 
 
 def _bar(card: Card, width: int, ascii_only: bool) -> Iterator[Text]:
-    sizes = [getattr(card, f"{name}_bytes") for name, _, _ in PARTS]
+    sizes = [getattr(card, f"{part.name}_bytes") for part in PARTS]
     bar, legend = Text("  "), Text()
     drawn = so_far = 0
-    for size, (name, characters, style) in zip(sizes, PARTS, strict=True):
+    for size, part in zip(sizes, PARTS, strict=True):
         so_far += size
-        cells = min(
-            max(round(so_far / (sum(sizes) or 1) * width) - drawn, size > 128 * MIB), width - drawn
-        )
+        due = round(so_far / (sum(sizes) or 1) * width) - drawn
+        cells = min(max(due, 1 if size > VISIBLE_BYTES else 0), width - drawn)
         drawn += cells
-        bar.append(characters[ascii_only] * cells, style)
-        legend.append(f"  {characters[ascii_only]}", style).append(f" {name} {format_size(size)}")
+        character = part.ascii if ascii_only else part.character
+        bar.append(character * cells, part.style)
+        legend.append(f"  {character}", part.style).append(f" {part.name} {format_size(size)}")
     yield from (bar, legend)
 
 
@@ -171,30 +162,31 @@ def _holder(holder: Holder) -> list[str]:
     ]
 
 
+def _waiter(waiter: Waiter) -> list[str]:
+    size = "card" if waiter.exclusive else format_size(waiter.memory_bytes)
+    expected = waiter.expected_seconds
+    return [
+        str(waiter.id),
+        f"{waiter.count} x {size}" if waiter.count > 1 else size,
+        format_duration(waiter.waited_seconds),
+        "unknown" if expected is None else f"in {format_duration(expected)}",
+        waiter.user,
+        _job(waiter.job),
+        waiter.name + (" (growing)" if waiter.grows else ""),
+    ]
+
+
 def _queue(waiting: Sequence[Waiter], width: int) -> Iterator[Text]:
     yield line(
         f"waiting: {plural(len(waiting), 'request')}" if waiting else "Nobody is waiting.", "bold"
     )
-    rows = []
-    for waiter in waiting:
-        size = "card" if waiter.exclusive else format_size(waiter.memory_bytes)
-        expected = waiter.expected_seconds
-        rows.append([
-            str(waiter.id),
-            f"{waiter.count} x {size}" if waiter.count > 1 else size,
-            format_duration(waiter.waited_seconds),
-            "unknown" if expected is None else f"in {format_duration(expected)}",
-            waiter.user,
-            _job(waiter.job),
-            waiter.name + (" (growing)" if waiter.grows else ""),
-        ])  # fmt: skip
-    if rows:
+    if rows := [_waiter(waiter) for waiter in waiting]:
         notes = [waiter.reason + _PRIORITY.get(waiter.priority, "") for waiter in waiting]
         yield from table(">ID,>SIZE,>WAITED,>STARTS,USER,JOB,TEST", rows, width, notes)
 
 
 def _job(name: str) -> str:
-    """The workflow is at one end, and what sets the job apart at the other."""
+    """Shorten a job's name in the middle: the workflow is at one end, and the job at the other."""
     kept = (JOB_WIDTH - 3) // 2
     return name if len(name) <= JOB_WIDTH else f"{name[:kept]}...{name[-kept:]}"
 

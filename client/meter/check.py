@@ -14,29 +14,30 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from leased.client import cards
+from leased.client.cards import VISIBLE
 from leased.client.meter import install
 from leased.client.meter.install import Unmetered
 from leased.errors import BadInput, Denied
 from leased.rpc.paths import own_folder, user_cache_dir
 
-PROBE_SECONDS = 60
+PROBE_SECONDS = 60  # a probe that takes longer hangs, and the job runs without the meter
 INCONCLUSIVE = 75  # the probe's exit status where the card itself refuses
 _RUNTIMES = ("nvidia/*/lib/libcudart.so.*", "torch/lib/libcudart*.so*", "../../libcudart.so.??")
 
 
 def require_wanted() -> None:
-    word = os.environ.get("LEASED_METER", "").strip().lower() or "on"
-    if word not in ("on", "off"):
-        raise BadInput(f"LEASED_METER: {word!r} is not one of on, off")
-    if word == "off":
+    """Raise `Unmetered` if the user has turned the meter off."""
+    choice = os.environ.get("LEASED_METER", "").strip().lower() or "on"
+    if choice not in ("on", "off"):
+        raise BadInput(f"LEASED_METER: {choice!r} is not one of on, off")
+    if choice == "off":
         raise Unmetered("LEASED_METER is off")
 
 
 def require_working(
     driver: str, borrowed: AbstractContextManager[str], afresh: bool = False
 ) -> None:
-    """Raises `Unmetered` unless it works.
+    """Raise `Unmetered` unless the meter works with this driver.
 
     `borrowed` gives a card with room for a context. With "", only what needs no card is checked.
     """
@@ -48,7 +49,7 @@ def require_working(
         problem = None
     if problem is None:
         with borrowed as card:
-            problem, is_final = _try(driver, card, runtimes)
+            problem, is_final = _run_probes(driver, card, runtimes)
         with contextlib.suppress(OSError, Denied):
             if is_final:
                 draft = own_folder(path.parent) / f"{path.name}.{os.getpid()}"
@@ -72,19 +73,19 @@ def _verdict_path(driver: str, runtimes: list[str]) -> Path:
     return user_cache_dir() / f"meter-check-{digest.hexdigest()[:32]}"
 
 
-def _try(driver: str, card: str, runtimes: list[str]) -> tuple[str, bool]:
-    """What is wrong, if anything, and whether that is worth remembering."""
-    environment = cards.showing_only(card) if card else dict(os.environ)
+def _run_probes(driver: str, card: str, runtimes: list[str]) -> tuple[str, bool]:
+    """Return what is wrong, or "", and whether a card was tried, which makes that verdict final."""
+    environment = {**os.environ, VISIBLE: card} if card else dict(os.environ)
     try:
         # What fails without the meter is not the meter's fault.
         plain = _probe(environment, "plain", driver, "card" if card else "", *runtimes)
         has_card = bool(card) and plain.returncode == 0
+        working_runtimes = plain.stdout.splitlines()
         for way in ("first", "late"):
-            done = _probe(
-                environment, way, driver, "card" if has_card else "", *plain.stdout.splitlines()
-            )
-            has_card &= done.returncode != INCONCLUSIVE
-            if done.returncode not in (0, INCONCLUSIVE):
+            done = _probe(environment, way, driver, "card" if has_card else "", *working_runtimes)
+            if done.returncode == INCONCLUSIVE:
+                has_card = False
+            elif done.returncode:
                 last_line = done.stderr.strip().rpartition("\n")[2]
                 return last_line or f"the check ended with status {done.returncode}", has_card
     except subprocess.TimeoutExpired:
@@ -95,6 +96,10 @@ def _try(driver: str, card: str, runtimes: list[str]) -> tuple[str, bool]:
 def _probe(environment: Mapping[str, str], *arguments: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         [sys.executable, "-m", "leased.client.meter.probe", *arguments],
-        env=environment, cwd="/", stdin=subprocess.DEVNULL, capture_output=True,
-        errors="surrogateescape", timeout=PROBE_SECONDS,
-    )  # fmt: skip
+        env=environment,
+        cwd="/",
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="surrogateescape",
+        timeout=PROBE_SECONDS,
+    )

@@ -19,7 +19,7 @@ from leased.rpc.paths import own_folder, user_cache_dir
 
 PAGES = Path("/dev/shm")  # on overlayfs, as in Docker's /tmp, a mapping would not keep its lock
 PREFIX = "leased-meter-"
-MOST_PATH_BYTES = 1000
+MOST_PATH_BYTES = 1000  # the room that native/build.py leaves in the library for a path
 ABANDONED_SECONDS = 3600  # a command may outlive its tenant, and start CUDA only later
 _OWN_SYMBOL = "leased_meter_use_page"
 
@@ -31,11 +31,14 @@ class Unmetered(Exception):
 
 
 class Files(NamedTuple):
+    """The paths of a tenant's folder of libraries, and of its page."""
+
     folder: str
     page: str
 
 
 def template(kind: str = "meter") -> bytes:
+    """A compiled library (meter, alias or view), before a tenant's paths are written into it."""
     machine = os.uname().machine
     try:
         return Path(__file__).with_name(f"{kind}-{machine}.bin").read_bytes()
@@ -43,10 +46,10 @@ def template(kind: str = "meter") -> bytes:
         raise Unmetered(f"this installation was built without a meter for {machine}") from None
 
 
-def write(driver: str, nvml: str = "", door: str = "") -> Files:
-    """The first two are the real libraries' paths. Without NVML, there is no view.
+def write(driver: str, nvml: str = "", socket_suffix: str = "") -> Files:
+    """Write a tenant's libraries, given the real ones' paths. Without NVML's, there is no view.
 
-    With `door`, the meter asks for its page at the socket whose path is the page's with that ending.
+    With `socket_suffix`, the meter asks for its page at a socket: the page's path plus that suffix.
     """
     meter, alias, view = template(), template("alias"), template("view")
     try:
@@ -54,7 +57,7 @@ def write(driver: str, nvml: str = "", door: str = "") -> Files:
         _remove_abandoned(base)
         folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=base))
         files = Files(str(folder), str(PAGES / folder.name))
-        (folder / LIBRARY).write_bytes(_with_paths(meter, driver, files.page + door))
+        (folder / LIBRARY).write_bytes(_with_paths(meter, driver, files.page + socket_suffix))
         (folder / "libcuda.so").write_bytes(alias)  # Numba asks for this name first
         if nvml:
             (folder / NVML).write_bytes(_with_paths(view, nvml, files.page))
@@ -65,12 +68,10 @@ def write(driver: str, nvml: str = "", door: str = "") -> Files:
 
 def _with_paths(library: bytes, real: str, page: str) -> bytes:
     image = bytearray(library)
-    for mark, text in {
-        b"DRIVER-NEEDED@": real,
-        b"@DRIVER-PATH@": real,
-        b"@PAGE-PATH@": page,
-    }.items():
-        at, path = image.index(mark), os.fsencode(text) + b"\0"
+    paths = {b"DRIVER-NEEDED@": real, b"@DRIVER-PATH@": real, b"@PAGE-PATH@": page}
+    for mark, text in paths.items():
+        at = image.index(mark)
+        path = os.fsencode(text) + b"\0"
         if len(path) > MOST_PATH_BYTES:
             raise Unmetered(f"the driver's path is over {MOST_PATH_BYTES} bytes long")
         image[at : at + len(path)] = path
@@ -78,7 +79,10 @@ def _with_paths(library: bytes, real: str, page: str) -> bytes:
 
 
 def _base_folder() -> Path:
-    """Nobody else may write there, since the folder's name outlives it in children's variables."""
+    """The folder that holds this user's tenants' folders.
+
+    Nobody else may write there, since a folder's name outlives it in children's variables.
+    """
     place = tempfile.gettempdir()
     if os.statvfs(place).f_flag & os.ST_NOEXEC or any(mark in place for mark in ":;$"):
         return own_folder(user_cache_dir())
@@ -87,7 +91,7 @@ def _base_folder() -> Path:
 
 def remove(files: Files) -> None:
     shutil.rmtree(files.folder, ignore_errors=True)
-    for path in Path(files.page), *PAGES.glob(f"{Path(files.page).name}.*"):  # with any doors
+    for path in Path(files.page), *PAGES.glob(f"{Path(files.page).name}.*"):  # with any sockets
         with contextlib.suppress(OSError):
             path.unlink()
 
@@ -107,26 +111,35 @@ def _remove_abandoned(base: Path) -> None:
 
 def is_loaded() -> bool:
     """Whether this process has a meter. It may be a parent's, which the loader has found by name."""
+    return bool(_loaded or _inherited_meter())
+
+
+def _inherited_meter() -> ctypes.CDLL | None:
     with contextlib.suppress(OSError):
-        if not _loaded and hasattr(library := ctypes.CDLL(LIBRARY, os.RTLD_NOLOAD), _OWN_SYMBOL):
-            _loaded.append(library)
-    return bool(_loaded)
+        if hasattr(library := ctypes.CDLL(LIBRARY, os.RTLD_NOLOAD), _OWN_SYMBOL):
+            return library
+    return None
 
 
 def load(files: Files) -> ctypes.CDLL:
-    """The loader read its path when the process began, so both names are loaded by hand."""
-    if not is_loaded():
-        try:
-            library = ctypes.CDLL(os.path.join(files.folder, LIBRARY))
-            ctypes.CDLL(os.path.join(files.folder, "libcuda.so"))
-        except OSError as error:
-            raise Unmetered(f"its library does not load: {error}") from None
-        driver_came_first = not hasattr(ctypes.CDLL(LIBRARY), _OWN_SYMBOL)
-        library.leased_meter_repoint_driver.restype = ctypes.c_bool
-        if not library.leased_meter_repoint_driver() and driver_came_first:
-            raise Unmetered("the driver was loaded before it, and cannot be redirected")
-        _loaded.append(library)
+    """Return this process's meter, which is loaded from `files` unless it has one."""
+    if not _loaded:
+        _loaded.append(_inherited_meter() or _load_by_path(files))
     return _loaded[0]
+
+
+def _load_by_path(files: Files) -> ctypes.CDLL:
+    """Load the meter under both its names. The loader read LD_LIBRARY_PATH too early to find it."""
+    try:
+        library = ctypes.CDLL(os.path.join(files.folder, LIBRARY))
+        ctypes.CDLL(os.path.join(files.folder, "libcuda.so"))
+    except OSError as error:
+        raise Unmetered(f"its library does not load: {error}") from None
+    driver_came_first = not hasattr(ctypes.CDLL(LIBRARY), _OWN_SYMBOL)
+    library.leased_meter_repoint_driver.restype = ctypes.c_bool
+    if not library.leased_meter_repoint_driver() and driver_came_first:
+        raise Unmetered("the driver was loaded before it, and cannot be redirected")
+    return library
 
 
 def show_view(files: Files) -> None:

@@ -14,7 +14,7 @@ from leased.structs import changed
 from leased.terms import DEFAULT_CONTEXT_BYTES
 from leased.units import MAX_BYTES
 
-_pages: list["Page"] = []  # the last one counts. A test may take a lease() of its own
+_pages: list["Page"] = []  # the meter uses the last. A test may take a lease() of its own
 
 
 class Refuser(IntEnum):
@@ -44,7 +44,7 @@ class Reading(NamedTuple):
     context_error: int = 0
 
     def as_held(self, held: Held) -> Held:
-        """`held`, with the figures that the meter knows better."""
+        """Return `held` with the figures that the meter knows better."""
         contexts_bytes = self.child_contexts * self.context_bytes
         return changed(
             held,
@@ -56,6 +56,8 @@ class Reading(NamedTuple):
 
 
 class Page:
+    """Reads and sets a page through the meter's own functions. Only its maker sets limits on it."""
+
     def __init__(
         self,
         files: Files,
@@ -63,10 +65,13 @@ class Page:
         is_new: bool = True,
         names: Mapping[str, str] = {},
     ) -> None:
-        """`capacities` is by UUID, and `names` is as in `Cards`. Only a page's maker sets anything on it."""
-        self.files, self._is_own, self._pid = files, is_new, getpid()
+        """Make or open the page. `capacities` is by UUID, and `names` is as in `Cards`."""
+        self.files = files
+        self._is_own = is_new
+        self._pid = getpid()
         self._places = {uuid: place for place, uuid in enumerate(capacities)}
-        self._terms, self._capped = (0.0, 0.0), set[str]()
+        self._timeout_seconds = self._impatient_seconds = 0.0
+        self._capped: set[str] = set()
         self._earlier_waits_seconds = 0.0
         self._native = native = install.load(files)
         native.leased_meter_use_page.restype = c_bool
@@ -81,7 +86,7 @@ class Page:
         _pages.append(self)
 
     def guard(self, socket: str, key: str, absence_seconds: float, silence_seconds: float) -> None:
-        """From now on, an allocation beyond the limit asks the daemon at `socket`."""
+        """Make each allocation beyond the limit ask the daemon at `socket`, from now on."""
         self._native.leased_meter_guard(
             os.fsencode(socket), key.encode(), _ms(absence_seconds), _ms(silence_seconds)
         )
@@ -92,21 +97,21 @@ class Page:
             self._native.leased_meter_number_next(uuid.encode())
 
     def note_job(self, pid: int) -> None:
-        """The view also lists what descends from this process."""
+        """Have the view also list the descendants of this process."""
         self._native.leased_meter_note_job(pid)
 
     def note_visible(self, text: str, order: Sequence[str]) -> None:
-        """`text` is CUDA_VISIBLE_DEVICES. A child that has lost that variable gets `order`."""
+        """Record CUDA_VISIBLE_DEVICES as `text`. A child that has lost that variable gets `order`."""
         if self._is_own:
             self._native.leased_meter_note_visible(text.encode(), ",".join(order).encode())
 
     def note_test(self, pid: int) -> None:
-        """The tenant is this test of ctest's, which a refusal must end."""
+        """Record the process of the ctest test that this tenant stands for. A refusal ends it."""
         self._native.leased_meter_note_test(pid)
 
     @property
     def has_passed(self) -> bool:
-        """Whether that test's CUDA programs have exited, and all with 0."""
+        """Whether the ctest test's CUDA programs have exited, and all with 0."""
         return bool(self._native.leased_meter_has_passed())
 
     @property
@@ -115,42 +120,44 @@ class Page:
         return bool(self._native.leased_meter_goes_by_numbers())
 
     def set_terms(self, timeout_seconds: float, impatient_seconds: float, repeats: bool) -> None:
-        """How a growth waits. These are as in AcquireCall."""
+        """Set how a growth waits. The arguments are as in AcquireCall."""
         if self._is_own:
-            self._terms = timeout_seconds, impatient_seconds
-            self._native.leased_meter_set_terms(*map(_ms, self._terms), repeats)
+            self._timeout_seconds, self._impatient_seconds = timeout_seconds, impatient_seconds
+            self._native.leased_meter_set_terms(
+                _ms(timeout_seconds), _ms(impatient_seconds), repeats
+            )
 
     def make_final(self) -> None:
-        """What runs from now on could not be run again, so it has no cap, and is refused last."""
+        """Lift the caps, and have growths refused last, since what follows cannot be run again."""
         if self._is_own:
-            self.set_terms(*self._terms, repeats=False)
+            self.set_terms(self._timeout_seconds, self._impatient_seconds, repeats=False)
             for card in self._capped:
                 self.cap(card, MAX_BYTES)
             self._capped.clear()
 
     def begin(self, allowances: Iterable[Allowance]) -> None:
-        """A test begins, with these limits."""
+        """Reset the peaks and refusals for a new test, and set its limits."""
         self._native.leased_meter_begin()
         self._earlier_waits_seconds = self.all_waits_seconds
         for allowed in allowances:
-            sizes = map(
-                c_uint64, (allowed.limit_bytes, allowed.context_bytes, allowed.outside_bytes)
-            )
-            self._native.leased_meter_allow(self._places[allowed.card], allowed.epoch, *sizes)
+            sizes = allowed.limit_bytes, allowed.context_bytes, allowed.outside_bytes
+            place = self._places[allowed.card]
+            self._native.leased_meter_allow(place, allowed.epoch, *map(c_uint64, sizes))
 
     def cap(self, card: str, data_bytes: int) -> None:
-        """Refuse anything above this without asking, until the test ends."""
+        """Refuse data above this size without asking the daemon, until the test ends."""
         if self._is_own:
             self._capped.add(card)
             self._native.leased_meter_cap(self._places[card], c_uint64(data_bytes))
 
     def read(self) -> dict[str, Reading]:
-        return self._read(lowers=False)[0]
+        readings, _ = self._read(lowers=False)
+        return readings
 
-    def settle(self, told: Sequence[Held]) -> tuple[list[Held], int]:
-        """Lower each limit to what is held. Returns `told` as of then, and the new epoch."""
+    def settle(self, reported: Sequence[Held]) -> tuple[list[Held], int]:
+        """Lower each limit to what is held. Returns `reported` as of then, and the new epoch."""
         readings, epoch = self._read(lowers=True)
-        held = {entry.card: entry for entry in told}
+        held = {entry.card: entry for entry in reported}
         return [
             reading.as_held(held.get(uuid) or Held(card=uuid))
             for uuid, reading in readings.items()
@@ -179,7 +186,7 @@ class Page:
         return float(self._native.leased_meter_waited_ms() / 1000)
 
     def close(self) -> None:
-        """What lives on is outside leased from now on, so nothing is refused it."""
+        """Stop guarding, so that what lives on is refused nothing, and return to any earlier page."""
         if getpid() != self._pid or self not in _pages:
             return
         if self._is_own:

@@ -12,15 +12,18 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from leased.client import cuda
+from leased.client.cuda import OUT_OF_MEMORY
 from leased.client.meter import install
 from leased.client.meter.check import INCONCLUSIVE
 from leased.client.meter.page import Page, Refuser
 from leased.protocol import Allowance
 from leased.units import MIB
 
-OLDEST_CUDA, OLDEST_ENTRY = 12000, 11030
-SIZE_BYTES = 16 * MIB
-_OUT_OF_MEMORY = 2
+# CUDA writes a version as 1000 x major + 10 x minor.
+OLDEST_CUDA = 12000  # the first with cuGetProcAddress_v2
+OLDEST_ENTRY = 11030  # the first with cuGetProcAddress
+_MINORS = 20  # more than any major version has had
+SIZE_BYTES = 16 * MIB  # of a trial allocation: whole pages, and small enough for a busy card
 _COUNTED = (
     "cuGetProcAddress cuInit cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease "
     "cuDevicePrimaryCtxReset "
@@ -32,12 +35,13 @@ _COUNTED = (
 
 def check_entries(driver: Any, meter_path: str) -> int:
     """Check that every version of each counted call is the meter's. Returns how many there are."""
-    newest, count = ctypes.c_int(), 0
+    newest = ctypes.c_int()
     driver.cuDriverGetVersion(byref(newest))
     if newest.value < OLDEST_CUDA:
         sys.exit(f"the driver is for CUDA {newest.value // 1000}, and the meter needs 12")
-    versions = [v for v in range(OLDEST_ENTRY, newest.value + 1, 10) if v % 1000 < 200]
+    versions = [v for v in range(OLDEST_ENTRY, newest.value + 1, 10) if v % 1000 < 10 * _MINORS]
     absent = _entry(driver, "cuNoSuchCall", newest.value, 0)
+    count = 0
     # The default stream is unsaid, legacy, or for each thread.
     for name, version, stream in itertools.product(_COUNTED.split(), versions, range(3)):
         if (entry := _entry(driver, name, version, stream)) not in (None, absent):
@@ -60,12 +64,12 @@ def _open_context(driver: Any) -> int:
 
 
 def _runtime_call(path: str, name: str) -> Any:
-    """As the loader would bind it for the suite's libraries, with anything preloaded first."""
+    """Find a runtime's function as the loader would for the suite: anything preloaded comes first."""
     return getattr(ctypes.CDLL(None), name, None) or getattr(ctypes.CDLL(path), name)
 
 
 def _starts(runtime: str) -> bool:
-    """A runtime checks the driver's integrity as it starts."""
+    """Whether a runtime starts. It checks the driver's integrity then, and might reject the meter."""
     try:
         return not _runtime_call(runtime, "cudaGetDeviceCount")(byref(ctypes.c_int()))
     except OSError:
@@ -73,15 +77,17 @@ def _starts(runtime: str) -> bool:
 
 
 def _check_memory(page: Page, card: str, allocate: Any, free: Any, route: str) -> None:
+    """Check that an allocation is counted, refused above a cap, and given back when freed."""
     page.begin([Allowance(card=card, limit_bytes=1024 * SIZE_BYTES)])
-    before, pointer = page.read()[card].data_bytes, c_void_p()
+    before = page.read()[card].data_bytes
+    pointer = c_void_p()
     if error := allocate(byref(pointer), c_size_t(SIZE_BYTES)):
         is_full = page.read()[card].refused_by == Refuser.DRIVER
         sys.exit(INCONCLUSIVE if is_full else f"an allocation through {route} gives error {error}")
     if (held := page.read()[card].data_bytes) < before + SIZE_BYTES:
         sys.exit(f"an allocation through {route} is not counted")
     page.cap(card, held)
-    if allocate(byref(c_void_p()), c_size_t(SIZE_BYTES)) != _OUT_OF_MEMORY:
+    if allocate(byref(c_void_p()), c_size_t(SIZE_BYTES)) != OUT_OF_MEMORY:
         sys.exit(f"an allocation through {route} is not refused")
     if free(pointer) or page.read()[card].data_bytes > held - SIZE_BYTES:
         sys.exit(f"memory that is freed through {route} stays counted")
@@ -95,14 +101,14 @@ def _check(files: install.Files, has_card: bool, runtimes: list[str]) -> None:
     if not has_card:
         return
     if error := _open_context(driver):
-        sys.exit(INCONCLUSIVE if error == _OUT_OF_MEMORY else f"a context gives error {error}")
+        sys.exit(INCONCLUSIVE if error == OUT_OF_MEMORY else f"a context gives error {error}")
     card = (cuda.Cuda().devices() or [""])[0]
     page = Page(files, {card: 0})
     page.guard(socket="", key="", absence_seconds=0, silence_seconds=0)
     _check_memory(page, card, driver.cuMemAlloc_v2, driver.cuMemFree_v2, "the driver")
     for runtime in runtimes:
-        calls = (_runtime_call(runtime, name) for name in ("cudaMalloc", "cudaFree"))
-        _check_memory(page, card, next(calls), next(calls), runtime)
+        allocate, free = _runtime_call(runtime, "cudaMalloc"), _runtime_call(runtime, "cudaFree")
+        _check_memory(page, card, allocate, free, runtime)
 
 
 def main(way: str, driver_path: str, card: str, *runtimes: str) -> None:

@@ -3,18 +3,20 @@
 import contextlib
 import os
 import socket
-import struct
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+from leased.client.peer import peer_of
 from leased.client.ranks.launch import Launch
 from leased.client.unmocked import monotonic, sleep
 from leased.errors import LeasedError
 from leased.processes import digest
 
-MEETING_SECONDS = 30.0
+MEETING_SECONDS = 30.0  # for slow imports. Then a rank goes on without those that have not come
 START_SECONDS = 1.0  # by then, a launcher has started all its processes
+RETRY_SECONDS = 0.02  # between attempts to reach rank 0, which the run's start waits for
+LOOK_SECONDS = 0.25  # between rank 0's checks that the missing ranks may still come
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -23,57 +25,67 @@ R = TypeVar("R")
 class OutOfStep(Exception):
     """A rank is at another step, has gone, or has stopped waiting."""
 
-    def __init__(self, last_word: Any = None) -> None:
-        self.last_word = last_word
+    def __init__(self, last_message: Any = None) -> None:
+        self.last_message = last_message  # EOFError if the rank has gone
 
 
 class Group:
+    """The connections between rank 0 and the host's other ranks."""
+
     def __init__(self, launch: Launch) -> None:
-        """Waits for the others. `peers` is empty if none came."""
+        """Wait for the other ranks. `peers` is empty if none came."""
         self.rank = launch.rank
         self._address = f"\0leased-ranks-{os.getuid()}-{digest(launch.name)}"
-        self._launch, self._began_at = launch, monotonic()
+        self._launch = launch
+        self._began_at = monotonic()
         self.peers: list[Connection] = []
         self._last_steps: dict[Connection, str] = {}
         while not self.peers and self._may_come():
             try:
-                self.peers = self._call_first() if self.rank else self._gather(launch.size - 1)
+                self.peers = self._connect_to_leader() if self.rank else self._accept_others()
             except OSError:  # rank 0 is not there yet, or another run of this name is meeting
-                sleep(0.02)
+                sleep(RETRY_SECONDS)
 
     def _may_come(self) -> bool:
+        """Whether the missing ranks are still worth waiting for."""
         waited = monotonic() - self._began_at
-        return waited < MEETING_SECONDS and (
-            waited < START_SECONDS or self._launch.may_have_others()
-        )
+        if waited >= MEETING_SECONDS:
+            return False
+        return waited < START_SECONDS or self._launch.may_have_others()
 
-    def _call_first(self) -> list[Connection]:
-        with socket.socket(socket.AF_UNIX) as line:
-            line.connect(self._address)
-            return _if_ours(line)
+    def _connect_to_leader(self) -> list[Connection]:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.connect(self._address)
+            return _if_same_user(connection)
 
-    def _gather(self, count: int) -> list[Connection]:
+    def _accept_others(self) -> list[Connection]:
+        count = self._launch.size - 1
         peers: list[Connection] = []
-        with socket.socket(socket.AF_UNIX) as door:
-            door.bind(self._address)
-            door.listen(count)
-            door.settimeout(START_SECONDS / 4)
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(self._address)
+            listener.listen(count)
+            listener.settimeout(LOOK_SECONDS)
             while len(peers) < count and self._may_come():
-                with contextlib.suppress(TimeoutError), door.accept()[0] as line:
-                    peers += _if_ours(line)
+                with contextlib.suppress(TimeoutError), listener.accept()[0] as connection:
+                    peers += _if_same_user(connection)
         return peers
 
     def exchange(
-        self, step: str, word: T, decide: Callable[[list[T]], R], patience: float | None = None
+        self,
+        step: str,
+        message: T,
+        decide: Callable[[list[T]], R],
+        patience_seconds: float | None = None,
     ) -> R:
-        """Rank 0 calls `decide` with each rank's word, in the order of the ranks."""
+        """Take one step together: rank 0 decides on all messages, by rank, and all get its answer."""
         if self.rank:
-            self.tell(step, (self.rank, word))
-            answer: R | LeasedError = self._hear(self.peers[0], step, patience)
+            self.tell(step, (self.rank, message))
+            answer: R | LeasedError = self._receive(self.peers[0], step, patience_seconds)
         else:
-            heard = [self._hear(peer, step, patience) for peer in self.peers]
+            heard = [self._receive(peer, step, patience_seconds) for peer in self.peers]
+            heard.sort(key=lambda entry: entry[0])  # by rank
             try:
-                answer = decide([word, *(said for _, said in sorted(heard, key=lambda h: h[0]))])
+                answer = decide([message, *(sent for _, sent in heard)])
             except LeasedError as error:
                 answer = error
             self.tell(step, answer)
@@ -81,36 +93,38 @@ class Group:
             raise answer
         return answer
 
-    def tell(self, step: str, word: object) -> None:
+    def tell(self, step: str, message: object) -> None:
         for peer in self.peers:
             with contextlib.suppress(OSError):  # the next step finds that it has gone
-                peer.send((step, word))
+                peer.send((step, message))
 
-    def _hear(self, peer: Connection, step: str, patience: float | None) -> Any:
+    def _receive(self, peer: Connection, step: str, patience_seconds: float | None) -> Any:
         try:
-            heard, word = peer.recv() if peer.poll(patience) else ("", None)
+            peers_step, message = peer.recv() if peer.poll(patience_seconds) else ("", None)
         except (EOFError, OSError):
             raise OutOfStep(EOFError) from None
-        self._last_steps[peer] = heard
-        if heard != step:
-            raise OutOfStep(word)
-        return word
+        self._last_steps[peer] = peers_step
+        if peers_step != step:
+            raise OutOfStep(message)
+        return message
 
     def await_all(self, step: str) -> None:
+        """Wait until each peer has reached this step, or has gone."""
         for peer in self.peers:
             with contextlib.suppress(EOFError, OSError):
                 while self._last_steps.get(peer) != step:
                     self._last_steps[peer] = peer.recv()[0]
 
     def have_all_left(self) -> bool:
-        return all(map(_has_hung_up, self.peers))
+        return all(map(_read_to_end, self.peers))
 
     def close(self) -> None:
         for peer in self.peers:
             peer.close()
 
 
-def _has_hung_up(peer: Connection) -> bool:
+def _read_to_end(peer: Connection) -> bool:
+    """Discard what the peer has sent. Returns whether it has then hung up."""
     try:
         while peer.poll():
             peer.recv()
@@ -119,10 +133,9 @@ def _has_hung_up(peer: Connection) -> bool:
     return False
 
 
-def _if_ours(line: socket.socket) -> list[Connection]:
-    """Any user can reach such an address, and what comes from it is unpickled."""
-    _, uid, _ = struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    if uid != os.getuid():
+def _if_same_user(connection: socket.socket) -> list[Connection]:
+    """Accept only this user's process: anyone can reach the address, and messages are unpickled."""
+    if peer_of(connection).uid != os.getuid():
         return []
-    line.setblocking(True)
-    return [Connection(line.detach())]
+    connection.setblocking(True)
+    return [Connection(connection.detach())]

@@ -13,20 +13,18 @@ class _Launcher(NamedTuple):
     """The names of a launcher's variables."""
 
     rank: str  # on this host
-    size: str  # on this host. Without it, all are here
+    size: str  # on this host. Without this variable, all ranks are here
     world: str
     run: tuple[str, ...] = ()  # these tell one run from another. Without them, the tree does
 
 
-_TORCH_RUN, _MPI_RUN = (
-    ("TORCHELASTIC_RUN_ID", "MASTER_PORT"),
-    ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
-)
+_TORCH_RUN = "TORCHELASTIC_RUN_ID", "MASTER_PORT"
+_MPI_RUN = "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"
 _SLURM = _Launcher(
-    "SLURM_LOCALID",
-    "SLURM_STEP_TASKS_PER_NODE",
-    "SLURM_STEP_NUM_TASKS",
-    ("SLURM_JOB_ID", "SLURM_STEP_ID"),
+    rank="SLURM_LOCALID",
+    size="SLURM_STEP_TASKS_PER_NODE",
+    world="SLURM_STEP_NUM_TASKS",
+    run=("SLURM_JOB_ID", "SLURM_STEP_ID"),
 )
 _LAUNCHERS = (
     _Launcher("LOCAL_RANK", "LOCAL_WORLD_SIZE", "WORLD_SIZE", _TORCH_RUN),  # torchrun, accelerate
@@ -41,18 +39,21 @@ _LAUNCHERS = (
     _Launcher("RANK", "", "WORLD_SIZE", _TORCH_RUN),
 )
 _THIS_HOST = ("127.0.0.1", "localhost", "::1", "")
+_MAX_DIGITS = 7  # no launcher has more ranks, and `int` refuses a very long number
 
 
 class Launch(NamedTuple):
+    """One rank's place among the ranks that a launcher has started on this host."""
+
     rank: int  # on this host
     size: int
     spans_hosts: bool
     name: str  # the same for all its ranks, and for no other run's
     variables: _Launcher
-    is_patient: bool = True  # for ranks that are started one by one, or are out of sight
+    is_patient: bool = True  # it waits for ranks that start one by one, or are out of sight
 
     def may_have_others(self) -> bool:
-        """False once the launcher's other processes here have all ended, so that none can come.
+        """Whether other ranks may yet come: not once the launcher's other processes here have ended.
 
         A shell in a Slurm step has a rank's variables, though the step's other tasks are over.
         """
@@ -69,28 +70,30 @@ class Launch(NamedTuple):
 
 
 def find(environment: Mapping[str, str] = os.environ) -> Launch | None:
-    """None for a process that is the only rank on its host, or runs inside a lease.
+    """Find this process's place. None if it is the only rank on its host, or inside a lease.
 
     Launchers may run inside each other. The one that is nearest in the process tree counts.
     """
     if "LEASED_TENANT" in environment or "LEASED_CTEST" in environment:
         return None
-    told = [names for names in _LAUNCHERS if _number(environment, names.rank) is not None]
-    told.sort(key=lambda names: _find_launcher(names, environment).distance)
-    is_alone_here = False  # says a nearer launcher, so a bare WORLD_SIZE counts other hosts' ranks
-    for names in told:
+    launchers = [names for names in _LAUNCHERS if _number(environment, names.rank) is not None]
+    launchers.sort(key=lambda names: _find_launcher(names, environment).distance)
+    # If a nearer launcher has only this rank here, a bare WORLD_SIZE counts other hosts' ranks.
+    is_alone_here = False
+    for names in launchers:
         rank, size = _place(names, environment)
-        if rank < size > 1 and (names.size or not is_alone_here):
+        if size > 1 and rank < size and (names.size or not is_alone_here):
             run = "/".join(environment.get(name, "") for name in names.run)
             name = run if run.strip("/") else f"under {_find_launcher(names, environment).pid}"
             world = _number(environment, names.world) or size
-            return Launch(rank, size, world > size, name, names)
-        is_alone_here |= size == 1
+            return Launch(rank, size, spans_hosts=world > size, name=name, variables=names)
+        if size == 1:
+            is_alone_here = True
     return None
 
 
 def _place(names: _Launcher, environment: Mapping[str, str]) -> tuple[int, int]:
-    """The rank on this host, and how many are here. The second is 0 if that is not told."""
+    """The rank on this host, and how many are here. The second is 0 if that is unknown."""
     rank = _number(environment, names.rank) or 0
     size = _number(environment, names.size or names.world) or 0
     address = environment.get("MASTER_ADDR", "").strip().lower()
@@ -122,11 +125,11 @@ def _number(environment: Mapping[str, str], name: str) -> int | None:
     text = environment.get(name, "").strip()
     if name == _SLURM.size:
         text = _tasks_here(text, _number(environment, "SLURM_NODEID") or 0)
-    return int(text) if text.isdecimal() and len(text) < 8 else None
+    return int(text) if text.isdecimal() and len(text) <= _MAX_DIGITS else None
 
 
 def _tasks_here(text: str, node: int) -> str:
-    """Slurm writes 4,4,2 as `4(x2),2`."""
+    """Pick this node's count from Slurm's list, in which `4(x2),2` means 4,4,2."""
     for tasks, nodes in re.findall(r"(\d+)(?:\(x(\d{1,7})\))?", text):
         node -= int(nodes or 1)
         if node < 0:

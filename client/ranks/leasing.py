@@ -34,13 +34,16 @@ R = TypeVar("R")
 
 class _Request(NamedTuple):
     call: AcquireCall
-    visible: list[str]
-    is_fixed: bool
+    visible: list[str]  # the rank's cards, by ordinal
+    is_fixed: bool  # that order can no longer change
 
 
 class _ForAll(Waiter):
+    """Rank 0's waiter for the merged request, which its own holdings must not overwrite."""
+
     def __init__(self, own: Waiter) -> None:
-        self._own, self.growth_seconds = own, own.growth_seconds
+        self._own = own
+        self.growth_seconds = own.growth_seconds
 
     def complete(self, call: AcquireCall) -> AcquireCall:
         self._own.complete(call)  # which sends the plan to a new daemon
@@ -51,20 +54,24 @@ class _ForAll(Waiter):
 
 
 class Ranks:
-    """It stands in front of the process's own `Leasing`, which only rank 0 uses."""
+    """Has `Leasing`'s methods for one rank. Only rank 0 passes them on to its own `Leasing`."""
 
     has_ranks = True
 
     def __init__(self, group: Group, own: Leasing, link: Link, visible: Visible) -> None:
         self._group, self._own, self._link, self._visible = group, own, link, visible
-        self.leads, self.can_repeat, self.notices = not group.rank, True, own.notices
-        self.following: dict[str, GrantNext] = {}  # always empty: their leases are never kept
+        self.leads = group.rank == 0
+        self.can_repeat = True
+        self.notices = own.notices
+        self.following: dict[str, GrantNext] = {}  # always empty: ranks never reuse a lease
         self._order: Sequence[str] = ()
         self._others_held: list[Held] = []
         self._answer: Grant | Refusal = Grant()
         self._usage = Usage()
-        self._call, self._timeout_seconds = AcquireCall(), 0.0
-        self._is_apart = self._others_run_on = False
+        self._call = AcquireCall()  # the latest, merged
+        self._timeout_seconds = 0.0
+        self._is_apart = False  # the ranks have fallen out of step
+        self._others_run_on = False  # they have tests left, which rank 0 must stay for
         self._has_cards = False  # under a lease that has not been released
 
     @classmethod
@@ -91,27 +98,39 @@ class Ranks:
             link.say_hello(HelloCall(joins_as="rank", key=key))
         return ranks
 
-    def share(self, is_too_late: bool, start_meter: Callable[[bool], R]) -> R:
-        """Rank 0 starts one meter for them all, unless it is too late for any of them."""
-        return self._at_start("meter", is_too_late, lambda words: start_meter(any(words)))
+    def start_meter(self, is_too_late: bool, start: Callable[[bool], R]) -> R:
+        """Have rank 0 start one meter for all ranks, unless it is too late for any of them."""
+        return self._at_start("meter", is_too_late, lambda messages: start(any(messages)))
 
-    def _at_start(self, step: str, word: T, decide: Callable[[list[T]], R]) -> R:
+    def _at_start(self, step: str, message: T, decide: Callable[[list[T]], R]) -> R:
         try:
-            return self._group.exchange(step, word, decide)
+            return self._group.exchange(step, message, decide)
         except OutOfStep:
             raise Unreachable("another rank could not start") from None
 
     def _in_step(
-        self, step: str, word: T, decide: Callable[[list[T]], R], patience: float | None = None
+        self,
+        step: str,
+        message: T,
+        decide: Callable[[list[T]], R],
+        patience_seconds: float | None = None,
     ) -> R | None:
+        """Take a step with the other ranks. Returns None if they are, or now fall, out of step."""
         try:
-            return None if self._is_apart else self._group.exchange(step, word, decide, patience)
+            return (
+                None
+                if self._is_apart
+                else self._group.exchange(step, message, decide, patience_seconds)
+            )
         except OutOfStep as reason:
-            self._go_apart(reason.last_word)
+            self._go_apart(reason.last_message)
             return None
 
-    def _go_apart(self, last_word: object) -> None:
-        group, self._is_apart, self.can_repeat = self._group, True, False
+    def _go_apart(self, last_message: object) -> None:
+        """Stop taking steps together. If the ranks have no lease, rank 0 takes whole cards for them."""
+        group = self._group
+        self._is_apart = True
+        self.can_repeat = False
         if self._has_cards:  # others may be at work, so the lease must not end even for a moment
             group.tell("apart", self._answer)
         elif self.leads:
@@ -127,9 +146,9 @@ class Ranks:
             )
             self._answer = self._own.acquire(call, self._timeout_seconds, Waiter())
             group.tell("apart", self._answer)
-        elif isinstance(last_word, Grant | Refusal):
-            self._answer = last_word
-        elif last_word is EOFError:
+        elif isinstance(last_message, Grant | Refusal):
+            self._answer = last_message
+        elif last_message is EOFError:
             self._answer = Refusal(
                 cause="cancelled", message="local rank 0 has left, with the lease."
             )
@@ -148,10 +167,14 @@ class Ranks:
                 raise OutOfStep
             return self._own.acquire(self._call, timeout_seconds, _ForAll(waiter))
 
-        cards, self._timeout_seconds = self._visible.cards, timeout_seconds
-        view = (cards.visible(), cards.fixed() is not None) if cards else ([], False)
-        if answer := self._in_step("acquire", _Request(waiter.complete(call), *view), for_all):
-            self._answer, self._has_cards = answer, isinstance(answer, Grant) and bool(answer.cards)
+        self._timeout_seconds = timeout_seconds
+        cards = self._visible.cards
+        visible = cards.visible() if cards else []
+        is_fixed = cards is not None and cards.fixed() is not None
+        request = _Request(waiter.complete(call), visible, is_fixed)
+        if answer := self._in_step("acquire", request, for_all):
+            self._answer = answer
+            self._has_cards = isinstance(answer, Grant) and bool(answer.cards)
         if not self.leads:
             self._link.say_hello(self._link.hello)  # a new daemon must hear whose this process is
         return self._answer
@@ -169,17 +192,17 @@ class Ranks:
         return self._own.measure(changed(activity, held=held))
 
     def weigh(self, activity: Callable[[], Activity], in_doubt: bool) -> Usage:
-        def for_all(words: list[tuple[Activity, bool]]) -> Usage:
-            runs, doubts = zip(*words, strict=True)
+        def for_all(messages: list[tuple[Activity, bool]]) -> Usage:
+            runs, doubts = zip(*messages, strict=True)
             return self._own.measure(merge.activities(runs)) if any(doubts) else Usage()
 
         return self._in_step("weigh", (activity(), in_doubt), for_all) or Usage()
 
     def meet(self, patience_seconds: float | None = None) -> None:
-        self._in_step("meet", None, lambda words: None, patience_seconds)
+        self._in_step("meet", None, lambda messages: None, patience_seconds)
 
-    def agree(self, wish: T | None) -> T | None:
-        return self._in_step("agree", wish, lambda wishes: next(filter(None, wishes), None))
+    def agree(self, rerun: T | None) -> T | None:
+        return self._in_step("agree", rerun, lambda reruns: next(filter(None, reruns), None))
 
     def release_later(self, call: ReleaseCall) -> None:
         def for_all(calls: list[ReleaseCall]) -> Usage:
@@ -187,19 +210,20 @@ class Ranks:
             return self._own.send_release()
 
         self._usage = self._in_step("release", call, for_all) or Usage()
-        self._has_cards &= self._is_apart
+        if not self._is_apart:
+            self._has_cards = False
 
     def send_release(self) -> Usage:
         usage, self._usage = self._usage, Usage()
         return usage
 
     def finish(self) -> None:
-        """Rank 0 holds the lease, so it stays while others have tests left."""
+        """Mark the end of this rank's tests. Rank 0 has the lease, so it waits for the others'."""
         if not self.leads:
             return self._group.tell("end", (self._group.rank, None))
         if not self._is_apart:
             self._others_run_on = True
-            self._in_step("end", None, lambda words: None)
+            self._in_step("end", None, lambda messages: None)
         if self._is_apart and self._others_run_on:
             self._group.await_all("end")
         return None
@@ -213,6 +237,6 @@ class Ranks:
 
 
 def _order_of(requests: list[_Request]) -> list[str]:
-    """Each rank's own card, and then the rest."""
+    """Order the cards: each rank's own, and then the rest."""
     own = [r.visible[rank % len(r.visible)] for rank, r in enumerate(requests) if r.visible]
     return list(dict.fromkeys([*own, *(uuid for r in requests for uuid in r.visible)]))

@@ -10,7 +10,7 @@ _WORST_FIRST = ("retried", "failed", "passed", "skipped", "unused")
 
 
 def held(entries: Iterable[Held]) -> list[Held]:
-    """The most of each figure, since every rank reads the same meter."""
+    """Merge holdings by taking the most of each figure, since every rank reads the same meter."""
     merged: dict[str, Held] = {}
     for entry in entries:
         so_far = merged.get(entry.card, entry)
@@ -20,7 +20,7 @@ def held(entries: Iterable[Held]) -> list[Held]:
 
 
 def requests(calls: Sequence[AcquireCall]) -> AcquireCall:
-    """Nothing is shed: a fixture that ended on one rank alone would leave the others waiting."""
+    """Merge requests into one that never sheds: a fixture ended on one rank would hang the rest."""
     fixtures: dict[str, Counter[str]] = {}
     for fixture in (fixture for call in calls for fixture in call.live):
         fixtures[fixture.name] = fixtures.get(fixture.name, Counter()) | Counter(fixture.bytes)
@@ -47,10 +47,10 @@ def activities(runs: Sequence[Activity]) -> Activity:
 
 
 def releases(calls: Sequence[ReleaseCall]) -> ReleaseCall:
-    told = [call.activity for call in calls if call.activity]
+    reported = [call.activity for call in calls if call.activity]
     return changed(
         calls[0],
         outcome=min((call.outcome for call in calls), key=_WORST_FIRST.index),
-        activity=activities(told) if len(told) == len(calls) else None,
+        activity=activities(reported) if len(reported) == len(calls) else None,
         forget=any(call.forget for call in calls),
     )

@@ -45,13 +45,13 @@ static void *real_entry(const char *name) {
 }
 #define REAL(name, parameters) ((int(*) parameters)real_entry(name))
 
-/* leased's own programs must see the cards as they are. */
+/* Turns the view off, since leased's own programs must see the cards as they are. */
 EXPORT void leased_view_end(void) {
     has_ended = true;
     shown = NULL;
 }
 
-/* An earlier page stays mapped, since another thread may be reading it. */
+/* Shows the tenant of this page. An earlier page stays mapped, since another thread may be reading it. */
 EXPORT void leased_view_use_page(const char *path) {
     if (has_ended) return;
     Page *mapped = MAP_FAILED;
@@ -110,7 +110,7 @@ EXPORT int nvmlDeviceGetIndex(Handle handle, unsigned *number) {
 
 /* ---- Processes */
 
-/* Some drivers list a thread's id, which /proc answers for too. */
+/* Reads the process and the parent of `id`. Some drivers list a thread's id, which /proc answers for too. */
 static bool read_family(unsigned id, unsigned *process, unsigned *parent) {
     char text[512] = "";
     snprintf(text, sizeof text, "/proc/%u/status", id);
@@ -122,7 +122,7 @@ static bool read_family(unsigned id, unsigned *process, unsigned *parent) {
     return group && above && sscanf(group + 6, "%u", process) == 1 && sscanf(above + 6, "%u", parent) == 1;
 }
 
-/* Whether it has a slot on the page, or descends from the tenant or from `job_pid`. */
+/* Whether process `id` has a slot on the page, or descends from the tenant or from `job_pid`. */
 static bool is_own(const Page *own, unsigned job_pid, unsigned id) {
     unsigned process;
     for (bool is_listed = true; id > 0 && read_family(id, &process, &id); is_listed = false) {
@@ -165,8 +165,8 @@ LISTINGS(nvmlDeviceGetGraphicsRunningProcesses)
 
 /* ---- Memory */
 
-/* What the driver lists for the tenant, or else, where it does not name the tenant, the meter's count.
-   To that comes what the tenant would find there even alone. */
+/* The memory that would be in use with no other job: outside memory, plus what the driver lists for the
+   tenant. Where the driver does not name the tenant, the meter's count stands in. */
 static uint64_t used_alone(const Page *own, const Card *card, Handle handle) {
     Process found[2 * MAX_SLOTS];
     unsigned computing = MAX_SLOTS, drawing = MAX_SLOTS;
@@ -212,7 +212,7 @@ EXPORT int nvmlDeviceGetMemoryInfo_v2(Handle handle, MemoryV2 *memory) {
 
 static void start_nvml(void) { REAL("nvmlInit_v2", (void))(); }
 
-/* For the meter, so that CUDA gives the same figure. Returns false if NVML cannot tell. */
+/* Tells the meter what is free, so that CUDA gives the same figure. Returns false if NVML cannot tell. */
 EXPORT bool leased_view_free_bytes(const char *uuid, uint64_t *free_bytes) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, start_nvml);

@@ -22,34 +22,23 @@ from leased.protocol import Card, HelloCall, Status, StatusCall
 from leased.text import card_label
 from leased.units import format_size
 
-DRIVER_SECONDS = 30.0
+DRIVER_SECONDS = 30.0  # a card that takes longer to describe itself is reported as hung
 _STYLES = {"ok": "green", "skipped": "dim", "differs": "yellow", "FAIL": "bold red"}
 
 
 def examine(card_name: str, timeout_seconds: float, as_json: bool) -> int:
+    """Run the checks on each chosen card, and print the findings. Returns the exit status."""
     status, allowed = _survey()
-    usable = [c for c in status.cards if c.uuid in allowed and c.state in ("ok", "unmetered")]
+    chosen = _choose(status, allowed, card_name)
+    results = []
     try:
-        if card_name:
-            named = find_cards(
-                [CardFound(c.uuid, c.index, c.name, 0, slice=c.slice) for c in status.cards],
-                card_name,
-            )
-            usable = [card for card in usable if card.uuid in {found.uuid for found in named}]
-        # The emptiest of each model, since a context's size goes with the model.
-        chosen = {card.name: card for card in sorted(usable, key=lambda card: card.free_bytes)}
-        if not chosen:
-            raise NoDriver("there is no card in service to test: see `leasectl status`")
-        driver, results = Nvml(), []
-        for card in sorted(chosen.values(), key=lambda card: card.index):
+        driver = Nvml()
+        for card in chosen:
             os.environ[cards.VISIBLE] = card.uuid
-            size = format_size(card.capacity_bytes) if card.capacity_bytes else card.note
             if not as_json:
-                output.console().print(
-                    output.line(
-                        f"Card {card_label(card.index, card.slice)}: {card.name}, {size}", "bold"
-                    )
-                )
+                size = format_size(card.capacity_bytes) if card.capacity_bytes else card.note
+                title = f"Card {card_label(card.index, card.slice)}: {card.name}, {size}"
+                output.console().print(output.line(title, "bold"))
             findings = list(Checks(driver, _describe(driver, card), status, timeout_seconds).run())
             results.append((card, findings))
             if not as_json:
@@ -66,18 +55,36 @@ def examine(card_name: str, timeout_seconds: float, as_json: bool) -> int:
     }
     if as_json:
         entries = [
-            {"index": c.index, "name": c.name, "capacity_bytes": c.capacity_bytes,
-             "checks": [finding._asdict() for finding in findings]}
+            {
+                "index": c.index,
+                "name": c.name,
+                "capacity_bytes": c.capacity_bytes,
+                "checks": [finding._asdict() for finding in findings],
+            }
             for c, findings in results
-        ]  # fmt: skip
+        ]
         print(json.dumps({"safe": safe, "versions": versions, "cards": entries}, indent=2))
     else:
         verdict = "Nothing was found that" if safe else "What is marked FAIL"
         print(f"{verdict} could oversubscribe a card. Driver {versions['driver']}.")
-    return int(not safe)
+    return 0 if safe else 1
+
+
+def _choose(status: Status, allowed: list[str], name: str) -> list[Card]:
+    """The emptiest usable card of each model, since a context's size goes with the model."""
+    usable = [c for c in status.cards if c.uuid in allowed and c.state in ("ok", "unmetered")]
+    if name:
+        known = [CardFound(c.uuid, c.index, c.name, 0, slice=c.slice) for c in status.cards]
+        named = {found.uuid for found in find_cards(known, name)}
+        usable = [card for card in usable if card.uuid in named]
+    by_model = {card.name: card for card in sorted(usable, key=lambda card: card.free_bytes)}
+    if not by_model:
+        raise NoDriver("there is no card in service to test: see `leasectl status`")
+    return sorted(by_model.values(), key=lambda card: card.index)
 
 
 def _survey() -> tuple[Status, list[str]]:
+    """Return the daemon's status, and the cards that this process may use."""
     if mode() == "off":
         raise BadInput("the selftest is safe only under leases: unset LEASED_MODE")
     with contextlib.closing(Tenant(HelloCall(), 0.0, require=mode() == "require")) as tenant:
@@ -89,7 +96,7 @@ def _survey() -> tuple[Status, list[str]]:
 
 
 def _describe(driver: Nvml, wanted: Card) -> CardFound:
-    """A container may number the cards in its own way, and any other card may hang."""
+    """Find a card in NVML by UUID, since a container has its own numbers. Any other card may hang."""
     found: queue.Queue[CardFound] = queue.Queue()
 
     def ask(number: int) -> None:

@@ -25,11 +25,15 @@ from leased.protocol import Card, Demand, Status, StatusCall
 from leased.terms import TOLERANCE_BYTES
 from leased.units import GIB, MIB, format_size
 
-TRIES = 5
-HELD_BYTES = 512 * MIB
+TRIES = 5  # others' work on the card seldom spoils this many measurements
+HELD_BYTES = 512 * MIB  # well above the tolerance, and small enough for a busy card
+SMALL_BYTES = HELD_BYTES // 4  # a lease or a cap that `HELD_BYTES` exceeds
 LEASE_BYTES = 2 * GIB + HELD_BYTES  # the child's context is part of it
-SPIKE_SECONDS = 0.05
+SPIKE_SECONDS = 0.05  # five of the daemon's polls, so it should be seen
 SLOWEST_LISTING_SECONDS = 1.5  # for each card's turn to come; a test gives up soon after
+POLL_SECONDS = 0.002  # the precision with which a killed process's memory is timed
+CONTEXT_STEP_MIB = 50  # the advice for the config is rounded up to this
+# Two of the competing jobs fit at once, so the third must wait, and a second round hands over again.
 JOBS, ROUNDS, JOB_SHARE, JOB_SECONDS = 3, 2, 0.4, 0.5
 _SET = "Set `{}` in /etc/leased/config.toml, and restart the daemon."
 
@@ -49,11 +53,13 @@ _Result = tuple[Verdict, str, str]  # what was found, and the advice
 
 
 class Checks:
+    """The checks of one card. Each returns a verdict, what it found, and advice for a bad verdict."""
+
     def __init__(self, driver: Driver, card: CardFound, status: Status, timeout: float) -> None:
         self._driver, self._card, self._status, self._timeout = driver, card, status, timeout
         self._assumed_bytes = max(status.context_bytes, card.least_context_bytes)
         self._context_bytes = 0
-        self._is_named = False
+        self._is_named = False  # the driver says which process holds what
         self._cap: _Result = "skipped", "this Python has no PyTorch with CUDA", ""
 
     def run(self) -> Iterator[Finding]:
@@ -79,7 +85,7 @@ class Checks:
                 advice = "See what `leasectl status` lists as outside, or raise `headroom`."
                 result = "FAIL", f"refused ({error})", advice
             verdict, found, advice = result
-            yield Finding(name, title, verdict, assumed, found, advice * (verdict != "ok"))
+            yield Finding(name, title, verdict, assumed, found, "" if verdict == "ok" else advice)
 
     @contextlib.contextmanager
     def _lease(
@@ -93,7 +99,7 @@ class Checks:
             hello_for(PROJECT),
             for_child=True,
         ) as block:
-            block.outcome = "unused"  # so that it counts as no request, and teaches nothing
+            block.outcome = "unused"  # so that it counts as no request, and updates no size
             yield block
 
     def _used(self) -> int:
@@ -106,14 +112,14 @@ class Checks:
             )
 
     def _named_bytes(self, block: Block) -> int:
-        """What the daemon puts down to the lease. On a busy host, only a second answer is new."""
+        """The lease's use, by the daemon. On a busy host, only a second answer is up to date."""
         self._as_daemon_sees()
         return sum(
             h.used_bytes or 0 for h in self._as_daemon_sees().holders if h.id == block.grant.lease
         )
 
     def _meter(self) -> _Result:
-        """Only once it has passed its own check does a child outgrow a lease."""
+        """Check the meter afresh, and only then have a child outgrow its lease."""
         advice = "Jobs then share less, and one that outgrows its lease can hurt another."
         try:
             check.require_wanted()
@@ -122,80 +128,80 @@ class Checks:
                 check.require_working(cards.probe().driver, card, afresh=True)
         except install.Unmetered as reason:
             return "differs", f"not used: {reason}", advice
-        with self._lease("growth", size=HELD_BYTES // 4) as block:
+        with self._lease("growth", size=SMALL_BYTES) as block:
             if not (block.tenant and block.tenant.page):
                 return "differs", f"not used: {block.tenant and block.tenant.fallback}", advice
             with Child() as child:
-                child.ask("enter")
+                child.ask("open_context")
                 child.ask("hold", HELD_BYTES, 0)
                 holders = self._as_daemon_sees().holders
         size = sum(holder.memory_bytes for holder in holders if holder.id == block.grant.lease)
-        found = f"a lease of {format_size(HELD_BYTES // 4)} grew to {format_size(size)}"
+        found = f"a lease of {format_size(SMALL_BYTES)} grew to {format_size(size)}"
         advice = "Set LEASED_METER=off, and report this with --json."
-        has_grown = size > HELD_BYTES // 4 and (block.peak_bytes or 0) >= HELD_BYTES
+        has_grown = size > SMALL_BYTES and (block.peak_bytes or 0) >= HELD_BYTES
         return "ok" if has_grown else "FAIL", found, advice
 
     def _total(self) -> _Result:
+        """Check that an allocation shows in the card's total."""
         rises = []
         with self._lease("total"), Child() as child:
-            child.ask("enter")
+            child.ask("open_context")
             for _ in range(2 * TRIES):
                 before = self._used()
-                child.ask("take", HELD_BYTES)
+                child.ask("allocate", HELD_BYTES)
                 rises.append(self._used() - before)
-                child.ask("give")
+                child.ask("free")
         rise = min(rises, key=lambda rise: abs(rise - HELD_BYTES))
         found = f"{format_size(HELD_BYTES)} showed as {format_size(max(rise, 0))}"
         advice = "leased cannot tell what is free here. Declare every test exclusive."
         return "ok" if rise >= HELD_BYTES - TOLERANCE_BYTES else "FAIL", found, advice
 
     def _processes(self) -> _Result:
+        """Check that the driver names a process, with its size."""
         with self._lease("processes") as block, Child() as child:
-            child.ask("enter")
-            child.ask("take", HELD_BYTES)
+            child.ask("open_context")
+            child.ask("allocate", HELD_BYTES)
             listed = self._driver.processes(self._card, self._used())
             self._is_named = self._named_bytes(block) > HELD_BYTES
         if self._is_named:
-            return (
-                "ok",
-                "by " + ("pid" if child.pid in listed else "another id") + ", with sizes",
-                "",
-            )
+            return "ok", f"by {'pid' if child.pid in listed else 'another id'}, with sizes", ""
         found = "without sizes" if child.pid in listed and not listed[child.pid] else "not named"
         advice = (
-            "That is safe, but running tests count twice, and only the meter teaches sizes. "
+            "That is safe, but running tests count twice, and sizes are learned only from the meter. "
             "Run the daemon in the host's pid namespace, without MPS, or declare sizes."
         )
         return "differs", found, advice
 
     def _listing(self) -> _Result:
+        """Time a listing of processes, which the daemon can afford only so often."""
         times = []
         with self._lease("listing"), Child() as child:
-            child.ask("enter")
+            child.ask("open_context")
             for _ in range(TRIES):
                 used, began_at = self._used(), time.monotonic()
                 self._driver.processes(self._card, used)
                 times.append(time.monotonic() - began_at)
-                time.sleep(min(10 * times[-1], 1))  # it holds up others' allocations
-        cost, count = statistics.median(times), len(self._status.cards)
-        interval = cost * count / self._status.listing_share
-        share = min(math.ceil(cost * count * 100), 100)
+                time.sleep(min(10 * times[-1], 1))  # a listing holds up others' allocations
+        cost = statistics.median(times)
+        round_seconds = cost * len(self._status.cards)
+        interval = round_seconds / self._status.listing_share
+        percent = min(math.ceil(round_seconds * 100), 100)  # which gives a round each second
         advice = (
             f"With every card busy, tests that start children wait {_time(interval)} to be "
             "measured. To shorten that, at the cost of slower allocations: "
-        ) + _SET.format(f'listing_share = "{share}%"')
+        ) + _SET.format(f'listing_share = "{percent}%"')
         is_slow = interval > SLOWEST_LISTING_SECONDS
         return "differs" if is_slow else "ok", _time(cost), advice
 
     def _context(self) -> _Result:
-        """Where it has no name, only the total tells, so no other lease may run meanwhile."""
+        """Measure a context. If the driver names no process, only the total tells, so take the card."""
         sizes = []
         with self._lease("context", exclusive=not self._is_named) as block:
             for _ in range(1 if self._is_named else TRIES):
                 with Child() as child:
-                    child.ask("wake")
+                    child.ask("start_cuda")
                     before = self._used()
-                    child.ask("enter")
+                    child.ask("open_context")
                     sizes.append(
                         self._named_bytes(block) if self._is_named else self._used() - before
                     )
@@ -205,12 +211,12 @@ class Checks:
             self._context_bytes = max(self._context_bytes, with_pytorch)
             found += f", or {format_size(with_pytorch)} with PyTorch"
         fits = self._context_bytes <= self._assumed_bytes + TOLERANCE_BYTES
-        setting = f'context = "{math.ceil(self._context_bytes / MIB / 50) * 50}MiB"'
+        setting = f'context = "{math.ceil(self._context_bytes / MIB / CONTEXT_STEP_MIB) * CONTEXT_STEP_MIB}MiB"'
         advice = "New projects that start together would take more than their leases. "
         return "ok" if fits else "FAIL", found, advice + _SET.format(setting)
 
     def _try_pytorch(self) -> int:
-        """Tests the cap. Returns the size of PyTorch's context, or 0 without PyTorch."""
+        """Test PyTorch's cap. Returns the size of its context, or 0 without PyTorch."""
         if not importlib.util.find_spec("torch"):
             return 0
         with self._lease("PyTorch", exclusive=not self._is_named) as block, Child() as child:
@@ -220,8 +226,8 @@ class Checks:
             reserved = child.ask("use_pytorch")
             held = self._named_bytes(block) if self._is_named else self._used() - before
             context = max(held - reserved, 0)
-            allows = child.ask("fits_under_cap", HELD_BYTES // 4, HELD_BYTES // 4)
-            stops = not child.ask("fits_under_cap", HELD_BYTES // 4, HELD_BYTES)
+            allows = child.ask("fits_under_cap", SMALL_BYTES, SMALL_BYTES)
+            stops = not child.ask("fits_under_cap", SMALL_BYTES, HELD_BYTES)
         found = "holds" if allows and stops else "refuses what fits" if stops else "does not hold"
         advice = (
             "Without the meter, a test that overruns can hurt its neighbours. Unset PYTORCH_NO_CUDA_MEMORY_CACHING "
@@ -231,13 +237,15 @@ class Checks:
         return int(context)
 
     def _linger(self) -> _Result:
+        """Time how long a killed process's memory stays in use."""
         with self._lease("kill"), Child() as child:
-            child.ask("enter")
-            child.ask("take", HELD_BYTES)
-            used, fallen, killed_at = self._used(), 0, time.monotonic()
+            child.ask("open_context")
+            child.ask("allocate", HELD_BYTES)
+            used, fallen = self._used(), 0
+            killed_at = time.monotonic()
             child.kill()
             while fallen < HELD_BYTES and time.monotonic() < killed_at + 2 * LINGER_SECONDS:
-                time.sleep(0.002)
+                time.sleep(POLL_SECONDS)
                 before, used = used, self._used()
                 fallen += max(before - used, 0)
             seconds = time.monotonic() - killed_at
@@ -249,11 +257,12 @@ class Checks:
         return "ok" if seconds <= LINGER_SECONDS else "differs", found, advice
 
     def _spike(self) -> _Result:
+        """Check that the daemon's samples see a brief allocation."""
         if not self._is_named:
             return "skipped", "the daemon learns no size from samples here", ""
         for _ in range(TRIES):
             with self._lease("spike") as block, Child() as child:
-                child.ask("enter")
+                child.ask("open_context")
                 context = self._named_bytes(block)
                 child.ask("hold", HELD_BYTES, SPIKE_SECONDS)
             if (block.peak_bytes or 0) >= context + HELD_BYTES - TOLERANCE_BYTES:
@@ -265,7 +274,7 @@ class Checks:
         return "differs", f"missed {TRIES} times", advice
 
     def _jobs(self) -> _Result:
-        """Two fit in what is free now, and three do not."""
+        """Have three jobs compete for what is free now, of which only two fit at once."""
         size = max(int(self._as_daemon_sees().free_bytes * JOB_SHARE), HELD_BYTES)
         lease = size + max(self._context_bytes - self._assumed_bytes, 0)
 
@@ -280,4 +289,5 @@ class Checks:
 
 
 def _time(seconds: float) -> str:
+    """Format in seconds, or in milliseconds where three digits of those would not round to 1000."""
     return f"{seconds:.1f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"

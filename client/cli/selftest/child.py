@@ -1,4 +1,4 @@
-"""The selftest's end of a subject."""
+"""Starts the process that the selftest measures (subject.py), and sends it commands."""
 
 import contextlib
 import json
@@ -15,18 +15,21 @@ PATIENCE_SECONDS = 120.0  # PyTorch loads slowly from a cold disk
 
 class Child:
     def __init__(self) -> None:
-        pipe = subprocess.PIPE
         self._process: Any = subprocess.Popen(
             [sys.executable, "-c", f"from {subject.__name__} import serve; serve()"],
-            stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, bufsize=0, cwd="/",
-        )  # fmt: skip
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            cwd="/",
+        )
         self.pid: int = self._process.pid
 
     def __enter__(self) -> "Child":
         return self
 
     def __exit__(self, error: object, *details: object) -> None:
-        """It leaves at the end of its input. Killed, its memory would linger into the next check."""
+        """End the child by closing its input. If killed, its memory would linger into the next check."""
         with self._process:
             self._process.stdin.close()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -37,6 +40,7 @@ class Child:
         self._process.kill()
 
     def ask(self, *call: object, extra_seconds: float = 0.0) -> Any:
+        """Call one of `Subject`'s methods in the child. Returns its result, or raises its error."""
         self._process.stdin.write(json.dumps(call).encode() + b"\n")
         if not select.select([self._process.stdout], [], [], PATIENCE_SECONDS + extra_seconds)[0]:
             raise NoDriver(f"CUDA hangs (in {call[0]}). See whether `nvidia-smi` hangs too.")

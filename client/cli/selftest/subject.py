@@ -12,55 +12,56 @@ from typing import Any
 
 from leased.client.block import hello_for, holding
 from leased.client.compat.torch import Allocator
-from leased.client.cuda import Cuda
+from leased.client.cuda import LIBRARY, OUT_OF_MEMORY, Cuda
 from leased.errors import LeasedError
 from leased.protocol import Demand
 from leased.terms import TOLERANCE_BYTES
 
 PROJECT = "leased-selftest"
-_OUT_OF_MEMORY = 2
 
 
 class Subject:
+    """The commands that `Child.ask` can send."""
+
     def __init__(self) -> None:
-        self._cuda = ctypes.CDLL("libcuda.so.1")
+        self._cuda = ctypes.CDLL(LIBRARY)
         self._pointer = ctypes.c_void_p()
 
     def _call(self, name: str, *arguments: object) -> None:
         if code := getattr(self._cuda, name)(*arguments):
-            raise (MemoryError if code == _OUT_OF_MEMORY else OSError)(f"{name} gave error {code}")
+            raise (MemoryError if code == OUT_OF_MEMORY else OSError)(f"{name} gave error {code}")
 
-    def wake(self) -> None:
+    def start_cuda(self) -> None:
         self._call("cuInit", 0)
 
-    def enter(self) -> None:
+    def open_context(self) -> None:
         context = ctypes.c_void_p()
-        self.wake()
+        self.start_cuda()
         self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
         self._call("cuCtxSetCurrent", context)
 
-    def take(self, size_bytes: int) -> None:
+    def allocate(self, size_bytes: int) -> None:
         self._call("cuMemAlloc_v2", ctypes.byref(self._pointer), ctypes.c_size_t(size_bytes))
 
-    def give(self) -> None:
+    def free(self) -> None:
         self._call("cuMemFree_v2", self._pointer)
 
     def hold(self, size_bytes: int, seconds: float) -> None:
-        self.take(size_bytes)
+        self.allocate(size_bytes)
         time.sleep(seconds)
-        self.give()
+        self.free()
 
     def compete(self, size_bytes: int, lease_bytes: int, seconds: float, timeout: float) -> float:
-        """Returns how long it waited."""
+        """Take a lease, and hold memory under it. Returns how long the lease was waited for."""
         demand = Demand(memory_bytes=lease_bytes)
         with holding("selftest: competing job", demand, timeout, hello_for(PROJECT)) as block:
             block.outcome = "unused"
-            self.enter()
+            self.open_context()
             self.hold(size_bytes, seconds)
         return block.lease.waited_seconds
 
     def load_pytorch(self) -> str:
-        """Returns its version, or nothing if it is missing or has no CUDA."""
+        """Import PyTorch. Returns its version, or "" if it is missing or has no CUDA."""
         try:
             self._torch: Any = __import__("torch")
         except Exception:
@@ -68,7 +69,7 @@ class Subject:
         return str(self._torch.__version__) if self._torch.cuda.is_available() else ""
 
     def use_pytorch(self) -> int:
-        """Loads the usual kernels, which a context grows by. Returns what PyTorch has reserved."""
+        """Load the usual kernels, which a context grows by. Returns what PyTorch has reserved."""
         matrix = self._torch.ones(64, 64, device="cuda", requires_grad=True)
         (matrix @ matrix).sum().backward()
         self._torch.cuda.synchronize()

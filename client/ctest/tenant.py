@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from leased.client.block import leased
 from leased.client.cards import VISIBLE, Local
-from leased.client.ctest.door import Caller
 from leased.client.ctest.running import RunningTest
+from leased.client.ctest.sockets import Caller
 from leased.client.leasing import Waiter
 from leased.client.meter.page import Page
 from leased.client.tenant import Tenant
@@ -22,11 +22,11 @@ from leased.protocol import AcquireCall, Demand, HelloCall
 from leased.structs import changed
 from leased.text import wire_name
 
-LOOK_SECONDS = 0.05
+LOOK_SECONDS = 0.05  # how late a test's end or its TIMEOUT may be noticed
 _GPU_RESOURCE = re.compile(r"CTEST_RESOURCE_GROUP_\d+_\w*(GPU|CUDA)\w*")
 
 
-class Terms(NamedTuple):
+class Run(NamedTuple):
     """What all the tests of a run have in common."""
 
     hello: HelloCall
@@ -35,26 +35,29 @@ class Terms(NamedTuple):
     ctest: Process
 
 
-class Keeper(Waiter):
-    def __init__(self, test: RunningTest, door: socket.socket, terms: Terms) -> None:
-        self._test, self._door, self._terms = test, door, terms
+class CtestTenant(Waiter):
+    """Holds one test's lease, in a process of its own, and tells the test's meters of their page."""
+
+    def __init__(self, test: RunningTest, listener: socket.socket, run: Run) -> None:
+        self._test, self._listener, self._run = test, listener, run
         self._began_at = time.monotonic()
         self._inherited = os.environ.get(VISIBLE)  # as ctest has it
-        self._first = Caller(door)
-        self._reserved = _reserved_by_ctest(environment_of(self._first.pid))
+        self._first = Caller(listener)  # it is answered once the lease is granted
+        self._ctests_cards = _reserved_by_ctest(environment_of(self._first.pid))
 
-    def keep(self) -> None:
-        hello = changed(self._terms.hello, may_use_any=not self._reserved)
+    def serve(self) -> None:
+        """Lease for the test until it ends. A test that cannot have its lease is killed."""
+        hello = changed(self._run.hello, may_use_any=not self._ctests_cards)
         reason = "the test's lease has been ended."
         try:
-            with contextlib.closing(
-                Tenant(hello, self._terms.timeout_seconds, local=self._terms.local)
-            ) as tenant:
+            tenant = Tenant(hello, self._run.timeout_seconds, local=self._run.local)
+            with contextlib.closing(tenant):
                 if not tenant.page:
                     raise Refused(f"the test cannot be metered: {tenant.fallback}")
                 self._hold(tenant, tenant.page)
                 tenant.leave_children()
-                reason = "" if self._test.is_detached else reason
+                if self._test.is_detached:
+                    reason = ""
         except LeasedError as error:
             reason = str(error)
         finally:
@@ -62,38 +65,41 @@ class Keeper(Waiter):
                 self._test.fail(reason)  # unless it is over, as is usual
 
     def _hold(self, tenant: Tenant, page: Page) -> None:
-        chosen, is_detached = self._chosen_cards(tenant), self._test.is_detached
-        count = len(chosen) if self._reserved and chosen[1:] else None
+        is_detached = self._test.is_detached
+        chosen = self._chosen_cards(tenant)
+        count = len(chosen) if self._ctests_cards and len(chosen) > 1 else None
         call = AcquireCall(
             name=wire_name(self._test.name),
             demand=Demand(count=0 if is_detached else count),
             pinned_order=chosen and [*dict.fromkeys([*chosen, *tenant.link.welcome.order])],
         )
-        with leased(tenant, call, self._terms.timeout_seconds, self, only_leased=False) as block:
+        with leased(tenant, call, self._run.timeout_seconds, self, only_leased=False) as block:
             self._show_cards(tenant, page, () if chosen else block.grant.order)
             block.outcome = "unused"
             if not is_detached:
-                self._serve(tenant, page)
+                self._answer_callers(tenant, page)
                 block.outcome = "passed" if page.has_passed else "failed"
         if is_detached:  # it only grows, since a lease could shut out the very tests that it serves
-            self._serve(tenant, page)
+            self._answer_callers(tenant, page)
 
     def still_waiting(self) -> None:
         if not self._test.lives():
             raise Refused("the test has ended")
 
     def _chosen_cards(self, tenant: Tenant) -> list[str]:
-        """Those that the test names by number, and so must get, whichever are free."""
-        cards, visible = tenant.visible.cards, self._first.visible
-        if not cards:
+        """The cards that the test names by number, and so must get, whichever are free."""
+        if not (cards := tenant.visible.cards):
             return []
+        visible = self._first.visible
         seen = cards.local if visible is None else cards.named(visible)
         if visible != self._inherited:
             return seen if visible is not None else seen[:1]
-        return list(dict.fromkeys(seen[number] for number in self._reserved if number < len(seen)))
+        return list(
+            dict.fromkeys(seen[number] for number in self._ctests_cards if number < len(seen))
+        )
 
     def _show_cards(self, tenant: Tenant, page: Page, order: Sequence[str]) -> None:
-        """The test's variables were set before it had its cards, so the meter gives it `order`."""
+        """Have the meter give the test `order`, since its variables were set before it had cards."""
         page.note_test(self._test.process.pid)
         if not (cards := tenant.visible.cards):
             return
@@ -101,21 +107,27 @@ class Keeper(Waiter):
         if order and self._inherited is None and not cards.has_slices:  # then NVML can agree
             page.number(dict.fromkeys([*order, *cards.local]))
 
-    def _serve(self, tenant: Tenant, page: Page) -> None:
-        """Until the test has ended, or for a detached process, the run."""
+    def _answer_callers(self, tenant: Tenant, page: Page) -> None:
+        """Give the page to each process that starts CUDA, and enforce the TIMEOUT, until the end."""
         answer = page.files.page, tenant.link.welcome.tenant
-        waited_seconds, daemon = time.monotonic() - self._began_at, tenant.link.connection
+        waited_seconds = time.monotonic() - self._began_at
+        daemon = tenant.link.connection
         self._first.answer(*answer)
-        awaited = [self._door.fileno()]
+        awaited = [self._listener.fileno()]
         with contextlib.suppress(OSError, AttributeError):  # without a pidfd, its end is seen later
             awaited.append(os.pidfd_open(self._test.process.pid))
-        while self._test.lives() and (not self._test.is_detached or lives(self._terms.ctest)):
-            if awaited[0] in select.select(awaited, [], [], LOOK_SECONDS)[0]:
-                Caller(self._door).answer(*answer)
-            self._test.keep_time(waited_seconds + page.all_waits_seconds)
+        while _needs_tenant(self._test, self._run):
+            if self._listener.fileno() in select.select(awaited, [], [], LOOK_SECONDS)[0]:
+                Caller(self._listener).answer(*answer)
+            self._test.enforce_timeout(waited_seconds + page.all_waits_seconds)
             if not daemon or daemon.has_news():  # it has gone
                 tenant.link.revive_daemon()
                 daemon = tenant.link.connection
+
+
+def _needs_tenant(test: RunningTest, run: Run) -> bool:
+    """Whether the test is still running. A detached process has a tenant only until ctest ends."""
+    return test.lives() and (not test.is_detached or lives(run.ctest))
 
 
 def _reserved_by_ctest(environment: Mapping[str, str]) -> list[int]:

@@ -1,4 +1,4 @@
-"""The process that stays beside one run of ctest. It tells examples/leased.cmake what to set."""
+"""The ctest supervisor, which stays beside one run. It tells examples/leased.cmake what to set."""
 
 import contextlib
 import fcntl
@@ -17,9 +17,9 @@ from typing import NoReturn
 
 from leased.client.block import hello_for, leased, mode
 from leased.client.ctest import running
-from leased.client.ctest.door import Caller, open_door
-from leased.client.ctest.keeper import LOOK_SECONDS, Keeper, Terms
 from leased.client.ctest.running import RunningTest
+from leased.client.ctest.sockets import Caller, listen_at
+from leased.client.ctest.tenant import LOOK_SECONDS, CtestTenant, Run
 from leased.client.leasing import Waiter
 from leased.client.meter import install
 from leased.client.tenant import NoGpu, Tenant
@@ -30,22 +30,24 @@ from leased.protocol import AcquireCall, Demand
 from leased.structs import changed
 from leased.text import printable
 
-USHER = "LEASED_CTEST"  # the path of its door
-_FRONT = ".door"
+SOCKET = "LEASED_CTEST"  # the variable with the path of the supervisor's socket
+_SOCKET_SUFFIX = ".socket"
 _RUNS_NO_TEST = ("-N", "--show-only", "--print-labels")
 
 
 def start(project: str, timeout_seconds: float) -> None:
-    """Returns once the settings are printed, as CMake code. The usher goes on in a child."""
+    """Fork the supervisor, and return once it has printed the recipe's settings, as CMake code."""
     ctest = read_process(os.getppid())
     assert ctest
-    done, doing = os.pipe()
-    _fork(lambda: _Usher(ctest, doing).attend(project, timeout_seconds))
-    os.close(doing)
-    os.read(done, 1)
+    awaited, ready = os.pipe()
+    _fork(lambda: _Supervisor(ctest, ready).serve(project, timeout_seconds))
+    os.close(ready)
+    os.read(awaited, 1)
 
 
 def _fork(work: Callable[[], None]) -> None:
+    """Run `work` in a child, which tidies up on SIGTERM and never returns."""
+
     def end(number: int, frame: object) -> NoReturn:
         sys.exit()
 
@@ -60,99 +62,100 @@ def _fork(work: Callable[[], None]) -> None:
         os._exit(0)
 
 
-class _Usher(Waiter):
-    def __init__(self, ctest: Process, doing: int) -> None:
-        self._ctest, self._doing = ctest, doing
+class _Supervisor(Waiter):
+    def __init__(self, ctest: Process, ready: int) -> None:
+        self._ctest = ctest
+        self._ready = ready  # a pipe that is closed once the recipe has its settings
         self._arguments = os.fsdecode(Path(f"/proc/{ctest.pid}/cmdline").read_bytes()).split("\0")
         # By pid:
         self._processes: dict[int, RunningTest | None] = {}  # None for one that is no test's
-        self._kept: dict[int, str] = {}  # the names of the tests that have started CUDA
+        self._with_tenant: dict[int, str] = {}  # the names of the tests that have started CUDA
 
-    def attend(self, project: str, timeout_seconds: float) -> None:
+    def serve(self, project: str, timeout_seconds: float) -> None:
+        """Choose how the run is guarded (metered, locked or not at all), and guard it to its end."""
         os.setsid()  # so that it can tidy up after a Ctrl-C
-        self._borrow_log()
-        is_nested = USHER in environment_of(self._ctest.pid)
-        os.environ.pop(USHER, None)  # ctest reads the recipe again for each step of a dashboard
+        self._use_ctests_stderr()
+        is_nested = SOCKET in environment_of(self._ctest.pid)
+        os.environ.pop(SOCKET, None)  # ctest reads the recipe again for each step of a dashboard
+        runs_no_test = any(argument.startswith(_RUNS_NO_TEST) for argument in self._arguments)
         try:
-            if (
-                is_nested
-                or mode() == "off"
-                or any(w.startswith(_RUNS_NO_TEST) for w in self._arguments)
-            ):
-                return self._settle("aside")
+            if is_nested or mode() == "off" or runs_no_test:
+                return self._tell_recipe("aside")
             hello = hello_for(project)
             own = Tenant(changed(hello, supervisor=True), timeout_seconds, mode() == "require")
             with contextlib.closing(own) as tenant:
                 if tenant.link.welcome.shared:
-                    return self._settle("aside")
+                    return self._tell_recipe("aside")
                 if not tenant.page:
                     tenant.link.say_hello(changed(tenant.link.hello, supervisor=False))
-                    return self._lock(tenant, timeout_seconds)
-                # It stays a tenant only so that the daemon knows of the run between its tests.
+                    return self._lease_whole_cards(tenant, timeout_seconds)
+                # This process stays a tenant only so that the daemon knows of the run between its tests.
                 tenant.page.close()
                 tenant.visible.close()
                 os.environ["LEASED_TENANT"] = str(tenant.link.welcome.tenant)
                 local = tenant.local._replace(is_checked=True)
-                self._usher(Terms(hello, local, timeout_seconds, self._ctest))
+                self._supervise(Run(hello, local, timeout_seconds, self._ctest))
         except NoGpu:
-            self._settle("aside")
+            self._tell_recipe("aside")
         except LeasedError as error:
-            self._settle("error", LEASED_ERROR=printable(str(error)))
+            self._tell_recipe("error", LEASED_ERROR=printable(str(error)))
 
     def still_waiting(self) -> None:
         if not lives(self._ctest):
             raise Refused("ctest has ended")
 
-    def _borrow_log(self) -> None:
-        """Notices go to ctest's standard error. ctest waits for ours to close, and hides a test's."""
+    def _use_ctests_stderr(self) -> None:
+        """Send notices to ctest's standard error. ctest waits for ours to close, and hides a test's."""
         log = Path(f"/proc/{self._ctest.pid}/fd/2")
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         with contextlib.suppress(OSError):
             if not stat.S_ISREG(log.stat().st_mode):  # there, ctest would write over them
                 os.dup2(os.open(log, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY), 2)
 
-    def _settle(self, way: str, variables: Mapping[str, str] = {}, **settings: str) -> None:
-        """Answer the recipe: `variables` are for the tests' environment, and `settings` for it."""
+    def _tell_recipe(self, way: str, variables: Mapping[str, str] = {}, **settings: str) -> None:
+        """Answer the recipe: `variables` are for the tests' environment, and `settings` for itself."""
         named = {f"ENV{{{name}}}": value for name, value in variables.items()}
         for name, value in {**named, **settings, "LEASED_WAY": way}.items():
             escaped = re.sub(r'([\\"$])', r"\\\1", value)
             os.write(1, os.fsencode(f'set({name} "{escaped}")\n'))
         os.dup2(os.open(os.devnull, os.O_RDWR), 1)
         os.dup2(1, 0)
-        os.close(self._doing)
+        os.close(self._ready)
 
-    def _lock(self, tenant: Tenant, timeout_seconds: float) -> None:
-        """Without a meter, the whole run has the cards to itself, and its tests take turns."""
+    def _lease_whole_cards(self, tenant: Tenant, timeout_seconds: float) -> None:
+        """Hold all the cards for the whole run, since there is no meter. Its tests take turns."""
         self.tell(f"there is no meter: {printable(tenant.fallback)}. ctest gets whole cards.")
         call = AcquireCall(name="(ctest)", demand=Demand(exclusive=True, all_cards=True))
         with leased(tenant, call, timeout_seconds, self, only_leased=False) as block:
-            self._settle("locked", {"LEASED_TENANT": str(tenant.link.welcome.tenant)})
+            self._tell_recipe("locked", {"LEASED_TENANT": str(tenant.link.welcome.tenant)})
             block.outcome = "unused"
             while lives(self._ctest):
                 time.sleep(LOOK_SECONDS)
 
-    def _usher(self, terms: Terms) -> None:
-        files = install.write(terms.local.driver, terms.local.nvml, door=_FRONT)
+    def _supervise(self, run: Run) -> None:
+        """Put a meter in the tests' way, and answer its calls until ctest ends."""
+        files = install.write(run.local.driver, run.local.nvml, socket_suffix=_SOCKET_SUFFIX)
+        path = files.page + _SOCKET_SUFFIX
         try:
-            with open(files.page, "xb") as claim, open_door(Path(files.page + _FRONT)) as door:
+            with open(files.page, "xb") as claim, listen_at(Path(path)) as listener:
                 fcntl.flock(claim, fcntl.LOCK_SH)  # or the files would be taken for abandoned
                 defaults = {k: v for k, v in NO_PREALLOCATION.items() if k not in os.environ}
-                self._settle(
+                self._tell_recipe(
                     "metered",
-                    {**defaults, USHER: files.page + _FRONT},
+                    {**defaults, SOCKET: path},
                     LEASED_FOLDER=files.folder,
                     LEASED_USUAL_TIMEOUT=self._usual_timeout(),
                 )
                 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
                 while lives(self._ctest):
-                    if select.select([door], [], [], LOOK_SECONDS)[0]:
-                        self._show_in(door, files, terms)
-                    self._keep_time(files.page + _FRONT)
+                    if select.select([listener], [], [], LOOK_SECONDS)[0]:
+                        self._redirect_caller(listener, files, run)
+                    self._enforce_timeouts(path)
         finally:
             install.remove(files)
 
     def _usual_timeout(self) -> str:
-        """For a test without the property. Empty where a preset or a script may have set another."""
+        """The limit of a test without TIMEOUT. Empty where a preset or a script may have set one."""
         words = " ".join(self._arguments)
         found = re.search(r" --timeout[ =]([\d.]+)", words)
         if not (found or re.search(r" (--preset|-S|--script)", words)):
@@ -161,61 +164,64 @@ class _Usher(Waiter):
                 found = re.search(r"^TimeOut: *([\d.]+)", text, re.M)
         return found[1] if found else ""
 
-    def _show_in(self, front: socket.socket, files: install.Files, terms: Terms) -> None:
-        """Send the caller on to its test's keeper, which is started if need be."""
-        caller = Caller(front)
-        line = list(lineage(caller.pid))
-        own = next((p for p in line if p.parent == self._ctest.pid or p.pid in self._kept), None)
-        name = environment_of(caller.pid).get(running.NAME)  # for one that has left its parent
-        own = own or next(filter(None, (read_process(pid) for pid in self._first_of(name))), None)
-        if not (process := own or next(iter(line), None)):
+    def _redirect_caller(self, own_listener: socket.socket, files: install.Files, run: Run) -> None:
+        """Send the next caller on to its test's tenant, which is forked if need be."""
+        caller = Caller(own_listener)
+        ancestry = list(lineage(caller.pid))
+        own = self._test_among(ancestry) or self._test_named_by(caller.pid)
+        if not (process := own or next(iter(ancestry), None)):
             return caller.answer("")
         path = Path(f"{files.page}.{process.pid}")
-        if process.pid not in self._kept:
+        if process.pid not in self._with_tenant:
             found = environment_of(process.pid)  # a program that lists its tests has no name
             test = RunningTest(process, found, is_detached=not (own and running.NAME in found))
 
-            def keep() -> None:
-                caller.line.close()
-                front.close()
+            def be_tenant() -> None:
+                caller.connection.close()
+                own_listener.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 try:
-                    Keeper(test, door, terms).keep()
+                    CtestTenant(test, listener, run).serve()
                 finally:
                     path.unlink(missing_ok=True)
 
-            self._kept[process.pid] = "" if test.is_detached else test.name
-            with open_door(path) as door:
-                _fork(keep)
+            self._with_tenant[process.pid] = "" if test.is_detached else test.name
+            with listen_at(path) as listener:
+                _fork(be_tenant)
         return caller.answer(path)
 
-    def _first_of(self, name: str | None) -> list[int]:
-        """The pid of the test of this name, as its variable has it, if that is running."""
-        children = (p for p in map(read_process, all_pids()) if p and p.parent == self._ctest.pid)
-        return [p.pid for p in children if name and environment_of(p.pid).get(running.NAME) == name]
+    def _test_among(self, ancestry: list[Process]) -> Process | None:
+        """The nearest of these processes that ctest has started, or that has a tenant."""
+        found = (p for p in ancestry if p.parent == self._ctest.pid or p.pid in self._with_tenant)
+        return next(found, None)
 
-    def _keep_time(self, door: str) -> None:
-        """For the tests that have no keeper to do that."""
+    def _test_named_by(self, pid: int) -> Process | None:
+        """The running test that this process's variables name, for one that has left its parent."""
+        if not (name := environment_of(pid).get(running.NAME)):
+            return None
+        children = (p for p in map(read_process, all_pids()) if p and p.parent == self._ctest.pid)
+        return next((p for p in children if environment_of(p.pid).get(running.NAME) == name), None)
+
+    def _enforce_timeouts(self, own_socket: str) -> None:
+        """Enforce the TIMEOUT of each test that has no tenant to do so."""
         pids = set(all_pids())
-        self._kept = {pid: name for pid, name in self._kept.items() if pid in pids}
+        self._with_tenant = {pid: name for pid, name in self._with_tenant.items() if pid in pids}
         self._processes = {pid: test for pid, test in self._processes.items() if pid in pids}
         for pid in pids - self._processes.keys():
             process, found = read_process(pid), environment_of(pid)
-            if process and running.NAME in found and found.get(USHER) == door:
+            if process and running.NAME in found and found.get(SOCKET) == own_socket:
                 self._processes[pid] = RunningTest(process, found)
-            elif not (
-                process and process.parent == self._ctest.pid
-            ):  # which may not have begun yet
+            elif not process or process.parent != self._ctest.pid:  # a child may yet become a test
                 self._processes[pid] = None
         tests = sorted(filter(None, self._processes.values()), key=lambda t: t.process.start_ticks)
-        timed = set(self._kept.values())
+        timed = set(self._with_tenant.values())
         for test in tests:
             if test.name not in timed and self._is_awaited(test):
                 timed.add(test.name)
-                test.keep_time()
+                test.enforce_timeout()
 
     def _is_awaited(self, test: RunningTest) -> bool:
-        """ctest waits for a test's own process, and then for any that keeps its output open."""
+        """Whether ctest waits for this process: a test's own, or one that keeps its output open."""
         if test.process.parent == self._ctest.pid:
             return True
         with contextlib.suppress(OSError):
