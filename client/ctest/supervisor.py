@@ -19,7 +19,7 @@ from leased.client.block import hello_for, leased, mode
 from leased.client.ctest import running
 from leased.client.ctest.running import RunningTest
 from leased.client.ctest.sockets import Caller, listen_at
-from leased.client.ctest.tenant import LOOK_SECONDS, CtestTenant, Run
+from leased.client.ctest.tenant import LOOK_SECONDS, CtestTenant, Run, await_caller
 from leased.client.leasing import Waiter
 from leased.client.meter import install
 from leased.client.tenant import NoGpu, Tenant
@@ -181,7 +181,8 @@ class _Supervisor(Waiter):
                 own_listener.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 try:
-                    CtestTenant(test, listener, run).serve()
+                    if await_caller(test, listener, run):
+                        CtestTenant(test, listener, run).serve()
                 finally:
                     path.unlink(missing_ok=True)
 

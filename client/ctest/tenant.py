@@ -35,6 +35,18 @@ class Run(NamedTuple):
     ctest: Process
 
 
+def await_caller(test: RunningTest, listener: socket.socket, run: Run) -> bool:
+    """Wait for the caller that the supervisor has sent on. It may be killed on its way here.
+
+    Returns False if the test ends first.
+    """
+    while not select.select([listener], [], [], LOOK_SECONDS)[0]:
+        if not _needs_tenant(test, run):
+            return False
+        test.enforce_timeout()
+    return True
+
+
 class CtestTenant(Waiter):
     """Holds one test's lease, in a process of its own, and tells the test's meters of their page."""
 
@@ -43,11 +55,11 @@ class CtestTenant(Waiter):
         self._began_at = time.monotonic()
         self._inherited = os.environ.get(VISIBLE)  # as ctest has it
         self._first = Caller(listener)  # it is answered once the lease is granted
-        self._ctests_cards = _reserved_by_ctest(environment_of(self._first.pid))
+        self._reserved = _reserved_by_ctest(environment_of(self._first.pid))
 
     def serve(self) -> None:
         """Lease for the test until it ends. A test that cannot have its lease is killed."""
-        hello = changed(self._run.hello, may_use_any=not self._ctests_cards)
+        hello = changed(self._run.hello, may_use_any=not self._reserved)
         reason = "the test's lease has been ended."
         try:
             tenant = Tenant(hello, self._run.timeout_seconds, local=self._run.local)
@@ -67,7 +79,7 @@ class CtestTenant(Waiter):
     def _hold(self, tenant: Tenant, page: Page) -> None:
         is_detached = self._test.is_detached
         chosen = self._chosen_cards(tenant)
-        count = len(chosen) if self._ctests_cards and len(chosen) > 1 else None
+        count = len(chosen) if self._reserved and len(chosen) > 1 else None
         call = AcquireCall(
             name=wire_name(self._test.name),
             demand=Demand(count=0 if is_detached else count),
@@ -94,9 +106,7 @@ class CtestTenant(Waiter):
         seen = cards.local if visible is None else cards.named(visible)
         if visible != self._inherited:
             return seen if visible is not None else seen[:1]
-        return list(
-            dict.fromkeys(seen[number] for number in self._ctests_cards if number < len(seen))
-        )
+        return list(dict.fromkeys(seen[number] for number in self._reserved if number < len(seen)))
 
     def _show_cards(self, tenant: Tenant, page: Page, order: Sequence[str]) -> None:
         """Have the meter give the test `order`, since its variables were set before it had cards."""

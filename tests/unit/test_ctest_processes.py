@@ -1,0 +1,64 @@
+"""The processes beside ctest: when a test's tenant gives up, and how a TIMEOUT is enforced."""
+
+import os
+import socket
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+
+from leased.client.ctest import running, sockets, supervisor, tenant
+from leased.processes import read_process
+
+ALIVE = read_process(os.getpid())
+ENDED = ALIVE._replace(start_ticks=ALIVE.start_ticks + 1)
+
+
+@pytest.fixture
+def listener(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a socket's path must be short
+    with sockets.listen_at(Path("s")) as opened:
+        yield opened
+
+
+@pytest.mark.timeout(5)
+def test_a_tenant_leaves_if_its_test_is_killed_between_its_two_calls(listener):
+    test = Mock(is_detached=False, lives=Mock(side_effect=[True, False]))
+    assert not tenant.await_caller(test, listener, SimpleNamespace(ctest=ALIVE))
+    test.enforce_timeout.assert_called_once()  # the supervisor has stopped doing that
+
+
+@pytest.mark.timeout(5)
+def test_a_detached_process_that_never_calls_is_awaited_only_until_ctest_ends(listener):
+    test = running.RunningTest(ALIVE, {}, is_detached=True)
+    assert not tenant.await_caller(test, listener, SimpleNamespace(ctest=ENDED))
+
+
+def test_a_caller_is_known_by_its_pid_and_a_silent_one_is_given_up_on(listener):
+    with socket.socket(socket.AF_UNIX) as own:
+        own.connect("s")
+        own.sendall(b"=1,0\n")
+        assert tenant.await_caller(running.RunningTest(ALIVE, {}), listener, None)
+        caller = sockets.Caller(listener)
+        assert (caller.pid, caller.visible) == (os.getpid(), "1,0")
+        assert caller.connection.gettimeout() == 5
+        caller.answer("page", 7)
+        assert own.recv(100) == b"page\n7\n"
+
+
+def test_a_process_with_no_tests_name_costs_no_scan_of_all_processes(monkeypatch):
+    monkeypatch.setattr(supervisor, "all_pids", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(supervisor, "environment_of", lambda pid: {})
+    assert supervisor._Supervisor(ALIVE, ready=-1)._test_named_by(os.getpid()) is None
+
+
+def test_ctest_has_two_seconds_to_time_a_test_out_and_then_the_test_is_killed(monkeypatch):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(running, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(running, "seconds_since_start", lambda process: clock.now)
+    test = running.RunningTest(ENDED, {running.TIMEOUT: "10"})
+    test._say, test._kill = Mock(return_value=True), Mock()
+    for clock.now, said, killed in [(14.9, 0, 0), (15.1, 1, 0), (17.0, 1, 0), (17.2, 1, 1)]:
+        test.enforce_timeout(waited_seconds=5)
+        assert (test._say.call_count, test._kill.call_count) == (said, killed)
