@@ -15,7 +15,7 @@ from leased.text import plural, printable, wire_name
 from leased.units import parse_cards, parse_duration
 
 R = TypeVar("R")
-_LEAST_SINCE_SECONDS = 1e-3  # on the wire, 0 would mean that no period was given
+_LEAST_SINCE_SECONDS = 1e-3  # to the daemon, 0 would mean all of its history
 _FILE = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _project = click.option("--project", default="", help="Only this project.")

@@ -91,9 +91,7 @@ def _run(command: list[str], link: Link | None) -> int:
             if child.poll() is not None:
                 return child.returncode
         elif received.si_code != _SENT_BY_KERNEL or received.si_signo == signal.SIGHUP:
-            os.kill(
-                child.pid, received.si_signo
-            )  # a terminal's Ctrl-C has reached the child already
+            os.kill(child.pid, received.si_signo)  # the child gets a terminal's Ctrl-C by itself
 
 
 def _complain(text: str) -> None:
