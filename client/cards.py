@@ -97,9 +97,7 @@ class Cards:
         self.expects_pick = False  # the project's worker N is known to use cuda:N
         self.has_used_several = False  # under one lease, which leaves any of them current
         self._has_picked: bool | None = None
-        self.unmanaged: list[
-            str
-        ] = []  # cards that have yet to answer the daemon; they stay visible
+        self.unmanaged: list[str] = []  # cards yet to answer the daemon, which stay visible
         self.is_given = False  # a launcher has chosen the cards for this process alone
         self.allowed = self.named(os.environ[VISIBLE]) if VISIBLE in os.environ else self.local
         if not self.allowed:
