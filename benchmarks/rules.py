@@ -18,7 +18,7 @@ from simulation.world import Card, Clock
 from benchmarks import workload
 from benchmarks.workload import Workload
 from leased.core import plan
-from leased.core.queue import options, reservations
+from leased.core.queue import candidates, reservations
 from leased.core.records import Facts
 from leased.units import GIB, MIB
 
@@ -38,13 +38,21 @@ LOADS = {
 
 
 def _longest(group):
-    return (test for tests in group.bins.values() for test in itertools.islice(tests.values(), 1))
+    return (
+        test
+        for tests in group.size_classes.values()
+        for test in itertools.islice(tests.values(), 1)
+    )
 
 
 # Each rule, and the stand-in that turns it off.
 WITHOUT = {
-    "long and large first": (options, "_merit", lambda tenant, option: -option[0].index),
-    "the largest before contexts": (options, "_most_urgent", lambda state, request, found: found),
+    "long and large first": (candidates, "_merit", lambda tenant, candidate: -candidate[0].index),
+    "the largest before contexts": (
+        candidates,
+        "_most_urgent",
+        lambda state, request, found: found,
+    ),
     "offering short tests": (plan, "_ends", _longest),
     "passing in time": (reservations.Reservations, "_ends_before", lambda *arguments: False),
 }

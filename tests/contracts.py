@@ -7,14 +7,14 @@ from importlinter import Contract, ContractCheck, fields, output
 
 CHANGING_METHODS = {
     "add", "append", "clear", "discard", "extend", "insert", "pop", "popleft", "remove",
-    "setdefault", "sort", "update", "keep", "take", "rotate",
+    "setdefault", "sort", "update", "remember", "take", "rotate",
 }  # fmt: skip
 
 
 class OnlyWriter(Contract):
-    """Of the modules that import `state`, however indirectly, only `writer`'s change its fields.
+    """Checks that of the modules which import `state`, even indirectly, only `writer`'s change it.
 
-    That a plan's own readers leave it as it is, tests/unit/test_plan.py checks by running them.
+    tests/unit/test_plan.py checks that a plan's own readers leave it as it is, by running them.
     """
 
     state = fields.StringField()
@@ -33,7 +33,8 @@ class OnlyWriter(Contract):
             f"{module}:{node.lineno} writes {ast.unparse(node)}"
             for module in sorted({self.state, *readers})
             for node in written(_parse(module))
-            if node.attr in names and ast.unparse(node.value) != "self" * (module != self.state)
+            # A reader may write its own objects. In `state`, `self` is the state.
+            if node.attr in names and (module == self.state or ast.unparse(node.value) != "self")
         ]
         return ContractCheck(kept=not writes, metadata={"writes": writes})
 
@@ -50,7 +51,7 @@ def _parse(module):
 
 
 def written(tree):
-    """Each attribute that is assigned or deleted, or whose contents are changed."""
+    """Yield each attribute that is assigned or deleted, or whose contents are changed."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in CHANGING_METHODS:
             node = node.func.value

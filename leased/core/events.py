@@ -1,4 +1,4 @@
-"""What happens to the scheduler, and what it asks the world to do. All are frozen."""
+"""The scheduler's inputs (events) and outputs (actions). All are frozen."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -25,7 +25,9 @@ from leased.units import MIB
 
 
 class Rules(NamedTuple):
-    headroom_bytes: int = 256 * MIB
+    """The host's settings, which are fixed for the life of a machine."""
+
+    headroom_bytes: int = 256 * MIB  # never granted: it absorbs small errors in the figures
     multi_gpu_environment: Mapping[str, str] = {}
     simulated: bool = False  # the cards are imaginary, so nothing is measured or learned
     context_bytes: int = DEFAULT_CONTEXT_BYTES  # until a project has shown its own
@@ -34,6 +36,8 @@ class Rules(NamedTuple):
 
 
 class CardFound(NamedTuple):
+    """A card or a MIG slice, as the driver describes it."""
+
     uuid: str
     number: int  # as in nvidia-smi
     name: str
@@ -53,19 +57,21 @@ class CardFound(NamedTuple):
 
     @property
     def place(self) -> str:
-        """What it is stored under. A slice's UUID lasts only until a repartition or a reboot."""
+        """The key that it is stored under. A slice's UUID ends with a repartition or a reboot."""
         return self.uuid if self.slice is None else f"{self.parent}:{self.slice}"
 
 
 class CardRemoved(NamedTuple):
-    """By a repartition."""
+    """A repartition has removed a card or a slice."""
 
     card: str
 
 
 class Recovered(NamedTuple):
+    """A card that was out of service may work again."""
+
     card: str
-    is_told: bool = False  # by an operator, whose word also wins over the driver's
+    is_told: bool = False  # an operator has resumed it, which overrules the driver
 
 
 class CardLost(NamedTuple):
@@ -73,6 +79,8 @@ class CardLost(NamedTuple):
 
 
 class Claimed(NamedTuple):
+    """Other users' daemons have changed what they have granted on a card."""
+
     card: str
     claim: Claim
 
@@ -83,7 +91,7 @@ class Drained(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """A new tenant, or one that says hello again."""
+    """A tenant has said hello, for the first time or again."""
 
     tenant: int
     hello: HelloCall
@@ -97,7 +105,7 @@ class Joined(NamedTuple):
 
 
 class Adopted(NamedTuple):
-    """After a restart, what an earlier daemon knew of a tenant that has just joined again."""
+    """After a restart, restore what an earlier daemon saved of a tenant that has joined again."""
 
     tenant: int
     saved: Saved
@@ -108,7 +116,7 @@ class Left(NamedTuple):
 
 
 class SizesRead(NamedTuple):
-    """None for a name that has no size."""
+    """A project's sizes have been read from the database. A name with no size maps to None."""
 
     uid: int
     project: str
@@ -124,6 +132,8 @@ class Seeded(NamedTuple):
 
 
 class Planned(NamedTuple):
+    """A job has sent one part of its list of tests."""
+
     tenant: int
     tests: Sequence[Test]
     call: PlanCall = PlanCall(first=True, last=True)  # without its batches
@@ -142,6 +152,8 @@ class GrowthAsked(NamedTuple):
 
 
 class Withdrawn(NamedTuple):
+    """A caller no longer wants its request."""
+
     request: int
 
 
@@ -159,16 +171,22 @@ class Cancelled(NamedTuple):
 
 
 class Confirmed(NamedTuple):
+    """A tenant has taken up a grant that it waited for."""
+
     tenant: int
     lease: int
 
 
 class WentOn(NamedTuple):
+    """A tenant has begun its next test under the same lease."""
+
     tenant: int
     call: GoOnCall
 
 
 class Measured(NamedTuple):
+    """A tenant asks what its lease has used so far."""
+
     tenant: int
     call: MeasureCall
 
@@ -179,7 +197,7 @@ class Released(NamedTuple):
 
 
 class Tick(NamedTuple):
-    pass
+    """Time has passed: check time limits, and look for deadlocks."""
 
 
 Event = (
@@ -190,6 +208,8 @@ Event = (
 
 
 class Tell(NamedTuple):
+    """Send a reply to a tenant."""
+
     tenant: int
     reply: Reply
     growth: int = 0  # the request, if this answers one of the meter's on a connection of its own
@@ -215,7 +235,7 @@ class Learned(NamedTuple):
 
 
 class Owner(NamedTuple):
-    """Whose memory it is, in the history."""
+    """The job that some memory belongs to, as the history names it."""
 
     uid: int
     project: str
@@ -258,8 +278,10 @@ class Log(NamedTuple):
 
 
 class SampleSoon(NamedTuple):
+    """Sample these cards without waiting for the next poll."""
+
     cards: Sequence[str]
-    listed: bool = False  # the total alone will not do
+    listed: bool = False  # with their processes, since the total alone will not do
 
 
 Action = Tell | Granted | Save | Learned | Ended | Evict | Log | SampleSoon

@@ -1,22 +1,22 @@
-"""A wait or a refusal in words, with the holders' names."""
+"""Messages that explain a wait or a refusal, with the holders' names."""
 
 from collections.abc import Iterator
 
 from leased.core import ledger, placement
-from leased.core.needs import Need, Option, title
+from leased.core.needs import Candidate, Need, title
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Holding, Request, State, Tenant
 from leased.terms import PRIORITIES
 from leased.text import plural
 from leased.units import format_duration, format_size
 
-HOLDERS_NAMED = 6
+HOLDERS_NAMED = 6  # on each card, so that a message stays one readable line for each
 
 
 def who(tenant: Tenant) -> str:
     return f"{tenant.job.name} ({tenant.joined.user}, pid {tenant.joined.pid})"
 
 
-def wish(need: Need) -> str:
+def wanted_in_words(need: Need) -> str:
     cards = plural(need.count, "card")
     if need.port_turn and not need.count:
         return "its turn"
@@ -32,50 +32,43 @@ def wish(need: Need) -> str:
 
 
 def waited(state: State, request: Request, now: float, verb: str = "has waited") -> str:
+    """Say how long a request has waited, for what, and who holds its cards."""
     elapsed = format_duration(now - request.arrived_at)
-    if not request.options:
+    if not request.candidates:
         return f"A worker {verb} {elapsed} for {request.blocked.value}."
-    test, need = request.options[0]
-    opening = f"{title(test.name)} {verb} {elapsed} for {wish(need)}"
+    test, need = request.candidates[0]
+    opening = f"{title(test.name)} {verb} {elapsed} for {wanted_in_words(need)}"
     return f"{opening}. It needs {cause(state, request, now)}.\n{cards(state, request, now)}"
 
 
 def cause(state: State, request: Request, now: float) -> str:
+    """Name what a request waits for, as a phrase that follows "waits for"."""
     text, tenant = request.blocked.value, request.tenant
     if request.blocked in (Blocked.SAMPLE, Blocked.SHEDDING, Blocked.PLAN, Blocked.ADMISSION):
         return text
     if limit := _limit(state, tenant, request.blocked):
         return f"{text} ({limit})"
-    test, need = request.options[0]
-    possible = placement.candidates(tenant, need)
-    holdings = [h for card in possible for h in card.holdings.values()]
-    overdue = [
-        (h.charged_bytes, h.lease, h.tenant)
-        for h in holdings
-        if h.lease and h.lease.is_overdue(now)
-    ]
-    if overdue and request.blocked is Blocked.OVERDUE:
-        _, lease, holder = max(overdue, key=lambda entry: entry[0])
-        age = format_duration(now - lease.granted_at)
-        text = (
-            f"overdue lease {lease.id} to end, held for {age} by {who(holder)} {title(lease.name)}"
-        )
+    test, need = request.candidates[0]
+    holdings = (h for card in placement.wanted_cards(request) for h in card.holdings.values())
+    overdue = [h for h in holdings if h.lease and h.lease.is_overdue(now)]
+    largest = max(overdue, key=lambda holding: holding.charged_bytes, default=None)
+    if largest and (lease := largest.lease) and request.blocked is Blocked.OVERDUE:
+        age, holder = format_duration(now - lease.granted_at), who(largest.tenant)
+        text = f"overdue lease {lease.id} to end, held for {age} by {holder} {title(lease.name)}"
     if tenant.placement.pinned and need.count == 1 and not request.growth:
         for card in tenant.order[1:]:
-            room, wanted = (
-                ledger.room_on(state, card),
-                ledger.wanted_bytes(state, tenant, card, test, need),
-            )
-            if not (room.leases or card.lost or card.drained_by) and wanted <= room.free_bytes:
+            room = ledger.room_on(state, card)
+            fits = ledger.wanted_bytes(state, tenant, card, test, need) <= room.free_bytes
+            if fits and not (room.leases or card.lost or card.drained_by):
                 tie = f"its process is tied to card {tenant.order[0].label}"
                 return f"{text}; card {card.label} is idle, but {tie}"
     return text
 
 
 def deadlocked(state: State, request: Request, now: float) -> str:
-    test, need = request.options[0]
+    test, need = request.candidates[0]
     return (
-        f"{title(test.name)} needs {wish(need)}, but the jobs that hold the memory wait too, "
+        f"{title(test.name)} needs {wanted_in_words(need)}, but the jobs that hold the memory wait too, "
         f"and none can free more.\n{cards(state, request, now)}\n"
         "Declare the sizes of the largest tests, so that fewer jobs start at once, "
         "or run fewer workers."
@@ -83,6 +76,7 @@ def deadlocked(state: State, request: Request, now: float) -> str:
 
 
 def _limit(state: State, tenant: Tenant, blocked: Blocked) -> str:
+    """Name the host's limit that `blocked` stands for. Empty if it stands for none."""
     if blocked is Blocked.CARD_LIMIT:
         return f"this host's max_leases_per_card is {state.rules.limits.max_leases}"
     if blocked is Blocked.USER_LIMIT:
@@ -91,32 +85,38 @@ def _limit(state: State, tenant: Tenant, blocked: Blocked) -> str:
     return ""
 
 
-def limits_met(state: State, request: Request, option: Option) -> Iterator[str]:
-    tenant, (test, need) = request.tenant, option
+def limits_met(state: State, request: Request, candidate: Candidate) -> Iterator[str]:
+    """Yield a notice for each of the host's limits and defaults that has affected a grant."""
+    tenant, (test, need) = request.tenant, candidate
     for blocked in (Blocked.CARD_LIMIT, Blocked.USER_LIMIT):
         if blocked in request.has_met:
             yield f"this job has waited because {_limit(state, tenant, blocked)}."
     if tenant.priority < tenant.joined.hello.priority:
-        word = next(word for word, level in PRIORITIES.items() if level == tenant.priority)
-        yield f"this job has {word} priority, which is this host's max_priority for {tenant.joined.user}."
+        name = next(name for name, level in PRIORITIES.items() if level == tenant.priority)
+        yield f"this job has {name} priority, which is this host's max_priority for {tenant.joined.user}."
     default = None if tenant.joined.hello.default else tenant.default
     if default and need.source == "default" and test.kind.is_work and test.demand.count != 0:
-        gets = "every card" if default.all_cards else wish(need) if need.count else "no lease"
+        gets = (
+            "every card"
+            if default.all_cards
+            else wanted_in_words(need)
+            if need.count
+            else "no lease"
+        )
         yield f"a test never seen has had this host's default: {gets}."
 
 
 def cancelled(request: Request, by: str, reason: str) -> str:
-    name = title(request.options[0][0].name) if request.options else "The request"
+    name = title(request.candidates[0][0].name) if request.candidates else "The request"
     return f"{name} was cancelled by {by} while it waited{f': {reason}' if reason else '.'}"
 
 
 def ended_for(state: State, holding: Holding, waiter: Request, now: float) -> str:
+    """Say why a holder is being ended for a waiter's sake."""
     limits, waits = state.rules.limits, f"{who(waiter.tenant)} waits for its room"
     if not (lease := holding.lease):
-        size, most = (
-            format_size(holding.charged_bytes),
-            format_duration(limits.max_leftover_seconds),
-        )
+        size = format_size(holding.charged_bytes)
+        most = format_duration(limits.max_leftover_seconds)
         return f"the job has left {size} behind, and {waits} beyond this host's max_leftover of {most}."
     held, most = map(format_duration, (now - lease.granted_at, limits.max_hold_seconds))
     return (
@@ -125,11 +125,11 @@ def ended_for(state: State, holding: Holding, waiter: Request, now: float) -> st
     )
 
 
-def too_big(tenant: Tenant, option: Option) -> str:
-    test, need = option
+def too_big(tenant: Tenant, candidate: Candidate) -> str:
+    test, need = candidate
     sizes = ", ".join(map(_size_of, tenant.order))
     return (
-        f"{title(test.name)} needs {wish(need)}, and this job can use "
+        f"{title(test.name)} needs {wanted_in_words(need)}, and this job can use "
         f"{plural(len(tenant.order), 'card')} ({sizes}). Ask for less, or use a larger host."
     )
 
@@ -139,8 +139,9 @@ def _size_of(card: Card) -> str:
     return f"{size} as a MIG slice" if card.parent else size
 
 
-def out_of_reach(tenant: Tenant, option: Option) -> str:
-    test, need = option
+def out_of_reach(tenant: Tenant, candidate: Candidate) -> str:
+    """Say why a tenant cannot use cards that the host has."""
+    test, need = candidate
     lost = [card for card in tenant.order if card.lost]
     if lost and lost[0].trouble:
         cause = f"card {lost[0].label} is out of service: {lost[0].trouble}"
@@ -152,12 +153,12 @@ def out_of_reach(tenant: Tenant, option: Option) -> str:
             "its process started CUDA on a smaller card before that was known. "
             "The next run will start on a larger one"
         )
-    return f"{title(test.name)} needs {wish(need)}, but {cause}."
+    return f"{title(test.name)} needs {wanted_in_words(need)}, but {cause}."
 
 
 def cards(state: State, request: Request, now: float) -> str:
-    possible = placement.candidates(request.tenant, request.options[0][1])
-    ordered = sorted(possible, key=lambda card: card.number)
+    """Describe each card that a request could use, one to a line."""
+    ordered = sorted(placement.wanted_cards(request), key=lambda card: card.number)
     return "\n".join(f"  card {card.label}: {_card(state, card, now)}" for card in ordered)
 
 
@@ -167,8 +168,7 @@ def _card(state: State, card: Card, now: float) -> str:
     if now - card.use.sampled_at > FRESH_SECONDS:
         return "the driver does not answer"
     room = ledger.room_on(state, card)
-    holdings = [h for h in card.holdings.values() if h.charged_bytes or h.lease]
-    holdings.sort(key=lambda holding: -holding.charged_bytes)
+    holdings = sorted(card.occupants(), key=lambda holding: -holding.charged_bytes)
     parts = [] if card.unmetered else [f"{format_size(max(room.free_bytes, 0))} free"]
     parts += [_holder(holding, now) for holding in holdings[:HOLDERS_NAMED]]
     if len(holdings) > HOLDERS_NAMED:
@@ -176,9 +176,8 @@ def _card(state: State, card: Card, now: float) -> str:
     claimed = min(card.claim.charged_bytes, card.capacity_bytes)
     if claimed:
         parts.append(f"{format_size(claimed)} granted by other users' own daemons")
-    if (
-        outside := min(room.outside_bytes, card.capacity_bytes) - claimed
-    ) > state.rules.headroom_bytes // 2:
+    outside = min(room.outside_bytes, card.capacity_bytes) - claimed
+    if outside > state.rules.headroom_bytes // 2:  # less is noise, which the headroom absorbs
         parts.append(f"{format_size(outside)} used outside any lease")
     return "; ".join(parts)
 
@@ -187,9 +186,10 @@ def _holder(holding: Holding, now: float) -> str:
     tenant, lease = holding.tenant, holding.lease
     size = format_size(holding.charged_bytes)
     if lease:
-        note = " (overdue)" if lease.is_overdue(now) else ""
-        age = format_duration(now - lease.granted_at) + (
-            " (waits to grow)" if tenant.growths else note
-        )
+        age = format_duration(now - lease.granted_at)
+        if tenant.growths:
+            age += " (waits to grow)"
+        elif lease.is_overdue(now):
+            age += " (overdue)"
         return f"{size} held for {age} by {who(tenant)} {title(lease.name)}"
     return f"{size} {'left behind' if tenant.gone else 'kept'} by {who(tenant)}"

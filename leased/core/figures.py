@@ -1,4 +1,4 @@
-"""What is known of a card's memory, and of one tenant's share of it."""
+"""Frozen records of what is known of a card's memory, and of one tenant's part of it."""
 
 import math
 from collections.abc import Sequence
@@ -13,11 +13,13 @@ NOTHING_HELD = Held()
 
 
 class GpuProcess(NamedTuple):
+    """A process that NVML lists on a card."""
+
     pid: int
     command: str = ""
     used_bytes: int | None = None
     tenant: int = 0  # 0 if it belongs to none
-    is_tenant: bool = False  # and not a descendant
+    is_tenant: bool = False  # the connected process itself, and not a descendant
     start_ticks: int = 0  # 0 if /proc does not show it
 
 
@@ -30,6 +32,8 @@ class Health(NamedTuple):
 
 
 class Sample(NamedTuple):
+    """One reading of a card: its total use, and perhaps its list of processes."""
+
     card: str
     began_at: float
     used_bytes: int = 0
@@ -46,22 +50,29 @@ class Claim(NamedTuple):
     stuck_since: float | None = None  # all who hold it wait for more, the youngest since then
 
     def join(self, other: "Claim") -> "Claim":
-        """With a further daemon's, which may say anything."""
+        """Add a further daemon's claim, whose figures may be anything."""
         if other.charged_bytes <= 0 and other.leases <= 0:
             return self
-        times = other.stuck_since, self.stuck_since if self != Claim() else other.stuck_since
+        claims = [other] if self == Claim() else [self, other]
         return Claim(
-            self.charged_bytes + max(other.charged_bytes, 0),
-            self.leases + max(other.leases, 0),
-            (*self.pids, *other.pids),
-            None if None in times else max(filter(None, times), default=None),
+            charged_bytes=self.charged_bytes + max(other.charged_bytes, 0),
+            leases=self.leases + max(other.leases, 0),
+            pids=(*self.pids, *other.pids),
+            stuck_since=all_stuck_since([claim.stuck_since for claim in claims]),
         )
 
 
+def all_stuck_since(times: Sequence[float | None]) -> float | None:
+    """The latest time at which a holder began to wait. None if any holder does not wait."""
+    return None if None in times else max(filter(None, times), default=None)
+
+
 class CardUse(NamedTuple):
+    """A card's memory by its newest sample, and by its last list of processes."""
+
     sampled_at: float = -math.inf  # when the newest sample began
     latest_bytes: int = 0
-    # The rest is as of the last list, with what tenants' own figures have told since.
+    # The rest is as of the last list, with what tenants' own counts have shown since.
     listed_at: float = -math.inf
     used_bytes: int = 0
     named_bytes: int = 0  # the part for which NVML names a process
@@ -75,17 +86,18 @@ class CardUse(NamedTuple):
         return max(self.used_bytes - self.named_bytes, 0)
 
     @property
-    def has_moved(self) -> bool:
-        return self.latest_bytes != self.used_bytes
+    def unlisted_bytes(self) -> int:
+        """What the card has gained since its last list. Negative if its use has fallen."""
+        return self.latest_bytes - self.used_bytes
 
 
-class Share(NamedTuple):
+class MemoryUse(NamedTuple):
     """One tenant's memory on one card."""
 
-    held: Held = NOTHING_HELD  # as it says itself
+    held: Held = NOTHING_HELD  # as the tenant reports
     named_bytes: int = 0  # as NVML says, with its children
-    child_bytes: int = 0  # their part of that
-    guessed_bytes: int = 0  # its own figure, where NVML does not name it
+    child_bytes: int = 0  # the children's part of that
+    guessed_bytes: int = 0  # the tenant's own figure, where NVML does not name it
     context_bytes: int = 0
 
     @property
@@ -103,7 +115,7 @@ class Share(NamedTuple):
 
     @property
     def least_bytes(self) -> int:
-        """What is its own beyond doubt."""
+        """The memory that is this tenant's beyond doubt."""
         return self.named_bytes or self.context_bytes + self.held.counted_bytes
 
 
@@ -114,6 +126,6 @@ class Measurement(NamedTuple):
     cards: int = 0
     is_counted: bool = False  # by the meter, and the samples showed no more
     is_whole: bool = False  # otherwise the peak is only a lower bound
-    overrun: str = ""
+    overrun: str = ""  # how it exceeded its lease, in words
     total_bytes: int = 0  # these two are as in `LearnedSize` of proto/
     leaves_bytes: int = 0

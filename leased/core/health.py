@@ -1,4 +1,4 @@
-"""Whether a card that answers also works. The driver may say so, and otherwise its contexts show it."""
+"""Judges whether a card that answers also works, by the driver's report or by failed contexts."""
 
 from leased.core.state import Card, State
 
@@ -8,7 +8,7 @@ REMEDY = (
 
 
 def trouble(state: State, card: Card) -> str:
-    """Why it must not be granted, with the remedy. Empty if it may be."""
+    """Say why a card must not be granted, with the remedy. Empty if it may be."""
     if card.health.is_prohibited:
         return "its compute mode is prohibited. To allow CUDA there: nvidia-smi -c DEFAULT"
     if card.health.sickness and card.health.sickness != card.excused:
@@ -19,5 +19,5 @@ def trouble(state: State, card: Card) -> str:
 
 
 def _works(other: Card, suspect: Card) -> bool:
-    """Without such a card, the fault may as well be the job's or the driver's."""
+    """Whether contexts open on another card. If none do, the job or the driver may be at fault."""
     return other is not suspect and other.has_worked and not other.context_error

@@ -1,4 +1,4 @@
-"""Who is charged for what on a card.
+"""The accounts: what each tenant is charged on a card, and what is then free.
 
     charge(tenant) = max(context + residents that are not this test's + lease, its meter's limit,
                          what NVML shows)
@@ -26,6 +26,8 @@ _NO_CLAIM = Claim()
 
 
 class Room(NamedTuple):
+    """What one card has free, and what occupies it."""
+
     card: Card
     outside_bytes: int
     free_bytes: int  # negative after an overrun, or when something is counted twice
@@ -46,14 +48,14 @@ def room_on(state: State, card: Card) -> Room:
     named = credited = charged = leases = 0
     exclusive = False
     for holding in card.holdings.values():
-        named += holding.share.named_bytes
+        named += holding.use.named_bytes
         credited += _surely_held_bytes(holding)
         charged += holding.charged_bytes
         exclusive |= holding.is_exclusive
-        if holding.lease and holding.lease.kind.is_work:
+        if holding.has_work:
             leases += 1
     outside = max(card.use.used_bytes - named - min(credited, card.use.unnamed_bytes), 0)
-    outside += max(card.use.latest_bytes - card.use.used_bytes, 0)
+    outside += max(card.use.unlisted_bytes, 0)
     if card.claim != _NO_CLAIM:
         listed = sum(
             p.used_bytes or 0
@@ -68,22 +70,22 @@ def room_on(state: State, card: Card) -> Room:
 
 
 def _surely_held_bytes(holding: Holding) -> int:
-    """Its part of the memory for which NVML names no process.
+    """The tenant's certain part of the memory for which NVML names no process.
 
-    A test at work may free what its tenant last told of, and a count may be newer than the sample.
+    A test at work may free what its tenant last reported, and a count may be newer than the sample.
     Credit for either would hide an outside process.
     """
-    share, is_at_work = holding.share, holding.lease and holding.lease.is_running
+    use, is_at_work = holding.use, holding.lease and holding.lease.is_running
     is_too_new = holding.card.use.sampled_at < holding.asked_at
     if is_too_new or (is_at_work and not holding.tenant.growths):
-        return min(share.guessed_bytes, share.context_bytes or holding.tenant.project.context_bytes)
-    return max(share.guessed_bytes - holding.reused_bytes, 0)
+        return min(use.guessed_bytes, use.context_bytes or holding.tenant.project.context_bytes)
+    return max(use.guessed_bytes - holding.reused_bytes, 0)
 
 
 def without_own_lease(room: Room, tenant: Tenant) -> Room:
     """The room as a growth finds it, whose own lease is not in its way."""
     own = tenant.holdings.get(room.card.uuid)
-    if own and own.lease and own.lease.kind.is_work:
+    if own and own.has_work:
         room = room._replace(leases=room.leases - 1)
     return room._replace(exclusive=False) if own and own.is_exclusive else room
 
@@ -95,29 +97,30 @@ def reused_bytes(holding: Holding, test: Test) -> int:
         for fixture in holding.tenant.footprint.fixtures
         if fixture.name in test.fixtures
     )
-    return min(fixtures + holding.share.held.cache_bytes, holding.share.data_bytes)
+    return min(fixtures + holding.use.held.cache_bytes, holding.use.data_bytes)
 
 
 def kept_bytes(holding: Holding, test: Test) -> int:
-    return holding.share.data_bytes - reused_bytes(holding, test)
+    """The residents beside the context that do not count toward this test's size."""
+    return holding.use.data_bytes - reused_bytes(holding, test)
 
 
 def leftover_bytes(holding: Holding) -> int:
     """What earlier tests have left beside fixtures: leaks, pools, servers and cached models."""
-    share, uuid = holding.share, holding.card.uuid
+    use, uuid = holding.use, holding.card.uuid
     fixtures = sum(fixture.bytes.get(uuid, 0) for fixture in holding.tenant.footprint.fixtures)
-    return max(share.data_bytes - share.held.cache_bytes - fixtures, 0)
+    return max(use.data_bytes - use.held.cache_bytes - fixtures, 0)
 
 
 def context_bytes(tenant: Tenant, card: Card) -> int:
-    """With what it may add to itself in any test."""
+    """The tenant's context on a card, with the workspace that any test may add to it."""
     holding = tenant.holdings.get(card.uuid)
-    context = max(holding.share.context_bytes if holding else 0, tenant.project.context_bytes)
+    context = max(holding.use.context_bytes if holding else 0, tenant.project.context_bytes)
     return context + card.workspace_bytes
 
 
 def grown_context_bytes(tenant: Tenant, card: Card) -> int:
-    """What a lease sets aside for it, since the next test may load more libraries."""
+    """What a lease sets aside for the context, since the next test may load more libraries."""
     return max(context_bytes(tenant, card), card.least_context_bytes + card.workspace_bytes)
 
 
@@ -134,20 +137,21 @@ def whole_card_bytes(state: State, card: Card) -> int:
 def wanted_bytes(state: State, tenant: Tenant, card: Card, test: Test, need: Need) -> int:
     """The tenant's charge under this lease. What only just fits a card gets the whole card."""
     if need.grows_on:
-        wanted = need.bytes + uncounted_bytes(tenant, card)
+        holding = tenant.holdings.get(card.uuid)
+        wanted = need.bytes + (holding.uncounted_bytes if holding else 0)
     else:
         wanted = base_bytes(tenant, card, test) + need.on(card.capacity_bytes)
     return min(wanted, whole_card_bytes(state, card))
 
 
+def extra_bytes(state: State, tenant: Tenant, card: Card, test: Test, need: Need) -> int:
+    """What this lease would add to the tenant's charge."""
+    return wanted_bytes(state, tenant, card, test, need) - charged_bytes(tenant, card)
+
+
 def charged_bytes(tenant: Tenant, card: Card) -> int:
     holding = tenant.holdings.get(card.uuid)
     return holding.charged_bytes if holding else 0
-
-
-def uncounted_bytes(tenant: Tenant, card: Card) -> int:
-    holding = tenant.holdings.get(card.uuid)
-    return holding.uncounted_bytes if holding else 0
 
 
 def allowance(tenant: Tenant, card: Card) -> Allowance:
@@ -156,7 +160,7 @@ def allowance(tenant: Tenant, card: Card) -> Allowance:
     context = grown_context_bytes(tenant, card) - card.workspace_bytes
     own_job = (h for h in card.holdings.values() if h.tenant.job is tenant.job and h is not holding)
     if holding:
-        held = holding.share.held
+        held = holding.use.held
         limit = max(holding.promised_bytes, holding.floor_bytes) - holding.uncounted_bytes
         limit = max(limit, held.counted_bytes + (context if held.context else 0))
         if holding.lease:  # the headroom covers this
@@ -166,7 +170,7 @@ def allowance(tenant: Tenant, card: Card) -> Allowance:
         epoch=tenant.footprint.epochs.get(card.uuid, 0),
         limit_bytes=limit,
         context_bytes=context,
-        outside_bytes=strangers_bytes(card) + sum(map(staying_bytes, own_job)),
+        outside_bytes=known_outside_bytes(card) + sum(map(staying_bytes, own_job)),
     )
 
 
@@ -176,26 +180,27 @@ def staying_bytes(holding: Holding) -> int:
     if lease is None:
         return holding.charged_bytes
     stays = lease.kept_bytes(card.uuid) + lease.need.fixture_bytes + lease.need.leaves_bytes
-    told = 0 if lease.is_running else holding.floor_bytes  # as it released the lease
-    return max(context_bytes(holding.tenant, card) + stays, told)
+    reported = 0 if lease.is_running else holding.floor_bytes  # as it released the lease
+    return max(context_bytes(holding.tenant, card) + stays, reported)
 
 
 def is_exclusive(state: State, card: Card, need: Need, wanted: int) -> bool:
-    """A card without figures takes one lease at a time."""
+    """Whether this lease takes the card whole. On a card without figures, every lease does."""
     return need.exclusive or bool(card.unmetered) or wanted == whole_card_bytes(state, card)
 
 
 def terms(
     state: State, tenant: Tenant, test: Test, need: Need, cards: Sequence[Card], now: float
 ) -> Terms:
+    """Work out what a grant of these cards gives."""
     promised = {card: wanted_bytes(state, tenant, card, test, need) for card in cards}
     sizes = {card: need.on(card.capacity_bytes) for card in cards}
     exclusive = bool(cards) and all(is_exclusive(state, c, need, promised[c]) for c in cards)
     rooms = [room_on(state, card) for card in cards if exclusive]
-    for card, _, free_bytes, _, _ in rooms:
-        if not card.unmetered:  # it gets all that is left
-            promised[card] = charged_bytes(tenant, card) + free_bytes
-            least = sizes[card] * (need.source == "declared")
+    for room in rooms:
+        if not (card := room.card).unmetered:  # it gets all that is left
+            promised[card] = charged_bytes(tenant, card) + room.free_bytes
+            least = sizes[card] if need.source == "declared" else 0
             sizes[card] = max(least, promised[card] - base_bytes(tenant, card, test))
     alone = exclusive and all(is_alone(tenant, room, now) for room in rooms)
     return Terms(promised, min(sizes.values(), default=0), exclusive, alone)
@@ -209,15 +214,10 @@ def is_alone(tenant: Tenant, room: Room, now: float) -> bool:
     for holding in room.card.holdings.values():
         other = holding.tenant
         if other is not tenant and holding.charged_bytes:
-            if not _is_fixed(other, tenant, now):
-                return False
+            if not (other.is_long_idle(now) or other in tenant.job.supervisors):
+                return False  # this memory may go, if the tenant waits
             others += holding.charged_bytes
     return others <= room.card.size_bytes * IDLE_OUTSIDE_SHARE
-
-
-def _is_fixed(other: Tenant, tenant: Tenant, now: float) -> bool:
-    """Whether the tenant would meet the other's memory however long it waited."""
-    return other.is_dormant(now) or other in tenant.job.supervisors
 
 
 def is_crowded(tenant: Tenant, card: Card, outside_bytes: int, now: float) -> bool:
@@ -226,15 +226,15 @@ def is_crowded(tenant: Tenant, card: Card, outside_bytes: int, now: float) -> bo
         return True
     fixed = outside_bytes
     for holding in card.holdings.values():
-        other, at_work = holding.tenant, holding.lease and holding.lease.kind.is_work
-        size = holding.charged_bytes if at_work else holding.share.resident_bytes
+        other = holding.tenant
+        size = holding.charged_bytes if holding.has_work else holding.use.resident_bytes
         if other is not tenant and size and other not in tenant.job.supervisors:
-            if not other.is_dormant(now):
+            if not other.is_long_idle(now):
                 return True
             fixed += size
     return fixed > card.size_bytes * IDLE_OUTSIDE_SHARE
 
 
-def strangers_bytes(card: Card) -> int:
+def known_outside_bytes(card: Card) -> int:
     """Outside memory that is surely no running lease's own."""
     return sum(p.used_bytes or 0 for p in card.use.processes if p.start_ticks and not p.tenant)

@@ -1,4 +1,4 @@
-"""The house rules that a host's owner may set. `queue/limits.py` applies them."""
+"""The house rules that a host's owner may set. `queue/enforcement.py` applies them."""
 
 import math
 from collections.abc import Mapping
@@ -27,10 +27,13 @@ class Limits(NamedTuple):
         return min(self.max_hold_seconds, self.max_leftover_seconds) < math.inf
 
     def of(self, uid: int, name: str) -> UserLimits:
+        """Find a user's limits: by uid, then by name, then those for all other users."""
         found = (self.users.get(key) for key in (str(uid), name.lower(), OTHER_USERS))
         return next(filter(None, found), UserLimits())
 
     def relative_weight(self, user: UserLimits) -> float:
-        """From 1 up. Infinite where all weigh the same, so that only jobs' shares count."""
+        """The user's weight over the lowest. Infinite if all weigh the same, so only jobs' usage
+        counts.
+        """
         weights = {limits.weight for limits in (*self.users.values(), self.of(-1, ""))}
         return user.weight / min(weights) if len(weights) > 1 else math.inf

@@ -10,12 +10,13 @@ from typing import Any
 from leased.core import events, ledger, outputs
 from leased.core.events import Action, Event, SampleSoon
 from leased.core.figures import Sample
+from leased.core.queue.decisions import Effort
 from leased.core.snapshot import Snapshots
-from leased.core.state import FRESH_SECONDS, State
+from leased.core.state import State
 from leased.core.transitions import cards, growth, learning, leases, requests, scheduling, tenants
 from leased.core.transitions.step import Step
 
-THOROUGH_SECONDS = 1.0
+THOROUGH_SECONDS = 1.0  # between passes that look at every waiter, which are slow in a long queue
 _TRANSITIONS: dict[type, Callable[[Step, Any], None]] = {
     events.CardFound: cards.found,
     Sample: cards.sampled,
@@ -28,7 +29,7 @@ _TRANSITIONS: dict[type, Callable[[Step, Any], None]] = {
     events.Adopted: tenants.adopted,
     events.Left: tenants.left,
     events.SizesRead: learning.sizes_read,
-    events.Seeded: learning.seeded,
+    events.Seeded: learning.file_sizes_sent,
     events.Planned: learning.planned,
     events.Requested: requests.requested,
     events.Withdrawn: requests.withdrawn,
@@ -37,11 +38,11 @@ _TRANSITIONS: dict[type, Callable[[Step, Any], None]] = {
     events.GrowthAsked: growth.asked,
     events.CutShort: requests.cut_short,
     events.Confirmed: leases.confirmed,
-    events.WentOn: leases.went_on,
+    events.WentOn: leases.next_test_begun,
     events.Measured: leases.measured,
     events.Tick: scheduling.ticked,
 }
-# These matter to waiters only where their transition says so.
+# These events lead to a pass over the queue only if their transition asks for one.
 _QUIET = (
     Sample | events.Joined | events.SizesRead | events.Seeded | events.Requested | events.Confirmed
     | events.WentOn | events.Measured | events.Released
@@ -49,13 +50,15 @@ _QUIET = (
 
 
 class Machine:
+    """Owns the scheduler's state. Others read that through `view`."""
+
     def __init__(self, rules: events.Rules) -> None:
         self._state = State(rules)
         self.view = Snapshots(self._state)
         self._thorough_at = 0.0
 
     def handle(self, event: Event, now: float) -> list[Action]:
-        state, is_tick = self._state, isinstance(event, events.Tick)
+        state = self._state
         step = Step(state, now, needs_scheduling=not isinstance(event, _QUIET))
         before = self._prospects(event, now)
         _TRANSITIONS[type(event)](step, event)
@@ -63,28 +66,21 @@ class Machine:
         if isinstance(event, Sample | events.Left | events.CardLost | events.CardRemoved):
             tenants.sweep(state)
         if step.needs_scheduling or before != self._prospects(event, now):
-            if is_thorough := is_tick and now - self._thorough_at >= THOROUGH_SECONDS:
-                self._thorough_at = now
-            scheduling.serve(step, is_tick, is_thorough)
+            effort = Effort.TICK if isinstance(event, events.Tick) else Effort.QUICK
+            if effort is Effort.TICK and now - self._thorough_at >= THOROUGH_SECONDS:
+                effort, self._thorough_at = Effort.THOROUGH, now
+            scheduling.serve(step, effort)
         if isinstance(event, Sample) and cards.wants_list(state, event):
             step.actions.append(SampleSoon([event.card], listed=True))
         unsaved = (tenant for tenant in step.unsaved.values() if not tenant.gone)
         return step.actions + [events.Save(t.id, outputs.saved(t)) for t in unsaved]
 
     def _prospects(self, event: Event, now: float) -> object:
-        """What matters to waiters of a sample, which usually changes none of it."""
+        """All that a sample could change for waiters. Most change none of it, and need no pass."""
         state = self._state
         if not isinstance(event, Sample) or not state.requests:
             return None
-        card, oldest = state.cards[event.card], now - FRESH_SECONDS
-        unsure = sum(
-            card.use.sampled_at < max(r.sample_after, oldest) or r.awaits_list(card)
-            for r in state.requests.values()
-        )
-        return (
-            ledger.room_on(state, card),
-            now < card.use.lingering_until,
-            unsure,
-            card.health,
-            card.lost,
-        )
+        card = state.cards[event.card]
+        unsure = sum(request.awaits_sample(card, now) for request in state.requests.values())
+        is_lingering = now < card.use.lingering_until
+        return ledger.room_on(state, card), is_lingering, unsure, card.health, card.lost

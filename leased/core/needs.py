@@ -20,7 +20,7 @@ class Kind(Enum):
 
     @property
     def is_work(self) -> bool:
-        """Only work occupies a card, is held to a size, and appears in reports."""
+        """Whether it is a test. Only those occupy a card, are held to a size, and are reported."""
         return self is Kind.TEST
 
 
@@ -36,7 +36,7 @@ COLLECTION = Test("", kind=Kind.COLLECTION)
 
 
 def asked_for(call: AcquireCall) -> Test | None:
-    """None if any test of the job's plan will do."""
+    """The test that a call asks for. None if any test of the job's plan will do."""
     if call.from_plan:
         return None
     if call.startup:
@@ -69,13 +69,16 @@ class Need(NamedTuple):
         return Size(self.bytes, 0.0 if self.bytes else self.fraction)
 
     def on(self, capacity_bytes: int) -> int:
+        """The size in bytes on a card of this capacity."""
         return self.bytes or int(self.fraction * capacity_bytes)
 
     @property
     def is_estimate(self) -> bool:
+        """Whether the test may do with less, since leased or a second run chose the size."""
         return self.source != "declared" or self.alone or self.or_rest
 
     def whatever_is_left(self) -> "Need":
+        """This need, for a tenant that takes a card whole with whatever it has free."""
         return self._replace(bytes=0, fraction=0.0, exclusive=True, alone=False, or_rest=False)
 
     def sharing(self, size_bytes: int) -> "Need":
@@ -85,9 +88,9 @@ class Need(NamedTuple):
 
 
 NO_CARD = Need(source="default")
-Option = tuple[Test, Need]
+Candidate = tuple[Test, Need]  # a test that a request could be granted, with its size
 
 
 def title(test_name: str) -> str:
-    """As every user may see it. A command's digest would let them try guesses at its arguments."""
+    """A test's name as every user may see it. A command's digest would let them guess its arguments."""
     return re.sub(r" #[0-9a-f]{12}$", " ...", test_name) or "(collection)"

@@ -1,4 +1,4 @@
-"""The actions by which the world hears of a grant, a refusal, a lease's use or a tenant."""
+"""Builds the replies and actions that report a grant, a refusal, a lease's use or a tenant."""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,7 +7,7 @@ from leased.core import events, explain, ledger
 from leased.core.events import Action, Ended, Log
 from leased.core.figures import Measurement, Sample
 from leased.core.lease import Lease
-from leased.core.needs import COLLECTION, UNDECLARED, Need, Option, title
+from leased.core.needs import COLLECTION, UNDECLARED, Candidate, Need, title
 from leased.core.records import record_after
 from leased.core.saved import Saved, SavedHolding
 from leased.core.state import Request, State, Tenant
@@ -21,7 +21,7 @@ def grant(
     state: State,
     tenant: Tenant,
     lease: Lease,
-    following: Iterable[Option] = (),
+    following: Iterable[Candidate] = (),
     notices: Iterable[str] = (),
 ) -> Grant:
     return Grant(
@@ -54,7 +54,7 @@ def grant(
 
 
 def _allowances(tenant: Tenant, lease: Lease) -> Iterator[protocol.Allowance]:
-    """On a card that is as empty as on an idle host, only the driver refuses anything."""
+    """Yield the meter's limit for each card. A lease that is alone on a card has none there."""
     for card in tenant.order:
         allowance = ledger.allowance(tenant, card)
         is_alone = lease.alone and card.uuid in lease.cards
@@ -67,7 +67,7 @@ def usage(state: State, tenant: Tenant, lease: Lease, used: Measurement) -> Usag
         peak_bytes=_peak_bytes(used),
         count=used.cards,
         overrun=used.overrun,
-        data_bytes={uuid: holding.share.data_bytes for uuid, holding in tenant.holdings.items()},
+        data_bytes={uuid: holding.use.data_bytes for uuid, holding in tenant.holdings.items()},
         denial=lease.denial,
         was_full=lease.was_full,
         other_jobs=len(state.jobs) > 1 or state.job_ended_at > lease.granted_at,
@@ -76,7 +76,10 @@ def usage(state: State, tenant: Tenant, lease: Lease, used: Measurement) -> Usag
 
 
 def _size_of_run(tenant: Tenant, lease: Lease, used: Measurement) -> protocol.LearnedSize | None:
-    """What this run alone has shown. A run that is given what it `needs` does not show that."""
+    """The size that this run alone has shown, for a job's file of sizes.
+
+    The known `needs` is carried over, since a run that was given it does not show it.
+    """
     run = record_after(None, lease, used, lease.told_at) if lease.teaches else None
     if run is None or run.seconds is None:
         return None
@@ -85,11 +88,12 @@ def _size_of_run(tenant: Tenant, lease: Lease, used: Measurement) -> protocol.Le
 
 
 def _peak_bytes(used: Measurement) -> int | None:
-    """A lower bound is worth telling only where it is too much already."""
+    """The peak to report. A lower bound is reported only if it is an overrun already."""
     return used.peak_bytes if used.is_whole or used.overrun else None
 
 
 def closed(state: State, tenant: Tenant, lease: Lease, used: Measurement) -> Iterator[Action]:
+    """Yield the log line and the history's line for a lease that has closed."""
     if used.overrun:
         yield Log(f"overrun: {explain.who(tenant)} {lease.name} {used.overrun}")
     if (is_reported(lease) or used.overrun) and lease.outcome != "unused":
@@ -98,29 +102,47 @@ def closed(state: State, tenant: Tenant, lease: Lease, used: Measurement) -> Ite
 
 
 def is_reported(lease: Lease) -> bool:
+    """Whether a lease belongs in the history: it is a test's, and has a card."""
     return bool(lease.cards and (lease.need.count or lease.grown_bytes) and lease.kind.is_work)
 
 
 def history(tenant: Tenant, lease: Lease, peak_bytes: int | None) -> Ended:
     return Ended(
-        owner(tenant), tenant.id, tenant.priority, lease.name, lease.outcome, lease.told_at,
-        lease.waited_seconds, len(lease.cards), lease.size_bytes, lease.cards,
+        owner=owner(tenant),
+        tenant=tenant.id,
+        priority=tenant.priority,
+        name=lease.name,
+        outcome=lease.outcome,
+        ended_at=lease.told_at,
+        waited_seconds=lease.waited_seconds,
+        wanted_cards=len(lease.cards),
+        memory_bytes=lease.size_bytes,
+        cards=lease.cards,
         seconds=lease.told_at - lease.granted_at,
         peak_bytes=peak_bytes,
         declared=lease.need.source == "declared" and not lease.exclusive,
         exclusive=lease.exclusive,
-        workers=len(tenant.job.workers) * bool(tenant.job.plan and tenant.job.plan.call.dispatch),
-    )  # fmt: skip
+        workers=len(tenant.job.workers) if tenant.job.is_dispatched else 0,
+    )
 
 
 def refused(request: Request, refusal: Refusal, now: float) -> Iterator[Action]:
-    test, need = request.options[0] if request.options else (COLLECTION, Need(count=1))
-    if refusal.cause != "plan_empty":
-        yield Log(f"refused ({refusal.cause}): {explain.who(request.tenant)} {refusal.message}")
-    if refusal.cause != "plan_empty" and not request.growth:  # whose lease has a line of its own
-        tenant, waited = request.tenant, now - request.arrived_at
-        who = owner(tenant), tenant.id, tenant.priority
-        yield Ended(*who, test.name, refusal.cause, now, waited, need.count, need.bytes)
+    test, need = request.candidates[0] if request.candidates else (COLLECTION, Need(count=1))
+    if refusal.cause == "plan_empty":
+        return
+    yield Log(f"refused ({refusal.cause}): {explain.who(request.tenant)} {refusal.message}")
+    if not request.growth:  # a growth's lease has a line of its own
+        yield Ended(
+            owner=owner(request.tenant),
+            tenant=request.tenant.id,
+            priority=request.tenant.priority,
+            name=test.name,
+            outcome=refusal.cause,
+            ended_at=now,
+            waited_seconds=now - request.arrived_at,
+            wanted_cards=need.count,
+            memory_bytes=need.bytes,
+        )
 
 
 def shed(tenant: Tenant, level: Shed) -> Iterator[Action]:
@@ -128,8 +150,8 @@ def shed(tenant: Tenant, level: Shed) -> Iterator[Action]:
     yield events.Tell(tenant.id, protocol.Shed(level=int(level)))
 
 
-def lapsed(tenant: Tenant, lease: Lease) -> Action:
-    return Log(f"lapsed: {explain.who(tenant)} has not taken up its lease for {title(lease.name)}")
+def expired(tenant: Tenant, lease: Lease) -> Action:
+    return Log(f"expired: {explain.who(tenant)} has not taken up its lease for {title(lease.name)}")
 
 
 def evicted(tenant: Tenant, text: str) -> Iterator[Action]:
@@ -147,25 +169,29 @@ def owner(tenant: Tenant) -> events.Owner:
 def saved(tenant: Tenant) -> Saved:
     holdings = {
         uuid: SavedHolding(
-            guessed_bytes=h.share.guessed_bytes,
-            context_bytes=h.share.context_bytes,
+            guessed_bytes=h.use.guessed_bytes,
+            context_bytes=h.use.context_bytes,
             promised_bytes=h.promised_bytes,
             reused_bytes=h.reused_bytes,
-            counted_bytes=h.share.held.counted_bytes,
+            counted_bytes=h.use.held.counted_bytes,
             floor_bytes=h.floor_bytes,
             uncounted_bytes=h.uncounted_bytes,
             is_exclusive=h.is_exclusive,
         )
         for uuid, h in tenant.holdings.items()
     }
-    order, ahead = [card.uuid for card in tenant.order], tenant.job.needs_ahead()
     return Saved(
-        order, tenant.placement.pinned, holdings, tenant.lease, ahead, tenant.footprint.fixtures
+        order=[card.uuid for card in tenant.order],
+        pinned=tenant.placement.pinned,
+        holdings=holdings,
+        lease=tenant.lease,
+        needs_ahead=tenant.job.needs_ahead(),
+        fixtures=tenant.footprint.fixtures,
     )
 
 
 def as_events(state: State, now: float) -> Iterator[events.Event]:
-    """What brings a new machine to this state, as nearly as a restart would."""
+    """Yield the events that bring a new machine to this state, as nearly as a restart would."""
     for card in state.cards.values():
         yield events.CardFound._make(getattr(card, name) for name in events.CardFound._fields)
         yield events.Drained(card.uuid, card.drained_by)
@@ -176,15 +202,13 @@ def as_events(state: State, now: float) -> Iterator[events.Event]:
         yield from (tenant.joined, events.Adopted(tenant.id, saved(tenant)))
     for card in state.cards.values():
         if not card.lost:
-            yield Sample(
-                card.uuid, card.use.sampled_at, card.use.used_bytes, card.use.processes, card.health
-            )
+            use = card.use
+            yield Sample(card.uuid, use.sampled_at, use.used_bytes, use.processes, card.health)
     for project in state.projects.values():
         yield events.SizesRead(project.uid, project.name, dict(project.records), project.facts)
     for job in state.jobs.values():
-        member = [*job.workers, *job.supervisors][0]
         if job.file_sizes:
-            yield events.Seeded(member.id, dict(job.file_sizes))
+            yield events.Seeded(job.tenants[0].id, dict(job.file_sizes))
         if job.plan and job.workers:
             whole = changed(job.plan.call, first=True)
             yield events.Planned(job.workers[0].id, list(job.plan.left.values()), whole)

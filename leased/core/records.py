@@ -9,11 +9,12 @@ from leased.core.needs import Need
 from leased.protocol import LearnedSize
 from leased.terms import NEEDS
 
-RUNS_KEPT = 5
+RUNS_KEPT = 5  # their median ignores two odd runs, and follows a lasting change after three
 WEEK_SECONDS = 7 * 86400
-NEEDS_WEEKS = 4  # then it shares again, which costs one more second run if that still fails
-LEAST_MARGIN = 0.01
-MOST_MARGIN = 0.10
+# A test's `needs` expires, since it may have been mended. If not, that costs one second run.
+NEEDS_WEEKS = 4
+LEAST_MARGIN = 0.01  # over a learned peak, since even equal runs may differ a little next time
+MOST_MARGIN = 0.10  # so that one odd run does not waste room on all the others
 
 
 class Facts(NamedTuple):
@@ -32,7 +33,7 @@ class Facts(NamedTuple):
 
 
 class Most(NamedTuple):
-    """The most of each that some runs have shown. `LearnedSize` in proto/ says what they are."""
+    """The largest figures that some runs have shown. `LearnedSize` in proto/ says what each is."""
 
     peak_bytes: int = 0
     cards: int = 0
@@ -63,11 +64,11 @@ class Record(NamedTuple):
     needs_since: int = 0  # a week
 
     def most(self) -> Most:
-        last_runs = max(self.peak_bytes), max(self.counts), 0, 0, 0, 0
+        last_runs = Most(peak_bytes=max(self.peak_bytes), cards=max(self.counts))
         return Most._make(map(max, last_runs, self.this_week, self.week_before))
 
     def expected(self, is_metered: bool = True, can_repeat: bool = True) -> Most:
-        """What its next run is expected to need. The dearer a wrong guess is, the more this is.
+        """What the next run is expected to need: more, where a wrong guess costs more.
 
         A lease that can grow follows the usual run, so one broken branch costs the others nothing.
         If a refused growth would fail the test, it gets the largest of the last runs. If the meter
@@ -118,51 +119,55 @@ class Record(NamedTuple):
         )
 
     def is_trusted(self) -> bool:
-        """A test that never passes must not empty a card on every run, if it never uses one."""
+        """Whether the record may size a lease: a run has passed, or several have used no card.
+
+        Without the second case, a test that never passes would empty a card on every run.
+        """
         return self.seconds is not None or (len(self.counts) > 1 and not self.most().cards)
 
     def covers(self, run: "Record") -> bool:
         most = self.most()
         return run.peak_bytes[0] <= most.peak_bytes and run.counts[0] <= most.cards
 
-    def merged(self, brought: "Record") -> "Record":
-        """With what another host has seen. Nothing is lowered."""
-        most, theirs, usual = self.most(), brought.most(), brought.expected()
+    def merged(self, imported: "Record") -> "Record":
+        """Combine this record with one from another host. Nothing is lowered."""
+        most, other, usual = self.most(), imported.most(), imported.expected()
         # It has outgrown a lease here, and must have a whole card to show by how much.
         is_in_doubt = self.seconds is None and most.cards and not self.is_counted
-        users = [record for record in (self, brought) if record.most().cards] or [self]
+        users = [record for record in (self, imported) if record.most().cards] or [self]
         return self._replace(
             peak_bytes=tuple(max(peak, usual.peak_bytes) for peak in self.peak_bytes),
             counts=tuple(max(cards, usual.cards) for cards in self.counts),
-            seconds=brought.seconds if self.seconds is None and not is_in_doubt else self.seconds,
-            fixture_bytes=max(self.fixture_bytes, brought.fixture_bytes),
+            seconds=imported.seconds if self.seconds is None and not is_in_doubt else self.seconds,
+            fixture_bytes=max(self.fixture_bytes, imported.fixture_bytes),
             is_counted=all(record.is_counted for record in users),
-            this_week=self.this_week if most.join(theirs) == most else self.this_week.join(theirs),
-            needs=max(self.needs, brought.needs),
+            this_week=self.this_week if most.join(other) == most else self.this_week.join(other),
+            needs=max(self.needs, imported.needs),
         )
 
     def followed_by(self, run: "Record") -> "Record":
+        """Add one more run, which is given as a record of its own."""
         seconds = run.seconds
         if self.seconds is not None:
             if seconds is None and self.covers(run):  # it may have stopped short
                 return self
             seconds = self.seconds if seconds is None else (self.seconds + seconds) / 2
         if run.week == self.week:
-            weeks = self.this_week.join(run.this_week), self.week_before
+            this_week, week_before = self.this_week.join(run.this_week), self.week_before
         else:
-            weeks = run.this_week, self.this_week if self.week else self.most()
+            this_week, week_before = run.this_week, self.this_week if self.week else self.most()
         # A leg that stays on the CPU says nothing of how the others use a card.
         habits = self if self.most().cards and not run.counts[0] else run._replace(seconds=seconds)
         since = self.needs_since or run.week
-        needs = self.needs * (run.week - since <= NEEDS_WEEKS)
+        needs = self.needs if run.week - since <= NEEDS_WEEKS else 0
         return habits._replace(
             peak_bytes=(self.peak_bytes + run.peak_bytes)[-RUNS_KEPT:],
             counts=(self.counts + run.counts)[-RUNS_KEPT:],
             week=run.week,
-            this_week=weeks[0],
-            week_before=weeks[1],
+            this_week=this_week,
+            week_before=week_before,
             needs=needs,
-            needs_since=since * bool(needs),
+            needs_since=since if needs else 0,
         )
 
 
@@ -170,7 +175,7 @@ def record_after(known: Record | None, lease: Lease, used: Measurement, at: floa
     """The test's record with one more run. `at` is Unix time."""
     activity, week = lease.activity, int(at // WEEK_SECONDS)
     has_passed = used.is_whole and lease.outcome == "passed"
-    count = max(used.cards, int(lease.outcome == "retried"))
+    count = max(used.cards, 1) if lease.outcome == "retried" else used.cards
     most = Most(
         used.peak_bytes, count, total_bytes=used.total_bytes, leaves_bytes=used.leaves_bytes
     )
@@ -187,8 +192,7 @@ def record_after(known: Record | None, lease: Lease, used: Measurement, at: floa
         week=week,
         this_week=most,
     )
-    met_cap = lease.outcome == "retried" and not (used.is_counted or activity.crowded_out)
-    if known and met_cap and lease.need.source != "declared":
+    if known and lease.met_cap(used.is_counted) and lease.need.source != "declared":
         # Some tests cannot run twice, and they must not meet the same cap in every job.
         known = known._replace(seconds=None)
     if not (used.is_whole or known or activity.needs):

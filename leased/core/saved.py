@@ -14,6 +14,8 @@ from leased.protocol import Fixture
 
 
 class SavedHolding(NamedTuple):
+    """The figures of a `Holding` that a new daemon could not sample again."""
+
     guessed_bytes: int
     context_bytes: int
     promised_bytes: int

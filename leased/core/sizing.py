@@ -12,27 +12,27 @@ from leased.terms import NEEDS, STARTING_SHARE, PortTurn
 
 @dataclass(slots=True, eq=False)
 class Project:
-    """One user's project. It has only the sizes that its jobs have asked for."""
+    """One user's project. It holds only the records that its jobs have asked for."""
 
     uid: int
     name: str
     facts: Facts
     assumed_context_bytes: int
     records: dict[str, Record | None] = field(default_factory=dict)
-    version: int = 0  # rises with each change to them
+    version: int = 0  # rises with each change to the records
 
     @property
     def context_bytes(self) -> int:
         return self.facts.context_bytes or self.assumed_context_bytes
 
-    def keep(self, learned: Mapping[str, Record | None]) -> None:
+    def remember(self, learned: Mapping[str, Record | None]) -> None:
         if any(record != self.records.get(name) for name, record in learned.items()):
             self.version += 1
         self.records.update(learned)
 
 
 class Asker(NamedTuple):
-    """What a test's size depends on, of the tenant that would run it."""
+    """The traits of a tenant on which the size of its test depends."""
 
     default: Demand | None  # for a test never seen
     cards: int  # the most that it can use
@@ -53,6 +53,7 @@ def need(test: Test, record: Record | None, asker: Asker) -> Need:
 
 
 def _sized(test: Test, record: Record | None, asker: Asker) -> Need:
+    """Choose the size and the cards: as declared, or else as learned, or else by default."""
     demand, default, cards = test.demand, asker.default, asker.cards
     seen = record.need(asker.is_metered, asker.can_repeat) if record else NO_CARD
     is_learned = bool(record and record.is_trusted())
@@ -75,14 +76,18 @@ def _sized(test: Test, record: Record | None, asker: Asker) -> Need:
     if not test.kind.is_work:
         return Need(count=1, source="default", optional=True)
     if default is None and asker.is_metered and asker.can_repeat:
-        return Need(seen.bytes, STARTING_SHARE, count or 1, "estimate")
+        return Need(bytes=seen.bytes, fraction=STARTING_SHARE, count=count or 1, source="estimate")
     if default is None:
         return Need(count=count or 1, source="default", exclusive=True, or_rest=True)
     if default.count == 0 and not count:
         return NO_CARD
-    count = cards if default.all_cards and not demand.count else count or 1
-    size = default.memory_bytes or 0, default.memory_fraction or 0.0
-    return Need(*size, count, "default", exclusive=not _has_size(default))
+    return Need(
+        bytes=default.memory_bytes or 0,
+        fraction=default.memory_fraction or 0.0,
+        count=cards if default.all_cards and not demand.count else count or 1,
+        source="default",
+        exclusive=not _has_size(default),
+    )
 
 
 def _has_size(demand: Demand) -> bool:

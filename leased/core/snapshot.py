@@ -1,4 +1,4 @@
-"""Frozen answers about the state, for whoever drives the machine."""
+"""Frozen answers about the state, for the daemon and for `leasectl status`."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from leased import protocol
 from leased.core import events, explain, ledger, outputs, placement
-from leased.core.figures import NOISE_BYTES, Claim, GpuProcess
+from leased.core.figures import NOISE_BYTES, Claim, GpuProcess, all_stuck_since
 from leased.core.needs import NO_CARD, title
 from leased.core.queue import forecast, growth
 from leased.core.records import Facts
@@ -20,16 +20,20 @@ _FOR_MEMORY = (Blocked.MEMORY, Blocked.OUTSIDE, Blocked.RESIDENTS)
 
 
 class Waiter(NamedTuple):
+    """What the daemon needs to know of a request, to report on its wait."""
+
     tenant: int
     id: int
     uid: int
     is_held_up: bool  # by more than the next sample
-    listens: bool
+    listens: bool  # its tenant is reading replies, and not busy freeing memory
     grows: bool
     arrived_at: float
 
 
 class Snapshots:
+    """A read-only view of the state. Tenants, requests and leases are given by their ids."""
+
     def __init__(self, state: State) -> None:
         self._state = state
 
@@ -47,7 +51,7 @@ class Snapshots:
         return [
             uuid
             for uuid, card in self._state.cards.items()
-            if card.use.has_moved and card.use.listed_at < since <= card.use.sampled_at
+            if card.use.unlisted_bytes and card.use.listed_at < since <= card.use.sampled_at
         ]
 
     def order(self, tenant: int) -> list[str]:
@@ -61,25 +65,19 @@ class Snapshots:
         return request.id if request else None
 
     def has_lease(self, tenant: int) -> bool:
-        lease = self._state.tenants[tenant].lease
-        return bool(lease and lease.is_running)
+        return self._state.tenants[tenant].running_lease is not None
 
     def shareable_lease(self, tenant: int) -> protocol.Grant | None:
-        """For a process that the tenant has started."""
+        """The grant that a process which the tenant has started may use as its enclosing lease."""
         owner = self._state.tenants[tenant]
-        if (
-            owner.lease
-            and owner.lease.cards
-            and owner.lease.need.count
-            and owner.lease.kind.is_work
-        ):
-            grant, hello = outputs.grant(self._state, owner, owner.lease), owner.joined.hello
-            sees_all = hello.job_id or hello.may_use_any
-            return grant if sees_all else changed(grant, order=grant.cards)
-        return None
+        lease, hello = owner.lease, owner.joined.hello
+        if not (lease and lease.cards and lease.need.count and lease.kind.is_work):
+            return None
+        grant = outputs.grant(self._state, owner, lease)
+        return grant if hello.job_id or hello.may_use_any else changed(grant, order=grant.cards)
 
     def tenant_with(self, id_: int) -> int | None:
-        """Whose request, lease or leftover it is."""
+        """Find the tenant whose request, lease or leftover has this id."""
         request, lease = self._state.requests.get(id_), self._state.leases.get(id_)
         if (tenant := self._state.tenants.get(id_)) and tenant.is_leftover:
             return id_
@@ -89,7 +87,7 @@ class Snapshots:
         return self._state.tenants[tenant].joined
 
     def held_seconds(self, id_: int, now: float) -> float | None:
-        """Since its test began, with any waits. None unless this is a lease that runs."""
+        """The time since a lease's test began, with any waits. None unless the lease is running."""
         lease = self._state.leases.get(id_)
         return now - lease.granted_at + lease.waited_seconds if lease and lease.is_running else None
 
@@ -117,7 +115,7 @@ class Snapshots:
         return len(self._state.tenants[tenant].job.file_sizes)
 
     def unread_names(self, tenant: int, names: Iterable[str]) -> list[str]:
-        """Those whose sizes the machine has not been given."""
+        """Pick the names whose sizes the machine has not been given."""
         records = self._state.tenants[tenant].project.records
         return [name for name in names if name not in records]
 
@@ -127,13 +125,13 @@ class Snapshots:
     def waiters(self) -> list[Waiter]:
         return [
             Waiter(
-                r.tenant.id,
-                r.id,
-                r.tenant.project.uid,
-                r.blocked is not Blocked.SAMPLE,
-                r.blocked is not Blocked.SHEDDING,
-                bool(r.growth),
-                r.arrived_at,
+                tenant=r.tenant.id,
+                id=r.id,
+                uid=r.tenant.project.uid,
+                is_held_up=r.blocked is not Blocked.SAMPLE,
+                listens=r.blocked is not Blocked.SHEDDING,
+                grows=bool(r.growth),
+                arrived_at=r.arrived_at,
             )
             for r in self._state.requests.values()
         ]
@@ -151,7 +149,7 @@ class Snapshots:
         return title(self._state.leases[lease].name)
 
     def running(self, now: float) -> list[events.Ended]:
-        """As the history would have the leases, if they ended now."""
+        """The lines that the history would have for the current leases, if they ended now."""
         rows = []
         for lease in filter(outputs.is_reported, self._state.leases.values()):
             tenant = self._state.tenants[lease.tenant]
@@ -172,21 +170,22 @@ class Snapshots:
         for uuid, card in self._state.cards.items():
             outside = ledger.room_on(self._state, card).outside_bytes
             outside = min(outside, card.use.latest_bytes)  # another daemon's claim may be unused
-            outside -= max(card.use.latest_bytes - card.use.used_bytes, 0)  # not yet listed
+            outside -= max(card.use.unlisted_bytes, 0)
             for holding in card.holdings.values():
-                kept, lease = holding.share.resident_bytes, holding.lease
+                kept, lease = holding.use.resident_bytes, holding.lease
                 if lease and outputs.is_reported(lease):
                     kept = holding.promised_bytes - lease.size_bytes
-                    outside -= holding.promised_bytes * (not holding.share.named_bytes)
+                    if not holding.use.named_bytes:  # the ledger has counted it twice
+                        outside -= holding.promised_bytes
                 found[uuid, outputs.owner(holding.tenant)] += max(kept, 0)
-            found[uuid, None] = max(outside, ledger.strangers_bytes(card))
+            found[uuid, None] = max(outside, ledger.known_outside_bytes(card))
         return +found
 
     def as_events(self, now: float) -> list[events.Event]:
         return list(outputs.as_events(self._state, now))
 
     def cards(self, now: float, fresh_after: float) -> list[protocol.Card]:
-        """One with no sample since `fresh_after` is called silent."""
+        """Describe each card. One with no sample since `fresh_after` is called silent."""
         return [
             _card(self._state, card, now, fresh_after)
             for card in self._state.cards.values()
@@ -200,30 +199,23 @@ class Snapshots:
 
 
 def _claim(card: Card) -> Claim:
-    holdings = [
-        holding for holding in card.holdings.values() if holding.charged_bytes or holding.lease
-    ]
-
     def waits_since(tenant: Tenant) -> float | None:
-        requests = filter(None, [tenant.request, *tenant.growths])
-        waits = (r for r in requests if r.blocked in _FOR_MEMORY)
-        here = [
-            r.arrived_at for r in waits if card in placement.candidates(tenant, r.options[0][1])
-        ]
-        return max(here, default=None)
+        waits = (r for r in tenant.requests if r.blocked in _FOR_MEMORY)
+        return max((r.arrived_at for r in waits if card in placement.wanted_cards(r)), default=None)
 
-    times = [waits_since(h.tenant) for h in holdings if h.tenant not in h.tenant.job.supervisors]
+    holdings = card.occupants()
+    times = [waits_since(h.tenant) for h in holdings if not h.tenant.is_supervisor]
     return Claim(
         charged_bytes=sum(holding.charged_bytes for holding in holdings),
-        leases=sum(bool(h.lease and h.lease.kind.is_work) for h in holdings),
+        leases=sum(holding.has_work for holding in holdings),
         pids=tuple(p.pid for p in card.use.processes if p.tenant in card.holdings),
-        stuck_since=None if None in times else max(filter(None, times), default=None),
+        stuck_since=all_stuck_since(times),
     )
 
 
 def _finishing(state: State, card: Card) -> int:
     """How many jobs are on a drained card, or may yet have a test there."""
-    jobs = {h.tenant.job for h in card.holdings.values() if h.charged_bytes or h.lease}
+    jobs = {h.tenant.job for h in card.occupants()}
     for job in state.jobs.values():
         count = max((need.count for need in job.needs_ahead()), default=0)
         if any(count and worker.is_tied_to(card, count) for worker in job.workers):
@@ -234,6 +226,7 @@ def _finishing(state: State, card: Card) -> int:
 
 
 def _condition(card: Card, fresh_after: float, finishing: int) -> tuple[str, str]:
+    """A card's state as `status` names it, and a note on that."""
     if card.trouble:
         return "prohibited" if card.health.is_prohibited else "sick", card.trouble
     if card.lost:
@@ -244,10 +237,9 @@ def _condition(card: Card, fresh_after: float, finishing: int) -> tuple[str, str
         return "drained", f"drained by {card.drained_by}, {_progress(card, finishing)}"
     if card.unmetered:
         return "unmetered", f"{card.unmetered}, so it takes one lease at a time"
-    return (
-        "ok",
-        "its compute mode allows one process at a time" if card.health.takes_one_process else "",
-    )
+    if card.health.takes_one_process:
+        return "ok", "its compute mode allows one process at a time"
+    return "ok", ""
 
 
 def _progress(card: Card, finishing: int) -> str:
@@ -258,8 +250,7 @@ def _progress(card: Card, finishing: int) -> str:
 
 def _card(state: State, card: Card, now: float, fresh_after: float) -> protocol.Card:
     room, use = ledger.room_on(state, card), card.use
-    holdings = [h for h in card.holdings.values() if h.lease or h.charged_bytes]
-    holdings.sort(key=lambda holding: (not holding.lease, -holding.charged_bytes))
+    holdings = sorted(card.occupants(), key=lambda h: (not h.lease, -h.charged_bytes))
     finishing = _finishing(state, card) if card.drained_by else 0
     condition, note = _condition(card, fresh_after, finishing)
     all_named = use.unnamed_bytes <= NOISE_BYTES
@@ -286,7 +277,7 @@ def _card(state: State, card: Card, now: float, fresh_after: float) -> protocol.
 
 
 def _holder(holding: Holding, measured: bool, now: float) -> protocol.Holder:
-    tenant, lease, named = holding.tenant, holding.lease, holding.share.named_bytes
+    tenant, lease, named = holding.tenant, holding.lease, holding.use.named_bytes
     holder = protocol.Holder(
         id=tenant.id if tenant.is_leftover else 0,
         state="survivor" if tenant.gone or tenant.is_leftover else "resident",
@@ -324,7 +315,7 @@ def _process(process: GpuProcess) -> protocol.Process:
 
 def _waiter(state: State, request: Request, starts_at: float | None, now: float) -> protocol.Waiter:
     tenant = request.tenant
-    test, need = request.options[0] if request.options else (None, NO_CARD)
+    test, need = request.candidates[0] if request.candidates else (None, NO_CARD)
     return protocol.Waiter(
         id=request.id,
         user=tenant.joined.user,

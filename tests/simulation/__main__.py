@@ -1,3 +1,5 @@
+"""Runs many seeds, or traces one seed or the events that a failed daemon wrote out."""
+
 import argparse
 import itertools
 import multiprocessing

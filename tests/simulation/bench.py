@@ -14,7 +14,10 @@ from simulation import invariants
 
 
 class Bench:
-    """Each request is a tenant of its own, which leaves when its time is up."""
+    """A machine with idle cards and a clock that the test moves.
+
+    With `timed`, each test's size and length have been learned already.
+    """
 
     def __init__(self, cards=1, timed=True, gib=(24, 24), **rules):
         self.machine, self.timed, self.last_id = Machine(events.Rules(**rules)), timed, 0
@@ -35,6 +38,7 @@ class Bench:
         return actions
 
     def told(self, tenant, kind):
+        """The replies of this kind that a tenant has been sent."""
         told = (a.reply for a in self.actions if isinstance(a, events.Tell) and a.tenant == tenant)
         return [reply for reply in told if isinstance(reply, kind)]
 
@@ -50,6 +54,7 @@ class Bench:
         )
 
     def ask(self, name, gib, seconds, count=1, **hello):
+        """Add a tenant that asks for one test, and leaves once that has run for `seconds`."""
         tenant, self.seconds[name] = self.last_id + 1, seconds
         if self.timed:
             self.records[name] = Record((gib * GIB,), (count,), seconds)
@@ -59,7 +64,7 @@ class Bench:
         return tenant
 
     def show(self, card, began_at, sizes, used=None):
-        """A sample in which each of these tenants holds so much."""
+        """Feed a sample in which each of these tenants holds so much."""
         processes = [GpuProcess(tenant, "", size, tenant, True) for tenant, size in sizes.items()]
         used = sum(sizes.values()) if used is None else used
         return self.feed(Sample(card, began_at, used, processes))
@@ -69,6 +74,7 @@ class Bench:
             self.show(uuid, self.now, {})
 
     def restarted(self):
+        """A new bench that has adopted this one's tenants."""
         new = Bench()
         for id_, tenant in self.state.tenants.items():
             new.join(id_)
@@ -87,6 +93,8 @@ class Bench:
             each_step()
 
     def stream(self, gib, seconds, **hello):
+        """Return a step for `run` that keeps three small tests waiting."""
+
         def top_up():
             while len(self.state.requests) < 3:
                 self.ask(f"small{self.last_id}", gib, seconds, **hello)

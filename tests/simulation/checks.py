@@ -10,12 +10,14 @@ from leased.terms import DEFAULT_CONTEXT_BYTES, TOLERANCE_BYTES
 from leased.units import GIB
 from simulation.suites import COLLECTION, NEVER
 
-IDLE_SECONDS = 45.0
+IDLE_SECONDS = 45.0  # longer than a card may be kept for a lease that is not yet overdue
 MARGIN = GIB // 2  # the headroom, and the steps to which sizes are rounded
 NEW_TEST_SHARE = 0.93  # docs/design.md: room for a new test of this much of a card is kept
 
 
 class Judge:
+    """Checks each size, refusal, eviction and wait of one run."""
+
     def __init__(self, daemon):
         self._daemon, self._clock = daemon, daemon.clock
         self.excused = Counter()  # the tests that failed, by why
@@ -50,7 +52,7 @@ class Judge:
         self._excuses[worker] = "outside" if card.outside else self._unforeseen(worker, [card])
 
     def refused(self, worker, refusal):
-        """As the daemon decides it. A test that is refused its lease has failed."""
+        """Check a refusal as the daemon decides it. A test that is refused its lease has failed."""
         job, cause = worker.job, refusal.cause
         case = worker.case if refusal.index is None else job.cases[refusal.index]
         if cause == "plan_empty":
@@ -73,7 +75,7 @@ class Judge:
             self.excused[excuse] += 1
 
     def failed(self, worker, lack):
-        """It lacked memory in a run after which there is no other."""
+        """Check that a test which lacked memory in its last possible run has an excuse."""
         excuse = self._excuses.pop(worker, "")
         if not (excuse or worker.job.repeats):
             excuse = "no second run"
@@ -82,7 +84,7 @@ class Judge:
         self.excused[excuse] += 1
 
     def _deadlock(self, worker, case):
-        """Check that it is one. Returns why nobody could have foreseen it, or else ""."""
+        """Check that a deadlock is real. Return why nobody could have foreseen it, or else ""."""
         cards = (
             [self._daemon.cards[worker.grows[0]]] if worker.grows else self._cards_of(worker, case)
         )
@@ -114,7 +116,7 @@ class Judge:
         )
 
     def _unforeseen(self, worker, cards):
-        """What is on these cards, or in this test, that the daemon could not know of in time."""
+        """Name what the daemon could not know in time, of these cards or this test. Empty if nothing."""
         if any(card.lost for card in self._daemon.cards.values()):
             return "card lost"
         there = {worker, *(other for card in cards for other in self._others_on(worker, card))}
@@ -196,7 +198,7 @@ class Judge:
         def most_kept(client):
             cases = [client.case or COLLECTION, *client.job.left()]
             own = max(case.fixture_memory for case in cases) + sum(case.leak for case in cases)
-            is_new = client is not worker and client.job.is_foreseen is False and client.runs_since
+            is_new = client is not worker and not client.job.is_foreseen and client.runs_since
             held = card.entitled.get(client.id, 0) if is_new and not client.hangs else 0
             return max(DEFAULT_CONTEXT_BYTES + client.leaked + own, card.holds(client.id), held)
 

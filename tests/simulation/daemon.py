@@ -1,4 +1,4 @@
-"""What the daemon does around the machine, with delays, silences and crashes."""
+"""A model of what the daemon does around the machine, with delays, silences and crashes."""
 
 import itertools
 import json
@@ -27,14 +27,11 @@ class Daemon:
         self.names_processes = names_processes
         self.clients = {}  # by tenant id
         self.granted_at = {}  # by lease. A new daemon may repeat a grant long after it was made
-        self.saved, self.facts, self.records = (
-            {},
-            defaultdict(Facts),
-            defaultdict(dict),
-        )  # the database
+        # The database:
+        self.saved, self.facts, self.records = {}, defaultdict(Facts), defaultdict(dict)
         self.judge, self.on_evicted = Judge(self), lambda victim: None
         self._growing = {}  # by request: the worker, and where its meter hears the answer
-        self._stirred_at = 0.0
+        self._busy_at = 0.0
         self.silent_until = 0.0
         self.machine, self.ids, self.leases = None, itertools.count(1), 0
         self._sampling = set()
@@ -51,7 +48,7 @@ class Daemon:
 
     def start(self):
         self._listed_at.clear()
-        self.machine, self._stages = Machine(events.Rules(limits=self.limits)), {}
+        self.machine, self._gone = Machine(events.Rules(limits=self.limits)), set()
         for number, card in enumerate(self.cards.values()):
             self.feed(events.CardFound(card.uuid, number, "card", card.capacity))
         for tenant, client in self.clients.items():
@@ -69,11 +66,9 @@ class Daemon:
 
     def _announce(self, client):
         project = client.job.project
-        uid = project != "p0"  # so that a user has several projects
-        self.feed(
-            events.Joined(client.id, client.hello(), self.facts[project], int(uid), start_ticks=2)
-        )
-        self.feed(events.SizesRead(int(uid), project, self.records[project]))
+        uid = 0 if project == "p0" else 1  # so that a user has several projects
+        self.feed(events.Joined(client.id, client.hello(), self.facts[project], uid, start_ticks=2))
+        self.feed(events.SizesRead(uid, project, self.records[project]))
 
     def join(self, client):
         client.id = next(self.ids)
@@ -87,7 +82,7 @@ class Daemon:
             self.feed(events.Left(client.id))
 
     def grow(self, client, call, mailbox):
-        """Returns the mailbox, for the client to wait on."""
+        """Pass on a meter's call. Return the mailbox, for the client to wait on."""
         self._growing[request := next(self.ids)] = client, mailbox
         self.feed(events.GrowthAsked(client.id, request, call))
         return mailbox
@@ -99,9 +94,9 @@ class Daemon:
         if self.trace and (actions or not isinstance(event, events.Tick | Sample)):
             self.trace(self.clock.now, event, actions)
         if not isinstance(event, events.Tick | Sample):
-            self._stirred_at = self.clock.now
+            self._busy_at = self.clock.now
         invariants.check(self.state)
-        self._stages = invariants.check_moves(self._stages, self.state)
+        self._gone = invariants.check_exits(self._gone, self.state)
         for action in actions:
             self._perform(action)
 
@@ -139,6 +134,7 @@ class Daemon:
                 self.clock.later(0.001, deliver)
 
     def _insist(self, uuid):
+        """List a card's processes at its next turn."""
         if uuid not in self._insisted:
             self._insisted.add(uuid)
             turn = max(self._listed_at[uuid] + self.list_seconds / 2 - self.clock.now, 0)
@@ -166,7 +162,7 @@ class Daemon:
             GpuProcess(-id_, "", size, id_) for id_, size in card.children.items() if size
         ]
         processes += [GpuProcess(0, "", size) for size in card.outside.values()]
-        event = Sample(card.uuid, now, card.used, processes * self.names_processes)
+        event = Sample(card.uuid, now, card.used, processes if self.names_processes else [])
         if now < self._listed_at[card.uuid] + self.list_seconds:
             event = event._replace(processes=None)
         else:
@@ -179,7 +175,7 @@ class Daemon:
 
     def _poll(self):
         while True:
-            yield 0.25 if self.clock.now < self._stirred_at + 5 else 0.9  # long tests cost less so
+            yield 0.25 if self.clock.now < self._busy_at + 5 else 0.9  # long tests cost less so
             self.feed(events.Tick())
             for uuid in self.cards:
                 self.sample(uuid)

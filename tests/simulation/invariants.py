@@ -1,7 +1,6 @@
 """What holds of the machine's state after every event."""
 
 from leased.core.lease import Phase
-from leased.core.state import MOVES
 
 
 def check(state):
@@ -34,9 +33,8 @@ def check(state):
         assert len(tenant.job.saved_needs) <= 32, "what is saved swells"
 
 
-def check_moves(before, state):
-    """Each tenant has gone to a stage that may follow its last. Returns the stages."""
-    stages = {id_: tenant.stage for id_, tenant in state.tenants.items()}
-    for id_, stage in stages.items():
-        assert stage is before.get(id_, stage) or stage in MOVES[before[id_]], (before[id_], stage)
-    return stages
+def check_exits(gone_before, state):
+    """Check that no tenant that had exited has come back. Returns those that have exited."""
+    gone = {id_ for id_, tenant in state.tenants.items() if tenant.gone}
+    assert gone_before & state.tenants.keys() <= gone, "a tenant has come back"
+    return gone

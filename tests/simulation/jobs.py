@@ -14,6 +14,8 @@ from simulation.world import Mailbox
 
 
 class Worker:
+    """One test process. Its methods are generators that the clock runs."""
+
     supervises = False
 
     def __init__(self, job, daemon, context):
@@ -27,7 +29,7 @@ class Worker:
         self.grows = None  # the card and the size that it waits to grow to
         self.is_exclusive = self.is_again = False
         self._sequence, self._planned_with, self._recalled = 0, None, 0
-        self._kept = None  # a grant that may list more tests, and the machine that made it
+        self._last_grant = None  # a grant that may list more tests, and the machine that made it
         self._has_asked = self._has_given_up = False
         self.steps = self._live()
         job.collecting.add(self)
@@ -137,7 +139,7 @@ class Worker:
         self.waits_since = None
         if isinstance(reply, Grant):
             self.order = self.order if self.memory.contexts else list(reply.order)
-            self._kept, self._granted_at = (
+            self._last_grant, self._granted_at = (
                 (reply, self.daemon.machine),
                 self.daemon.granted_at[reply.lease],
             )
@@ -157,7 +159,7 @@ class Worker:
             self.memory.allow(a.card, a.epoch, a.limit_bytes, self._granted_at, a.context_bytes)
 
     def _grow(self, uuid, wanted):
-        """Returns the refusal, if it is refused."""
+        """Ask for more, and wait. Return the refusal, if there is one."""
         self._has_asked, self.grows, began_at = True, (uuid, wanted), self.clock.now
         call = protocol.GrowCall(
             epoch=self.memory.lower([uuid]),
@@ -180,7 +182,7 @@ class Worker:
         return reply
 
     def _take(self, uuid, own, child=0):
-        """Returns what has kept it from holding this much, if anything has."""
+        """Allocate up to this much. Return what has prevented that, if anything has."""
         while self.job.is_metered:
             if (wanted := self.memory.counted(uuid, own, child)) <= self.memory.limit(uuid):
                 break
@@ -213,7 +215,7 @@ class Worker:
     # Its life
 
     def _collect(self, outcome):
-        """Without the meter, a conftest's context is made only under a lease."""
+        """Join and collect. Without the meter, a conftest's context is made only under a lease."""
         while not self.daemon.machine:
             yield 0.05
         self.order = self.daemon.join(self)
@@ -251,7 +253,7 @@ class Worker:
         self._exit(0)
 
     def _test(self, case, grant):
-        """Run it, again if need be. Returns the next test and its grant, if the lease is kept."""
+        """Run a test, again if need be. Return the next test and its grant, if the lease is reused."""
         self.case, self.is_again, number = case, False, 1
         while isinstance(grant, Grant):
             assert not case.too_big, "a test that is too big was granted"
@@ -268,7 +270,7 @@ class Worker:
                 now = self.fixture and self.fixture.fixture, self.leaked, self.memory.contexts
                 is_plain = found == now and not (case.in_child or self._has_asked)
                 is_quick = self.clock.now - began_at < QUICK_SECONDS
-                if is_plain and is_quick and (turn := self._go_on(ending)):
+                if is_plain and is_quick and (turn := self._reuse_lease(ending)):
                     return turn
                 yield from self._release(ending)
                 return None
@@ -290,7 +292,7 @@ class Worker:
         return None
 
     def _run(self, case, grant):
-        """Returns what it lacked, if anything, and the most that it had or tried to have."""
+        """Run a test once. Return what it lacked, if anything, and the most it had or tried to have."""
         leased = self.order[: len(grant.cards)]
         assert list(grant.cards) == leased, "the cards are not cuda:0, cuda:1, ..."
         if self.fixture and self.fixture.fixture != case.fixture:
@@ -319,16 +321,16 @@ class Worker:
         return None, case.memory
 
     def _entitle(self, case, grant):
-        """Without the meter, it may take what its grant says."""
+        """Let a worker without the meter take what its grant says."""
         for uuid in grant.cards:
             size = self.memory.context + self.resident(uuid, case.fixture) + grant.memory_bytes
             card = self.daemon.cards[uuid]
             is_whole = grant.exclusive or size > card.capacity
             card.entitle(self.id, math.inf if is_whole else size, self._granted_at)
 
-    def _go_on(self, ending):
-        """The next test and its grant, if the lease may be kept for one."""
-        (grant, granter), job = self._kept, self.job
+    def _reuse_lease(self, ending):
+        """Begin the next test under the same lease, if allowed. Return it with its grant."""
+        (grant, granter), job = self._last_grant, self.job
         is_recalled = self.mailbox.has_news or self._recalled == grant.lease
         if granter is not self.daemon.machine or is_recalled:
             return None
@@ -347,7 +349,7 @@ class Worker:
 
 
 class Controller(Worker):
-    """xdist's: it loads the conftests, starts the workers, and stays until they have gone."""
+    """xdist's controller: it loads the conftests, starts the workers, and stays until they have gone."""
 
     supervises = True
 

@@ -33,7 +33,7 @@ class Memory:
         )
 
     def hold(self, uuid, own, child=0):
-        """Returns False if the card refuses."""
+        """Set what the tenant holds on a card. Return False if the card refuses."""
         card, in_child = self.cards[uuid], child and child + self.context
         had = card.held[self.tenant] + card.children[self.tenant]
         if card.used - had + self.context + own + in_child > max(card.capacity, card.used):

@@ -9,7 +9,7 @@ from simulation import invariants
 
 
 def replay(path, trace=None):
-    """Raises what the daemon's machine raised, or at the first event that breaks an invariant."""
+    """Replay a file. Raise what the daemon's machine raised, or at the first broken invariant."""
     with open(path) as file:
         lines = [json.loads(line) for line in file]
     (_, rules), *rest = [

@@ -9,9 +9,9 @@ from leased.units import GIB, MIB
 from simulation.contest import contest
 from simulation.daemon import Daemon
 from simulation.jobs import Controller, Worker
+from simulation.multi_gpu import multi_gpu
 from simulation.standoffs import STANDOFFS, standoff
 from simulation.suites import NEVER, Job, as_learned, random_suite
-from simulation.wide import wide
 from simulation.world import Card, Clock
 
 FAULTS = {"kill": 8, "restart": 6, "silence": 5, "outside": 6, "stop": 3, "hang": 1.5, "lose": 0.3}
@@ -21,7 +21,7 @@ STALL_SECONDS = 400.0  # with no lease granted and no test at work, once the fau
 
 
 def simulate(seed, trace=None, excused=None):
-    """Returns the number of leases. Raises AssertionError if a promise is broken.
+    """Run one seed, and return the number of leases. Raise AssertionError if a promise is broken.
 
     The tests that have failed with an excuse are added to the counter `excused`.
     """
@@ -30,7 +30,7 @@ def simulate(seed, trace=None, excused=None):
     if seed % 5 == 4:
         return standoff(list(STANDOFFS)[seed // 5 % len(STANDOFFS)], seed, trace)
     if seed % 20 == 11:
-        return wide(seed, trace)
+        return multi_gpu(seed, trace)
     random, clock = Random(seed), Clock()
     sizes = [random.choice([24, 48])] * random.choice([1, 1, 2, 4])
     sizes[-1] = random.choice([sizes[0], sizes[0], 80])

@@ -16,6 +16,8 @@ LONGEST_SECONDS = 900.0
 
 
 class Stage:
+    """One card, on which a standoff starts its jobs."""
+
     def __init__(self, random, trace):
         self.random, self.clock, self._trace, self.jobs = random, Clock(), trace, []
 
@@ -102,7 +104,7 @@ def cached_models(stage):
 
 
 def tests_that_have_grown(stage):
-    """None can run again, and each takes its memory in steps."""
+    """Three tests outgrow their sizes in steps, and none can run again."""
     stage.open()
     cases = _tests(1, 14, 0.01, declared=False, steps=200, said_share=1 / 7)
     jobs = [stage.start(0, "grown", cases, learned=True, repeats=False) for _ in range(3)]
@@ -112,7 +114,7 @@ def tests_that_have_grown(stage):
 
 
 def growers_in_a_deadlock(stage):
-    """The one that can run again gives way, though it is the older."""
+    """Two growths deadlock. The test that can run again must give way, though it is the older."""
     stage.open()
     fixture = {"fixture": "model", "fixture_memory": 10 * GIB}
     cases = _tests(2, 15, 4, said_share=2 / 3, **fixture)

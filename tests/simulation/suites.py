@@ -13,6 +13,8 @@ CHILD_CONTEXT = 600 * MIB  # what a test declares for its child's
 
 @dataclass
 class Case:
+    """One simulated test."""
+
     name: str
     memory: int  # on each card, with its fixture
     count: int
@@ -41,8 +43,8 @@ class Case:
         return Test(self.name, demand, frozenset([self.fixture] if self.fixture else []), index)
 
     def as_call(self):
-        _, demand, fixtures, *_ = self.as_test(None)
-        return AcquireCall(name=self.name, demand=demand, fixtures=list(fixtures))
+        test = self.as_test(None)
+        return AcquireCall(name=self.name, demand=test.demand, fixtures=list(test.fixtures))
 
 
 COLLECTION = Case("", 0, 0, 0, declared=False)
@@ -57,14 +59,24 @@ def with_leftovers(cases):
 
 
 def as_learned(cases):
+    """Yield each case's name, and the record that earlier runs would have left."""
     for case, leaked in with_leftovers(cases):
         most = Most(total_bytes=leaked + case.said_memory, leaves_bytes=case.leak)
-        runs = (case.said_memory,), (case.said_count or case.count,)
-        yield case.name, Record(*runs, case.seconds, case.fixture_memory, True, this_week=most)
+        record = Record(
+            peak_bytes=(case.said_memory,),
+            counts=(case.said_count or case.count,),
+            seconds=case.seconds,
+            fixture_bytes=case.fixture_memory,
+            is_counted=True,
+            this_week=most,
+        )
+        yield case.name, record
 
 
 @dataclass
 class Job:
+    """One simulated pytest run, with what its workers share."""
+
     name: str
     project: str
     cases: list
@@ -87,7 +99,7 @@ class Job:
 
 
 def random_suite(random, smallest_gib, cards, all_declared, leaky, is_metered):
-    """Without the meter, a child that outgrows its size is beyond help, so none does."""
+    """Draw a suite. Without the meter no child outgrows its size, since nothing could stop that."""
     cases, card = [], smallest_gib * GIB
     for module in range(random.randint(1, 4)):
         fixture = int(random.uniform(0.05, 0.45) * card) if random.random() < 0.4 else 0
@@ -96,8 +108,8 @@ def random_suite(random, smallest_gib, cards, all_declared, leaky, is_metered):
             share = random.choice([0.02] * 5 + [0.2] * 4 + [0.5, 0.92]) * random.uniform(0.9, 1)
             most = 0.92 if declared else 0.91  # docs/design.md has the limit for a new test
             memory = min(int(share * card) + fixture, int(most * card))
-            is_wide = cards > 1 and not fixture and random.random() < 0.15
-            count = min(2 + number % 3, cards) if is_wide else 1
+            is_multi_gpu = cards > 1 and not fixture and random.random() < 0.15
+            count = min(2 + number % 3, cards) if is_multi_gpu else 1
             [seconds] = random.choices([0.02, 0.1, 1, 10, 100, 600], [12, 8, 4, 0.7, 0.06, 0.02])
             case = Case(
                 f"m{module}::t{number}", memory, count, seconds * random.uniform(0.5, 1), declared

@@ -62,7 +62,7 @@ class Mailbox:
         self._deliver()
 
     def restart(self):
-        """Only a call that is under way notices."""
+        """Drop what is unread, as the daemon restarts. Only a call that is under way notices."""
         self._unread.clear()
         if self._reader:
             self.put("restarted")
@@ -75,6 +75,8 @@ class Mailbox:
 
 
 class Card:
+    """A card's true memory, and what each tenant has been allowed on it."""
+
     def __init__(self, uuid, capacity):
         self.uuid, self.capacity = uuid, capacity
         self.held, self.children = Counter(), Counter()  # by tenant id
@@ -99,7 +101,7 @@ class Card:
         return claimed + self.lingering + outside
 
     def entitle(self, tenant, size, granted_at):
-        """Safety: if everyone now took all that they may, it would fit."""
+        """Allow a tenant this much. Check that if everyone now took all that they may, it would fit."""
         had = max(self.entitled.get(tenant, 0), self.holds(tenant))
         self.entitled[tenant] = math.inf if size >= self.capacity else size
         if self.lost or size <= had + ROUNDING:

@@ -48,7 +48,7 @@ def test_max_hold_spares_a_lease_whose_end_would_not_help():
 @pytest.mark.parametrize("waiter", ["new", "behind a young lease", "of two cards"])
 def test_max_hold_spares_a_small_lease_beside_which_the_waiter_fits(waiter):
     bench = Bench(
-        cards=1 + (waiter == "of two cards"), timed=False, limits=Limits(max_hold_seconds=10)
+        cards=2 if waiter == "of two cards" else 1, timed=False, limits=Limits(max_hold_seconds=10)
     )
     bench.ask("small", 0.25, FOR_EVER, cards=["c0"])
     bench.run(15)

@@ -95,7 +95,7 @@ def test_a_short_test_does_not_pass_if_its_fixture_would_stay_in_the_way():
     assert bench.started == {"running": 0, "large": 10, "builder": 11}
 
 
-def test_caution_on_one_card_does_not_wait_for_work_on_another():
+def test_a_stall_on_one_card_does_not_wait_for_work_on_another():
     bench = Bench(cards=2)
     bench.ask("elsewhere", 1, seconds=99)  # takes c0
     bench.records["builder"] = Record((3 * GIB,), (1,), 1.0, fixture_bytes=2 * GIB)

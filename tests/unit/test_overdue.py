@@ -98,7 +98,7 @@ def test_a_suite_whose_waits_have_run_out_gives_up_on_a_stuck_host_but_not_on_a_
     for seconds, outcome in ((FOR_EVER, Refusal), (105, Grant)):
         bench = Bench(timed=False)
         bench.seconds["impatient"] = 1
-        bench.run(100 * (outcome is Grant))
+        bench.run(100 if outcome is Grant else 0)
         bench.ask("holder", 20, seconds - bench.now)
         bench.run(100 - bench.now)
         bench.join(101)
@@ -135,14 +135,14 @@ def test_a_new_test_of_two_cards_also_starts_beside_a_hung_one():
     assert len(grant.cards) == 2 and not grant.exclusive
 
 
-def keeper(sizes, dispatch=False):
-    """Tenant 101 has asked by name for the first of these quick tests, and may go on."""
+def reusing(sizes, dispatch=False):
+    """Tenant 101 has asked by name for the first of these quick tests, and may reuse its lease."""
     bench, names = Bench(gib=[80], timed=False), [f"test{n}" for n in range(len(sizes))]
     bench.seconds.update(dict.fromkeys(names, FOR_EVER))
     for name, gib in zip(names, sizes, strict=True):
         bench.records[name] = Record((gib * GIB,), (1,), 0.01, is_counted=True)
     bench.join(101, metered=True)
-    bench.state.tenants[101].reuse.streak = 5
+    bench.state.tenants[101].reuse.quick_tests = 5
     tests = [Named(name, index=index) for index, name in enumerate(names)]
     bench.feed(events.Planned(101, tests, PlanCall(first=True, last=True, dispatch=dispatch)))
     bench.request(101, names[0], keeps=True)
@@ -151,13 +151,13 @@ def keeper(sizes, dispatch=False):
     return bench, grant
 
 
-def test_a_worker_that_asks_for_a_test_by_name_may_go_on_too():
-    _, grant = keeper([1, 1, 1], dispatch=True)
+def test_a_worker_that_asks_for_a_test_by_name_may_reuse_its_lease_too():
+    _, grant = reusing([1, 1, 1], dispatch=True)
     assert {test.name for test in grant.following} == {"test1", "test2"}
 
 
 def test_a_small_test_that_hangs_under_a_large_ones_lease_keeps_only_its_own_size():
-    bench, grant = keeper([70, 1, 70])
+    bench, grant = reusing([70, 1, 70])
     ended = ReleaseCall(lease=grant.lease, activity=Activity())
     bench.feed(events.WentOn(101, GoOnCall(previous=ended, name="test1")))
     bench.ask("neighbour", 60, 1)

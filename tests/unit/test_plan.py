@@ -15,15 +15,15 @@ from leased.units import GIB
     "call", [PlanCall(), PlanCall(dispatch=True), PlanCall(dispatch=True, keep_order=True)]
 )
 def test_reading_a_plan_leaves_it_as_it_is(call):
-    options = [
+    candidates = [
         (
             Named(f"t{n}", fixtures=frozenset([f"f{n % 3}"]), index=n),
             Need(n % 4 * GIB, count=n % 3, seconds=n % 5 or None),
         )
         for n in range(30)
     ]
-    plan = Plan(options, call, [24 * GIB] * 2)
-    for test, _ in options:
+    plan = Plan(candidates, call, [24 * GIB] * 2)
+    for test, _ in candidates:
         before = pickle.dumps(vars(plan))
         plan.offers(frozenset(["f1", "unknown"]), frozenset(["f2"]))
         list(plan.after(test, 0, 2))

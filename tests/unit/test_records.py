@@ -1,3 +1,7 @@
+"""How runs change a test's record, and two of the client's parsers."""
+
+import operator
+
 import pytest
 
 from leased.client.plugin.judge import shortage
@@ -9,10 +13,28 @@ from leased.core.records import NEEDS_WEEKS, WEEK_SECONDS, Most, Record, record_
 from leased.daemon import wire
 from leased.units import GIB
 
+PASSED = Lease(
+    id=1,
+    sequence=1,
+    name="t",
+    index=None,
+    need=Need(),
+    cards=["card"],
+    memory_bytes=0,
+    exclusive=False,
+    alone=False,
+    port=0,
+    granted_at=0,
+    waited_seconds=0,
+    before={},
+    outcome="passed",
+)
+
 
 def run(gib, week):
     most = Most(gib * GIB, int(gib > 0))
-    return Record((most.peak_bytes,), (most.cards,), gib + 0.1, gib, not gib, week, most)
+    record = Record((most.peak_bytes,), (most.cards,), seconds=gib + 0.1, fixture_bytes=gib)
+    return record._replace(is_counted=not gib, week=week, this_week=most)
 
 
 def after(record, *runs):
@@ -25,7 +47,8 @@ def after(record, *runs):
 def test_no_number_of_small_legs_erases_a_recent_size(first):
     record = after(first, *[(0, 100), (2, 100)] * 50)
     assert 15 * GIB < record.need().bytes < 17 * GIB
-    assert after(first, *[(0, 100)] * 50)[2:5] == first[2:5]
+    habits = operator.attrgetter("seconds", "fixture_bytes", "is_counted")
+    assert habits(after(first, *[(0, 100)] * 50)) == habits(first)
     exported = record.as_message("p", "t")
     assert wire.learned_size(exported)[2].need().bytes == record.need().bytes
 
@@ -34,11 +57,9 @@ def counted(*runs):
     """A record of these runs, each its GiB and cards, that the meter has seen whole."""
     record = None
     for gib, cards in runs:
-        lease = Lease(
-            1, 1, "t", None, Need(), ["c"], 0, False, False, 0, 0, 0, {}, outcome="passed"
-        )
-        used = Measurement(gib * GIB, cards, True, True, total_bytes=(gib + 2) * GIB * bool(cards))
-        record = record_after(record, lease, used, WEEK_SECONDS)
+        total = (gib + 2) * GIB if cards else 0
+        used = Measurement(gib * GIB, cards, is_counted=True, is_whole=True, total_bytes=total)
+        record = record_after(record, PASSED, used, WEEK_SECONDS)
     return record
 
 
@@ -66,7 +87,7 @@ def test_legs_that_stay_on_the_cpu_do_not_lower_the_usual_run(legs):
     assert gib_and_cards(counted((5, 1), *[(0, 0)] * legs).need()) == (5, 1)
 
 
-def test_a_size_that_is_brought_raises_the_usual_run_and_never_lowers_it():
+def test_a_size_that_is_imported_raises_the_usual_run_and_never_lowers_it():
     small, large = counted(*[(1, 1)] * 5), counted((5, 2))
     assert gib_and_cards(small.merged(large).need()) == (5, 2)
     assert gib_and_cards(large.merged(small).need()) == (5, 2)
@@ -151,9 +172,8 @@ def test_a_launchers_variables(variables, expected):
 
 
 def test_samples_alone_never_let_a_size_come_down():
-    lease = Lease(1, 1, "t", None, Need(), ["card"], 0, False, False, 0, 0, 0, {}, outcome="passed")
     record = run(7, 100)
     for week in range(100, 110):
         used = Measurement(GIB, cards=1, is_counted=False, is_whole=True)
-        record = record_after(record, lease, used, week * WEEK_SECONDS)
+        record = record_after(record, PASSED, used, week * WEEK_SECONDS)
     assert record.most().peak_bytes == 7 * GIB

@@ -8,10 +8,28 @@ from simulation.meter import Memory
 from simulation.scenario import simulate
 from simulation.standoffs import STANDOFFS, standoff
 
-from leased.core import lease, ledger, load, machine, outputs, placement, plan, records, state
+from leased.core import (
+    lease,
+    ledger,
+    machine,
+    outputs,
+    placement,
+    plan,
+    recent_usage,
+    records,
+    state,
+)
 from leased.core.events import Confirmed
 from leased.core.metering import runs
-from leased.core.queue import deadlock, growth, keeping, limits, options, reservations
+from leased.core.queue import (
+    admission,
+    candidates,
+    deadlock,
+    enforcement,
+    growth,
+    reservations,
+    reuse,
+)
 from leased.core.transitions import grants, requests, scheduling, tenants
 from leased.protocol import Done
 from leased.structs import changed
@@ -44,7 +62,7 @@ def test_a_seed_replays_exactly():
 
 
 def unused_grants_are_free(patch):
-    patch.setattr(state.Holding, "charged_bytes", property(lambda h: h.share.resident_bytes))
+    patch.setattr(state.Holding, "charged_bytes", property(lambda h: h.use.resident_bytes))
 
 
 def the_meter_allows_too_much(patch):
@@ -96,14 +114,14 @@ def peaks_are_halved(patch):
 
 
 def every_context_is_admitted(patch):
-    patch.setattr(deadlock.Bank, "may_admit", lambda *arguments: True)
+    patch.setattr(admission.AdmissionCheck, "may_admit", lambda *arguments: True)
 
 
 def no_newcomer_is_admitted(patch):
-    def may_admit(bank, request, *arguments):
-        return bank._holders <= {request.tenant} or request.tenant.has_residents()
+    def may_admit(check, request, *arguments):
+        return check._holders <= {request.tenant} or request.tenant.has_residents()
 
-    patch.setattr(deadlock.Bank, "may_admit", may_admit)
+    patch.setattr(admission.AdmissionCheck, "may_admit", may_admit)
 
 
 def what_is_too_big_is_granted(patch):
@@ -155,7 +173,7 @@ def tenants_are_never_forgotten(patch):
     patch.setattr(tenants, "sweep", lambda state: None)
 
 
-def a_refusal_is_told_twice(patch):
+def a_refusal_is_sent_twice(patch):
     refuse = requests.refuse
 
     def twice(step, request, *arguments):
@@ -166,23 +184,23 @@ def a_refusal_is_told_twice(patch):
 
 
 def nothing_is_recalled(patch):
-    patch.setattr(keeping, "recalled", lambda *arguments: ())
+    patch.setattr(reuse, "to_recall", lambda *arguments: ())
 
 
 def each_worker_has_a_turn(patch):
     patch.setattr(grants, "count_turn", lambda *arguments: None)
-    patch.setattr(load.Load, "handicap_seconds", lambda *arguments: 0)
+    patch.setattr(recent_usage.RecentUsage, "penalty_seconds", lambda *arguments: 0)
 
 
 def priority_is_ignored(patch):
     patch.setattr(state, "PRIORITY_SECONDS", 0)
 
 
-def grants_never_lapse(patch):
+def grants_never_expire(patch):
     patch.setattr(scheduling, "CONFIRM_SECONDS", math.inf)
 
 
-def a_lapsed_grant_is_confirmed(patch):
+def an_expired_grant_is_confirmed(patch):
     def confirmed(step, event):
         step.tell(step.state.tenants[event.tenant], Done(count=1))
 
@@ -194,28 +212,30 @@ def nothing_is_overdue(patch):
 
 
 def max_hold_is_ignored(patch):
-    patch.setattr(limits, "to_end", lambda *arguments: ())
+    patch.setattr(enforcement, "to_end", lambda *arguments: ())
 
 
 def max_hold_ends_a_bystander(patch):
     def oldest(state, request, card, now):
-        return [h for h in card.holdings.values() if limits._may_be_ended(state, h, request, now)]
+        return [
+            h for h in card.holdings.values() if enforcement._may_be_ended(state, h, request, now)
+        ]
 
-    patch.setattr(limits, "_in_the_way", oldest)
+    patch.setattr(enforcement, "_in_the_way", oldest)
 
 
 def max_hold_ends_too_soon(patch):
-    over = limits.to_end
-    patch.setattr(limits, "to_end", lambda state, now: over(state, now + 15))
+    over = enforcement.to_end
+    patch.setattr(enforcement, "to_end", lambda state, now: over(state, now + 15))
 
 
 def max_memory_is_ignored(patch):
-    patch.setattr(limits, "is_over_max_memory", lambda *arguments: False)
+    patch.setattr(enforcement, "is_over_max_memory", lambda *arguments: False)
 
 
 def a_worker_waits_for_its_best_test(patch):
-    ranked = options._ranked
-    patch.setattr(options, "_ranked", lambda *arguments: ranked(*arguments)[:1])
+    ranked = candidates._ranked
+    patch.setattr(candidates, "_ranked", lambda *arguments: ranked(*arguments)[:1])
 
 
 # Each bug, the seed or the standoff that shows it, and what the check must then say.
@@ -242,18 +262,18 @@ PLANTED = [
     (growers_climb_side_by_side, "tests_that_have_grown", "a test was refused"),
     (growth_passes_reservations, "a_stream_of_growers", "a large test starves"),
     (tenants_are_never_forgotten, 1, "something leaks"),
-    (a_refusal_is_told_twice, 1, "an answer was left behind"),
+    (a_refusal_is_sent_twice, 1, "an answer was left behind"),
     (nothing_is_recalled, 7, "waits too long"),
     (each_worker_has_a_turn, 7, "most of the turns"),
     (priority_is_ignored, "priorities", "priority counts for nothing"),
-    (grants_never_lapse, "a_stopped_job", "lies unused"),
-    (a_lapsed_grant_is_confirmed, 3, "oversubscribed"),
+    (grants_never_expire, "a_stopped_job", "lies unused"),
+    (an_expired_grant_is_confirmed, 3, "oversubscribed"),
     (nothing_is_overdue, "behind_a_hung_test", "idle behind a hung"),
     (max_hold_is_ignored, "max_hold", "ends nothing"),
     (max_hold_ends_a_bystander, "max_hold", "for nothing"),
     (max_hold_ends_too_soon, "max_hold", "ended early"),
     (max_memory_is_ignored, "max_memory", "holds nobody back"),
-    (a_worker_waits_for_its_best_test, 31, "narrow tests wait"),
+    (a_worker_waits_for_its_best_test, 31, "small tests wait"),
 ]
 
 

@@ -9,7 +9,7 @@ from leased.units import format_size
 
 
 def cards_to_sample(tenant: Tenant, lease: Lease) -> list[str]:
-    """Those that have yet to show what the tenant held when it asked."""
+    """The cards that have yet to show what the tenant held when it made its report."""
     if _was_idle(tenant, lease):
         return []
     unlisted = cards_to_list(tenant, lease)
@@ -19,10 +19,10 @@ def cards_to_sample(tenant: Tenant, lease: Lease) -> list[str]:
 
 
 def cards_to_list(tenant: Tenant, lease: Lease) -> list[str]:
-    """Those of them whose total will not do, since the tenant's count may not explain it."""
+    """The cards that need a list of processes, since the tenant's count may not explain the total."""
     return [
         card.uuid
-        for card in ([] if _was_idle(tenant, lease) else tenant.cards_at_stake())
+        for card in ([] if _was_idle(tenant, lease) else tenant.possibly_used_cards())
         if not card.lost and card.use.listed_at < lease.told_at
         if not is_explained(tenant, lease, card)
     ]
@@ -35,43 +35,43 @@ def is_explained(tenant: Tenant, lease: Lease, card: Card) -> bool:
         return False
     if holding is None:
         return True
-    share = holding.share
-    if share.child_bytes or share.held.child_bytes or holding.uncounted_bytes:
+    use = holding.use
+    if use.child_bytes or use.held.child_bytes or holding.uncounted_bytes:
         return False
-    is_context_known = share.held.context == bool(share.context_bytes)
+    is_context_known = use.held.context == bool(use.context_bytes)
     return is_context_known and not _beyond_count(holding, lease)
 
 
 def _was_idle(tenant: Tenant, lease: Lease) -> bool:
-    """The tenant knows only of CUDA, so graphics work shows in the samples alone."""
+    """Whether the run used no card. Graphics work shows only in the samples, so they must agree."""
     return lease.activity.idle and not any(h.sampled_bytes for h in tenant.holdings.values())
 
 
 def _sampled_bytes(holding: Holding, lease: Lease) -> int:
     """The test's own part of the most that NVML has shown."""
-    share, tenant = holding.share, holding.tenant
+    use, tenant = holding.use, holding.tenant
     # One that died in its first lease never showed how much of its memory was context.
-    context = share.context_bytes or (tenant.project.context_bytes if tenant.gone else 0)
+    context = use.context_bytes or (tenant.project.context_bytes if tenant.gone else 0)
     return max(holding.sampled_bytes - context - lease.kept_bytes(holding.card.uuid), 0)
 
 
-def _told(holding: Holding, lease: Lease) -> Held:
-    """As of the run's end. Beside a silent driver, the tenant may have gone on since."""
+def _reported(holding: Holding, lease: Lease) -> Held:
+    """What the tenant held at the run's end. Beside a silent driver, it may have moved on since."""
     return next((h for h in lease.activity.held if h.card == holding.card.uuid), NOTHING_HELD)
 
 
 def _beyond_count(holding: Holding, lease: Lease) -> bool:
-    return _sampled_bytes(holding, lease) > _told(holding, lease).peak_bytes + _tolerance(
-        holding.card
-    )
+    counted = _reported(holding, lease).peak_bytes
+    return _sampled_bytes(holding, lease) > counted + _tolerance(holding.card)
 
 
 def measure(tenant: Tenant, lease: Lease) -> Measurement:
+    """Sum up what a lease has used, and judge how far those figures can be trusted."""
     peaks: dict[Card, int] = {}
     certain: dict[Card, int] = {}  # without the estimates for children's contexts
     is_counted = tenant.is_metered or _was_idle(tenant, lease)
     for uuid, holding in tenant.holdings.items():
-        held, sampled = _told(holding, lease), _sampled_bytes(holding, lease)
+        held, sampled = _reported(holding, lease), _sampled_bytes(holding, lease)
         peak = held.peak_bytes
         certain[holding.card] = max(peak - held.estimated_bytes, sampled)
         if _beyond_count(holding, lease):
@@ -80,7 +80,7 @@ def measure(tenant: Tenant, lease: Lease) -> Measurement:
             peaks[holding.card] = peak
     peak = max(peaks.values(), default=0)
     # Unknown is never zero. A count of nothing needs samples too, since graphics work is not counted.
-    sampled_at = min(card.use.sampled_at for card in tenant.cards_at_stake())
+    sampled_at = min(card.use.sampled_at for card in tenant.possibly_used_cards())
     is_silent = lease.told_at - max(sampled_at, lease.granted_at) > UNSEEN_SECONDS
     is_seen = not (lease.was_unseen or is_silent)
     if tenant.is_metered or is_counted:
@@ -104,7 +104,7 @@ def measure(tenant: Tenant, lease: Lease) -> Measurement:
 def _left_bytes(tenant: Tenant, lease: Lease) -> int:
     """What the test has added to its tenant's residents, beside its fixtures."""
     added = (
-        h.share.data_bytes - h.share.held.cache_bytes - lease.kept_bytes(uuid)
+        h.use.data_bytes - h.use.held.cache_bytes - lease.kept_bytes(uuid)
         for uuid, h in tenant.holdings.items()
     )
     return max(added, default=0) - lease.activity.fixture_bytes
@@ -115,17 +115,16 @@ def _tolerance(card: Card) -> int:
 
 
 def _overrun(lease: Lease, peaks: dict[Card, int], is_counted: bool) -> str:
-    """A size that leased chose is only where a lease starts, so growing beyond it is none."""
+    """Say how a run exceeded its lease, or return "". Outgrowing a size that leased chose is fine."""
     need = lease.need
-    is_own_word = need.source == "declared" or (need.source == "default" and not need.count)
-    if not lease.kind.is_work or (is_counted and not is_own_word):
+    is_users_size = need.source == "declared" or (need.source == "default" and not need.count)
+    if not lease.kind.is_work or (is_counted and not is_users_size):
         return ""
     for card, peak in peaks.items():
         if card.uuid not in lease.cards[: need.count] and peak > TOLERANCE_BYTES:
             return f"used {format_size(peak)} on card {card.label}, which it had not leased"
         if not lease.exclusive and peak > lease.memory_bytes + _tolerance(card):
             return f"used {format_size(peak)} under a lease of {format_size(lease.memory_bytes)}"
-    met_cap = lease.outcome == "retried" and not (is_counted or lease.activity.crowded_out)
-    if met_cap and not lease.exclusive:
+    if lease.met_cap(is_counted) and not lease.exclusive:
         return f"ran out of memory under a lease of {format_size(lease.memory_bytes)}"
     return ""

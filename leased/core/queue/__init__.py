@@ -1,1 +1,1 @@
-"""Who goes next. `order.py` makes one pass over the waiters, and the machine carries it out."""
+"""Decides who goes next. `decisions.py` makes one pass over the waiters, and uses all the rest."""

@@ -1,4 +1,4 @@
-"""When each waiter is likely to start, for `leasectl status`. It decides nothing."""
+"""Estimates when each waiter will start, for `leasectl status`. It decides nothing."""
 
 import bisect
 import math
@@ -25,6 +25,7 @@ class _Future:
         )
 
     def opening(self, extra_bytes: int, exclusive: bool) -> float:
+        """When the card will have this much free. Infinite if it never will."""
         time, free = self.time, self.free_bytes
         for end, size in self.endings:
             if free >= extra_bytes and not exclusive:
@@ -41,17 +42,16 @@ class _Future:
 
 
 def expected_starts(state: State, now: float) -> dict[int, float]:
-    """By request id. A waiter behind a lease that is overdue or of unknown length is left out."""
+    """Estimate start times, by request id. None is given behind an overdue or unknown length."""
     futures = {card: _Future(state, card, now) for card in state.cards.values()}
     starts = {}
     for request in state.queue(now):
-        if not request.options or request.growth or request.blocked not in _FORESEEABLE:
+        if not request.candidates or request.growth or request.blocked not in _FORESEEABLE:
             continue
-        tenant, (test, need) = request.tenant, request.options[0]
+        tenant, (test, need) = request.tenant, request.candidates[0]
         extras = {
-            card: ledger.wanted_bytes(state, tenant, card, test, need)
-            - ledger.charged_bytes(tenant, card)
-            for card in placement.candidates(tenant, need)
+            card: ledger.extra_bytes(state, tenant, card, test, need)
+            for card in placement.possible_cards(tenant, need)
             if not card.drained_by
         }
         openings = {card: futures[card].opening(extras[card], need.exclusive) for card in extras}

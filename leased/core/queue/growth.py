@@ -1,4 +1,4 @@
-"""Where a growth differs from a request for a lease. In all else, the queue treats them alike."""
+"""The rules in which a growth differs from a request for a lease. In all else they are alike."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ from leased.core.needs import Need
 from leased.core.state import Blocked, Card, Request, State, Tenant
 
 CLIMB_SECONDS = 2.0  # a lease that has grown this recently is probably not done
+TIGHT_SHARE = 0.5  # of a card. With more free, two tests that grow at once can hardly fill it
 _RESERVING = (Blocked.MEMORY, Blocked.RESIDENTS, Blocked.TURN, Blocked.CARD_LIMIT)
 
 
@@ -22,24 +23,23 @@ def in_order(queue: list[Request]) -> list[Request]:
     places: dict[Request, float] = {request: place for place, request in enumerate(others)}
     for growth in growths:
         reservers = (places[other] for other in others if _has_reserved(other, growth))
-        places[growth] = next(reservers, -1) + 0.5
+        places[growth] = next(reservers, -1) + 0.5  # just behind that one, or ahead of all
     return sorted(queue, key=places.__getitem__)
 
 
 def _has_reserved(waiter: Request, growth: Request) -> bool:
     if waiter.blocked not in _RESERVING or waiter.arrived_at > growth.arrived_at:
         return False
-    cards = placement.candidates(waiter.tenant, waiter.options[0][1])
-    return any(card.uuid in growth.options[0][1].grows_on for card in cards)
+    return any(card.uuid in growth.need.grows_on for card in placement.wanted_cards(waiter))
 
 
 def has_card_to_itself(tenant: Tenant, room: ledger.Room, now: float) -> bool:
-    """Whether no wait would give it more. It may then take what there is, margins and all."""
+    """Whether no wait would give the tenant more. It may then take what there is, margins and all."""
     is_clear = not (room.leases or room.exclusive or now < room.card.use.lingering_until)
     return is_clear and ledger.is_alone(tenant, room, now)
 
 
-def serves_those_there(tenant: Tenant, card: Card, wanted_bytes: int, usable_bytes: int) -> bool:
+def serves_own_workers(tenant: Tenant, card: Card, wanted_bytes: int, usable_bytes: int) -> bool:
     """Whether this is a controller's server, beside no lease but its own workers'.
 
     Their tests may be waiting for its answer. They share the card with it as they would alone.
@@ -48,7 +48,7 @@ def serves_those_there(tenant: Tenant, card: Card, wanted_bytes: int, usable_byt
     has_room = wanted_bytes + sum(holding.charged_bytes for holding in others) <= usable_bytes
     is_shared = any(holding.lease or holding.has_grown for holding in others)
     is_shared |= bool(card.claim.charged_bytes)
-    return tenant in tenant.job.supervisors and not tenant.lease and has_room and not is_shared
+    return tenant.is_supervisor and not tenant.lease and has_room and not is_shared
 
 
 def yields_to_larger(tenant: Tenant, room: ledger.Room, extra_bytes: int, now: float) -> bool:
@@ -56,7 +56,8 @@ def yields_to_larger(tenant: Tenant, room: ledger.Room, extra_bytes: int, now: f
 
     Nobody knows where either will stop. Side by side they could fill the card, and deadlock.
     """
-    own, is_tight = tenant.lease, room.free_bytes - extra_bytes < room.card.size_bytes / 2
+    own = tenant.lease
+    is_tight = room.free_bytes - extra_bytes < room.card.size_bytes * TIGHT_SHARE
     if not (own and own.grown_bytes and is_tight):
         return False
     return any(

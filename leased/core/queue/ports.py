@@ -1,4 +1,4 @@
-"""Whom a test that binds a fixed TCP port must wait for.
+"""Decides whom a test that binds a fixed TCP port must wait for.
 
 Nobody says which port, or who has it. So the test first waits for those who are likeliest to, and
 for more of them each time that it finds the port in use.
@@ -13,13 +13,13 @@ _FOR_OTHER_JOBS = (Blocked.PORT, Blocked.RESIDENTS, Blocked.ADMISSION)
 
 
 def may_be_in_use(state: State, request: Request, test: Test, need: Need, now: float) -> bool:
+    """Whether a worker of another job may have the port that this test binds."""
+
     def may_have_it(other: Tenant) -> bool:
-        if any(
-            own.blocked in _FOR_OTHER_JOBS for own in filter(None, [other.request, *other.growths])
-        ):
+        if any(own.blocked in _FOR_OTHER_JOBS for own in other.requests):
             return False
         if need.port_turn >= PortTurn.AFTER_JOBS and other.id < request.id:
-            return not other.is_dormant(now)
+            return not other.is_long_idle(now)
         if not (lease := other.lease):
             return False
         was_running = lease.granted_at < request.arrived_at and not lease.is_overdue(now)

@@ -12,7 +12,7 @@ from leased.core.needs import Kind, Need, Test
 from leased.core.queue.fit import Choice
 from leased.core.state import Growth, Holding, Request, Tenant
 from leased.core.transitions import grants, leases
-from leased.core.transitions.step import RECENT_SECONDS, Step, set_share
+from leased.core.transitions.step import RECENT_SAMPLE_SECONDS, Step, set_use
 from leased.protocol import AcquireCall, GrowCall, Grown
 from leased.units import MAX_BYTES, MIB
 
@@ -23,13 +23,15 @@ BETWEEN_TESTS = Test("(between tests)", kind=Kind.COLLECTION)
 
 
 def asked(step: Step, event: events.GrowthAsked) -> None:
+    """Queue a growth, or answer at once if the tenant has been promised as much already."""
     tenant, call, now = step.state.tenants[event.tenant], event.call, step.now
     assert call.held
-    holding = step.holding(tenant, step.state.cards[call.held.card])
+    holding = step.open_holding(tenant, step.state.cards[call.held.card])
     epochs, uuid = tenant.footprint.epochs, call.held.card
-    is_news, epochs[uuid] = call.epoch > epochs.get(uuid, 0), max(call.epoch, epochs.get(uuid, 0))
-    lease = tenant.lease if tenant.lease and tenant.lease.is_running else None
-    if tenant.reuse.may_go_on:
+    is_news = call.epoch > epochs.get(uuid, 0)
+    epochs[uuid] = max(call.epoch, epochs.get(uuid, 0))
+    lease = tenant.running_lease
+    if tenant.reuse.is_allowed:
         leases.recall(step, tenant)
     promised = max(holding.promised_bytes if lease else 0, holding.floor_bytes)
     if call.wanted_bytes + holding.uncounted_bytes <= promised:  # as after a lost answer
@@ -39,7 +41,7 @@ def asked(step: Step, event: events.GrowthAsked) -> None:
         holding.asked_at = now
         step.save(tenant)
     test = Test(lease.name, kind=lease.kind) if lease else BETWEEN_TESTS
-    is_unnamed = holding.share.guessed_bytes and not holding.share.named_bytes
+    is_unnamed = holding.use.guessed_bytes and not holding.use.named_bytes
     arrived_at = now - call.waited_ms / 1000
     request = Request(
         id=event.id,
@@ -48,10 +50,10 @@ def asked(step: Step, event: events.GrowthAsked) -> None:
         test=test,
         arrived_at=arrived_at,
         deadline=arrived_at + call.timeout_ms / 1000,
-        sample_after=now if is_unnamed else now - 2 * RECENT_SECONDS,
+        sample_after=now if is_unnamed else now - RECENT_SAMPLE_SECONDS,
         list_after=-math.inf,
         queued_at=arrived_at,
-        options=[(test, need := _need(tenant, call, uuid, now))],
+        candidates=[(test, need := _need(tenant, call, uuid, now))],
         growth=Growth(call, lease.id if lease else 0),
     )
     step.state.requests[request.id] = request
@@ -63,19 +65,19 @@ def asked(step: Step, event: events.GrowthAsked) -> None:
 
 
 def _give_up_the_rest(holding: Holding, call: GrowCall) -> None:
-    """The meter has lowered its limit to what is held, so a growth that waits keeps no more."""
+    """Charge a tenant that waits to grow only for what it holds, to which its meter now limits it."""
     assert call.held
     holding.has_grown, holding.reused_bytes = False, 0
-    holding.share = holding.share._replace(held=call.held)
-    set_share(holding, samples.with_own_figure(holding))
+    holding.use = holding.use._replace(held=call.held)
+    set_use(holding, samples.with_own_figure(holding))
     holding.floor_bytes += holding.uncounted_bytes
     holding.promised_bytes = min(holding.promised_bytes, holding.floor_bytes)
     holding.has_grown = True  # its limit stays at this, even if its count falls
 
 
 def _need(tenant: Tenant, call: GrowCall, card: str, now: float) -> Need:
-    """Ranks grow on all their cards at once, or each could hold one that another waits for."""
-    lease = tenant.lease if tenant.lease and tenant.lease.is_running else None
+    """Size a growth. Ranks grow on all their cards at once, or each could hold one that another needs."""
+    lease = tenant.running_lease
     cards = {card, *(lease.cards if lease and tenant.joined.hello.ranks else ())}
     seconds = lease.expected_end - now if lease else math.inf
     return Need(
@@ -88,21 +90,23 @@ def _need(tenant: Tenant, call: GrowCall, card: str, now: float) -> Need:
 
 
 def grant(step: Step, request: Request, choice: Choice) -> None:
-    state, tenant, (test, need, cards) = step.state, request.tenant, choice
+    state, tenant = step.state, request.tenant
+    test, need, cards = choice
     assert request.growth and request.growth.call.held
     rooms = {card: ledger.room_on(state, card) for card in cards}  # as they are while it waits
     step.withdraw(request)
     lease, size = tenant.lease, 0
     is_leased = lease and lease.is_running and lease.id == request.growth.lease
     for card in cards:
-        holding, room = step.holding(tenant, card), rooms[card]
+        holding, room = step.open_holding(tenant, card), rooms[card]
         wanted = ledger.wanted_bytes(state, tenant, card, test, need)
         within_reach = holding.charged_bytes + max(room.free_bytes, 0)
         takes_all = wanted > within_reach or ledger.is_exclusive(state, card, need, wanted)
-        takes_all &= tenant not in tenant.job.supervisors  # its workers need the card too
+        takes_all &= not tenant.is_supervisor  # its workers need the card too
         promised = within_reach if takes_all and not card.unmetered else wanted
         holding.is_exclusive |= takes_all
-        holding.floor_bytes, holding.has_grown = max(holding.floor_bytes, promised), True
+        holding.floor_bytes = max(holding.floor_bytes, promised)
+        holding.has_grown = True
         if lease and is_leased:
             holding.promised_bytes = max(holding.promised_bytes, holding.floor_bytes)
             base = ledger.grown_context_bytes(tenant, card) + lease.kept_bytes(card.uuid)
@@ -111,12 +115,13 @@ def grant(step: Step, request: Request, choice: Choice) -> None:
             _allow(step, request.id, holding, holding.floor_bytes, takes_all)
     if lease and is_leased:
         step.put(lease.grow([card.uuid for card in cards], size, step.now))
-        grants.weigh(step, tenant.job)
+        grants.update_usage(step, tenant.job)
 
 
 def _allow(step: Step, request: int, holding: Holding, size_bytes: int, all_: bool = False) -> None:
-    """With `all_`, nobody else can be hurt, so only the driver refuses anything."""
-    tenant, holding.floor_bytes, holding.has_grown = holding.tenant, size_bytes, True
+    """Answer the meter with its new limit. With `all_` it has none, since nobody can be hurt."""
+    tenant = holding.tenant
+    holding.floor_bytes, holding.has_grown = size_bytes, True
     limit = MAX_BYTES if all_ else size_bytes - holding.uncounted_bytes
     epoch = tenant.footprint.epochs[holding.card.uuid]
     step.save(tenant)

@@ -1,11 +1,11 @@
-"""Sizes are read, brought or learned, and a job sends its plan."""
+"""Sizes are read, sent from a repository's file or learned, and a job sends its plan."""
 
 from leased.core import events, outputs
 from leased.core.events import Learned
 from leased.core.figures import Measurement
 from leased.core.lease import Lease
 from leased.core.plan import Plan
-from leased.core.queue import keeping, options
+from leased.core.queue import candidates, reuse
 from leased.core.records import Facts, Record, record_after
 from leased.core.sizing import Project
 from leased.core.state import Tenant
@@ -15,29 +15,30 @@ from leased.protocol import Done
 
 def sizes_read(step: Step, event: events.SizesRead) -> None:
     if project := step.state.projects.get((event.uid, event.project)):
-        project.keep(event.records)
+        project.remember(event.records)
         project.facts = event.facts or project.facts
 
 
-def seeded(step: Step, event: events.Seeded) -> None:
+def file_sizes_sent(step: Step, event: events.Seeded) -> None:
     tenant = step.state.tenants[event.tenant]
     tenant.job.file_sizes.update(event.records)
     step.tell(tenant, Done(count=len(event.records)))
 
 
 def planned(step: Step, event: events.Planned) -> None:
+    """Take one part of a job's plan. Only one tenant sends it, and the others are told to stop."""
     tenant = step.state.tenants[event.tenant]
     job, project = tenant.job, tenant.project
     if event.call.first and not job.uploader and not (job.plan and job.plan.left):
         job.uploader = tenant
     step.tell(tenant, Done(count=int(job.uploader is tenant)))
     if job.uploader is tenant:
-        job.draft += [(test, options.need_of(tenant, test, False)) for test in event.tests]
+        job.draft += [(test, candidates.need_of(tenant, test, False)) for test in event.tests]
         if event.call.last:
             job.plan = Plan(job.draft, event.call, [card.size_bytes for card in tenant.order])
             job.uploader, job.draft, job.saved_needs = None, [], ()
             is_known = project.facts.largest_bytes is not None or not job.plan.has_unknown
-            if is_known and not job.file_sizes:  # which must not change another job's leases
+            if is_known and not job.file_sizes:  # a file must not change other jobs' leases
                 sizes = [need.bytes for need in job.needs_ahead()]
                 learn(step, project, project.facts.with_largest(max(sizes, default=0)))
 
@@ -45,9 +46,10 @@ def planned(step: Step, event: events.Planned) -> None:
 def learn(
     step: Step, project: Project, facts: Facts, name: str = "", record: Record | None = None
 ) -> None:
+    """Give a project these facts and this record, and store them if they are new."""
     if record or facts != project.facts:
         project.facts = facts
-        project.keep({name: record} if record else {})
+        project.remember({name: record} if record else {})
         step.actions.append(Learned(project.uid, project.name, facts, name, record))
 
 
@@ -59,8 +61,8 @@ def learn_from_run(step: Step, tenant: Tenant, lease: Lease, used: Measurement) 
         at = step.state.rules.epoch + step.now
         record = record_after(project.records.get(lease.name), lease, used, at)
     if tenant.is_metered:
-        shares = [h.share for h in tenant.holdings.values() if h.share.process_bytes]
-        job.context_bytes = max([job.context_bytes, *(share.context_bytes for share in shares)])
+        uses = [h.use for h in tenant.holdings.values() if h.use.process_bytes]
+        job.context_bytes = max([job.context_bytes, *(use.context_bytes for use in uses)])
         facts = facts._replace(context_bytes=max(facts.context_bytes, job.context_bytes))
     if tenant.joined.hello.job_id:
         job.ram_bytes = max(job.ram_bytes, lease.activity.ram_bytes)
@@ -76,14 +78,15 @@ def learn_from_run(step: Step, tenant: Tenant, lease: Lease, used: Measurement) 
     if record and lease.kind.is_work:
         facts = facts.with_largest(record.peak_bytes[-1])
     learn(step, project, facts, lease.name, record)
-    tenant.reuse.streak = tenant.reuse.streak + 1 if keeping.could_have_gone_on(lease, used) else 0
+    is_quick = reuse.was_quick_and_plain(lease, used)
+    tenant.reuse.quick_tests = tenant.reuse.quick_tests + 1 if is_quick else 0
     step.actions += outputs.closed(step.state, tenant, lease, used)
 
 
-def learn_from_leaver(step: Step, tenant: Tenant) -> None:
-    """Let a project's figures fall. Only the end of a job shows that its processes have shrunk."""
+def learn_from_exit(step: Step, tenant: Tenant) -> None:
+    """Let a project's figures fall as a job ends, since only that shows its processes have shrunk."""
     project, job, facts = tenant.project, tenant.job, tenant.project.facts
-    if [*job.workers, *job.supervisors] != [tenant]:
+    if job.tenants != [tenant]:
         return
     jobs = {other.job for other in step.state.tenants.values() if other.project is project}
     if job.context_bytes:

@@ -3,9 +3,9 @@
 from leased.core import events, outputs
 from leased.core.events import SampleSoon
 from leased.core.figures import Measurement
-from leased.core.lease import UNTOLD, Lease, Phase
+from leased.core.lease import NO_REPORT, Lease, Phase
 from leased.core.metering import runs, samples
-from leased.core.queue import keeping
+from leased.core.queue import reuse
 from leased.core.state import Blocked, Tenant
 from leased.core.transitions import grants, learning
 from leased.core.transitions.step import Step, measure_context
@@ -17,52 +17,63 @@ ANSWER_SECONDS = 2.0  # a tenant does not wait longer than this for a silent dri
 
 def confirmed(step: Step, event: events.Confirmed) -> None:
     tenant = step.state.tenants[event.tenant]
-    stands = bool(tenant.lease and tenant.lease.is_running and tenant.lease.id == event.lease)
-    if tenant.lease and stands:
-        step.put(tenant.lease.confirm())
+    lease = tenant.running_lease
+    stands = lease is not None and lease.id == event.lease
+    if lease and stands:
+        step.put(lease.confirm())
     step.tell(tenant, Done(count=int(stands)))
 
 
 def recall(step: Step, tenant: Tenant) -> None:
-    tenant.reuse.may_go_on, tenant.reuse.streak, tenant.reuse.recalled_at = False, 0, step.now
+    """Tell a tenant to begin no further test under its lease."""
+    tenant.reuse.is_allowed = False
+    tenant.reuse.quick_tests = 0
+    tenant.reuse.recalled_at = step.now
     if tenant.lease:
         step.tell(tenant, Recall(lease=tenant.lease.id))
 
 
-def went_on(step: Step, event: events.WentOn) -> None:
-    """The tenant may be several tests ahead by now, so samples say nothing of any one of them."""
+def next_test_begun(step: Step, event: events.WentOn) -> None:
+    """Learn from one test, and pass its lease on to the next.
+
+    The tenant may be several tests ahead by now, so samples say nothing of any one of them.
+    """
     tenant, call = step.state.tenants[event.tenant], event.call.previous
-    lease, option = tenant.lease, (tenant.reuse.following or {}).get(event.call.name)
-    if not (lease and lease.is_running and option and call and call.lease == lease.id):
+    lease = tenant.running_lease
+    candidate = (tenant.reuse.following or {}).get(event.call.name)
+    if not (lease and candidate and call and call.lease == lease.id):
         return
-    is_doubtful = keeping.shows_too_much(tenant, lease)
+    is_doubtful = reuse.shows_too_much(tenant, lease)
     ended = _released(step, tenant, lease, changed(call, forget=True) if is_doubtful else call)
     step.note_held(tenant, ended.activity.held, epoch=0)
     for holding in tenant.holdings.values():
         holding.sampled_bytes = 0
-    used = runs.measure(tenant, ended)  # it goes on only if it has left nothing
+    used = runs.measure(tenant, ended)  # a lease is reused only after a test that has left nothing
     learning.learn_from_run(step, tenant, ended, used._replace(leaves_bytes=0))
-    test, need = option
+    test, need = candidate
     if tenant.job.plan:
         tenant.job.plan.take(test, tenant.id)
-    step.put(lease.go_on(test, need, need.on(tenant.order[0].capacity_bytes), step.now))
+    step.put(lease.for_next_test(test, need, need.on(tenant.order[0].capacity_bytes), step.now))
 
 
 def measured(step: Step, event: events.Measured) -> None:
     tenant = step.state.tenants[event.tenant]
-    if tenant.lease and tenant.lease.is_running:
-        _await_sample(step, tenant, tenant.lease.measure(event.call.activity or UNTOLD, step.now))
+    if lease := tenant.running_lease:
+        _await_sample(step, tenant, lease.measure(event.call.activity or NO_REPORT, step.now))
     else:
-        if (activity := event.call.activity) and activity.epoch:  # as of a controller's servers
+        if (
+            activity := event.call.activity
+        ) and activity.epoch:  # a controller reports its servers so
             step.note_held(tenant, activity.held, activity.epoch)
             step.needs_scheduling = True
         step.tell(tenant, Usage())
 
 
 def release(step: Step, tenant: Tenant, call: ReleaseCall) -> None:
-    if tenant.lease and tenant.lease.is_running:
-        tenant.idle_since, tenant.reuse.may_go_on = step.now, False
-        _await_sample(step, tenant, _released(step, tenant, tenant.lease, call))
+    if lease := tenant.running_lease:
+        tenant.idle_since = step.now
+        tenant.reuse.is_allowed = False
+        _await_sample(step, tenant, _released(step, tenant, lease, call))
 
 
 def _released(step: Step, tenant: Tenant, lease: Lease, call: ReleaseCall) -> Lease:
@@ -71,21 +82,22 @@ def _released(step: Step, tenant: Tenant, lease: Lease, call: ReleaseCall) -> Le
     if is_cancelled and outcome == "passed":
         outcome = "died"
     is_of_unknown_test = lease.is_kept and tenant.reuse.following is None
-    misleads = call.forget or outcome == "unused" or is_of_unknown_test or is_cancelled
-    teaches = not (misleads or step.state.rules.simulated)
-    return lease.release(outcome, call.activity or UNTOLD, teaches, step.now)
+    is_unreliable = call.forget or outcome == "unused" or is_of_unknown_test or is_cancelled
+    updates_size = not (is_unreliable or step.state.rules.simulated)
+    return lease.release(outcome, call.activity or NO_REPORT, updates_size, step.now)
 
 
 def abandon(step: Step, tenant: Tenant, outcome: str) -> None:
-    """End its lease, if it has one, with nobody waiting to hear what it used."""
+    """End a tenant's lease, if it has one, with nobody waiting to hear what it used."""
     if tenant.lease:
-        held = [changed(h.share.held, card=uuid) for uuid, h in tenant.holdings.items()]
+        held = [changed(h.use.held, card=uuid) for uuid, h in tenant.holdings.items()]
         activity = Activity(held=held, children=True)
         release(step, tenant, ReleaseCall(outcome=outcome, activity=activity, forget=True))
         _answer_if_sampled(step, tenant, step.put(tenant.lease.answer()))
 
 
 def _await_sample(step: Step, tenant: Tenant, lease: Lease) -> None:
+    """Take in a tenant's report, and ask for the samples that its answer needs."""
     activity = step.put(lease).activity
     step.note_held(tenant, activity.held, activity.epoch)
     step.pin(tenant, activity.pinned_order)
@@ -95,7 +107,7 @@ def _await_sample(step: Step, tenant: Tenant, lease: Lease) -> None:
 
 
 def _note_contexts(step: Step, lease: Lease) -> None:
-    """Which cards have opened a context for this run, and which have refused one."""
+    """Note which cards have opened a context for this run, and which have refused one."""
     for held in lease.activity.held:
         if not (card := step.state.cards.get(held.card)):
             continue
@@ -108,6 +120,7 @@ def _note_contexts(step: Step, lease: Lease) -> None:
 
 
 def answer_those_sampled(step: Step) -> None:
+    """Answer each tenant that waits to hear its use, and close ended leases, where samples allow."""
     state = step.state
     for lease in [lease for lease in state.leases.values() if lease.phase is not Phase.RUNNING]:
         _answer_if_sampled(step, state.tenants[lease.tenant], lease)
@@ -120,7 +133,7 @@ def _answer_if_sampled(step: Step, tenant: Tenant, lease: Lease) -> None:
             if holding.card.use.listed_at >= lease.told_at:
                 measure_context(holding)
             elif runs.is_explained(tenant, lease, holding.card):
-                holding.share, holding.card.use = samples.as_counted(holding)
+                holding.use, holding.card.use = samples.as_counted(holding)
         used = runs.measure(tenant, lease)
     if lease.owes_answer and (is_sampled or step.now - lease.told_at > ANSWER_SECONDS):
         step.tell(tenant, outputs.usage(step.state, tenant, lease, used))
@@ -130,6 +143,7 @@ def _answer_if_sampled(step: Step, tenant: Tenant, lease: Lease) -> None:
 
 
 def _close(step: Step, tenant: Tenant, lease: Lease, used: Measurement) -> None:
+    """Learn from a lease whose leftovers are now known, and free its memory."""
     learning.learn_from_run(step, tenant, lease, used)
     for holding in tenant.holdings.values():
         holding.last_promised_bytes = holding.promised_bytes if lease.kind.is_work else 0
@@ -142,4 +156,4 @@ def _close(step: Step, tenant: Tenant, lease: Lease, used: Measurement) -> None:
     step.needs_scheduling |= any(r.blocked is Blocked.PORT for r in step.state.requests.values())
     if lease.cards:
         step.needs_scheduling = True
-        grants.weigh(step, tenant.job)
+        grants.update_usage(step, tenant.job)

@@ -1,21 +1,26 @@
-"""One event's handling, and the writes that every kind of transition makes."""
+"""The context of one event's handling, and the writes that every kind of transition makes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
 from leased.core.events import Action, Tell
-from leased.core.figures import NOTHING_HELD, Share
+from leased.core.figures import NOTHING_HELD, MemoryUse
 from leased.core.lease import Lease, Phase
 from leased.core.metering import samples
 from leased.core.state import Card, Holding, Request, State, Tenant
 from leased.protocol import Held, Reply
 
-RECENT_SECONDS = 0.1  # the sample that ended a tenant's last lease serves its next for this long
+# A tenant that asks this soon after its last lease needs no new sample, which would slow every
+# short test. And one that is granted this soon has not been stopped, so it need not confirm.
+RECENT_SECONDS = 0.1
+RECENT_SAMPLE_SECONDS = 2 * RECENT_SECONDS  # the sample that ended that lease began earlier still
 
 
 @dataclass(slots=True)
 class Step:
+    """The handling of one event: the state, the time, and the actions so far."""
+
     state: State
     now: float
     needs_scheduling: bool  # something has happened that matters to waiters
@@ -26,9 +31,11 @@ class Step:
         self.actions.append(Tell(tenant.id, reply))
 
     def save(self, tenant: Tenant) -> None:
+        """Have the tenant stored once the event has been handled."""
         self.unsaved[tenant.id] = tenant
 
-    def holding(self, tenant: Tenant, card: Card) -> Holding:
+    def open_holding(self, tenant: Tenant, card: Card) -> Holding:
+        """Return the tenant's holding on a card, which is made if it has none."""
         if card.uuid not in tenant.holdings:
             tenant.holdings[card.uuid] = card.holdings[tenant.id] = Holding(tenant, card, self.now)
         return tenant.holdings[card.uuid]
@@ -38,7 +45,7 @@ class Step:
         tenant = self.state.tenants[lease.tenant]
         self.state.leases[lease.id] = lease
         for uuid in lease.cards:
-            self.holding(tenant, self.state.cards[uuid]).lease = lease
+            self.open_holding(tenant, self.state.cards[uuid]).lease = lease
         if lease.phase is not Phase.ENDED:
             tenant.lease = lease
         elif tenant.lease and tenant.lease.id == lease.id:
@@ -61,39 +68,39 @@ class Step:
             self.put(lease.after_wait(request.queued_at, self.now))
 
     def pin(self, tenant: Tenant, order: Sequence[str]) -> None:
+        """Fix a tenant's order of cards as its CUDA has it, up to the first that is not managed."""
         cards = self.state.cards
         if managed := list(takewhile(cards.__contains__, dict.fromkeys(order))):
             tenant.placement.order = [cards[uuid] for uuid in managed]
             tenant.placement.pinned = True
 
-    def note_held(self, tenant: Tenant, told: Sequence[Held], epoch: int) -> None:
-        """Take a tenant's word for what it holds. With an `epoch`, its meter allows it no more."""
-        held = {entry.card: entry for entry in told if entry.card in self.state.cards}
+    def note_held(self, tenant: Tenant, reported: Sequence[Held], epoch: int) -> None:
+        """Take in a tenant's report of what it holds. With an `epoch`, its meter allows it no more."""
+        held = {entry.card: entry for entry in reported if entry.card in self.state.cards}
         epochs = tenant.footprint.epochs
         for uuid in {**tenant.holdings, **held}:
-            holding = self.holding(tenant, self.state.cards[uuid])
+            holding = self.open_holding(tenant, self.state.cards[uuid])
             floor = holding.floor_bytes
-            if epoch > epochs.get(uuid, 0):  # or else a later growth has overtaken this word
+            if epoch > epochs.get(uuid, 0):  # or else a later growth has overtaken this report
                 holding.has_grown = False
                 holding.is_exclusive &= bool(holding.lease)
-            set_share(holding, holding.share._replace(held=held.get(uuid, NOTHING_HELD)))
+            set_use(holding, holding.use._replace(held=held.get(uuid, NOTHING_HELD)))
             if epoch and holding.floor_bytes < floor:  # before others are granted the difference
                 self.save(tenant)
         if epoch:
             epochs.update({uuid: max(epoch, epochs.get(uuid, 0)) for uuid in self.state.cards})
 
 
-def set_share(holding: Holding, share: Share) -> None:
+def set_use(holding: Holding, use: MemoryUse) -> None:
     """Give a holding its figures, and the floor that follows from them."""
-    holding.share, tenant, held = share, holding.tenant, share.held
-    if tenant.is_metered and not holding.has_grown:
-        context = share.context_bytes or tenant.project.context_bytes if held.context else 0
-        holding.floor_bytes = context + held.counted_bytes
+    holding.use = use
+    if holding.tenant.is_metered and not holding.has_grown:
+        holding.floor_bytes = holding.reported_context_bytes + use.held.counted_bytes
 
 
 def measure_context(holding: Holding) -> None:
-    """Call this when the card's list and the tenant's count are of one moment."""
-    set_share(holding, share := samples.with_context(holding))
+    """Measure a holding's context. The card's list and the tenant's count must be of one moment."""
+    set_use(holding, use := samples.with_context(holding))
     if holding.tenant.is_metered:
-        uncounted = share.data_bytes - share.held.counted_bytes
-        holding.uncounted_bytes = uncounted if share.named_bytes else 0
+        uncounted = use.data_bytes - use.held.counted_bytes
+        holding.uncounted_bytes = uncounted if use.named_bytes else 0

@@ -37,11 +37,11 @@ def asks(bench, tenant, order=(), contexts=0):
     return bench.state.tenants[tenant]
 
 
-def test_a_worker_takes_what_fits_while_a_card_of_its_wide_test_is_busy():
+def test_a_worker_takes_what_fits_while_a_card_of_its_multi_gpu_test_is_busy():
     bench = host(24, 24, 24, 24)
     bench.ask("busy", 20, 5, cards=["c3"])
-    job(bench, [FIRST], wide=(10, 4, 9), narrow=(4, 1, 1))
-    assert asks(bench, FIRST, range(4)).lease.name == "narrow"
+    job(bench, [FIRST], multi_gpu=(10, 4, 9), single=(4, 1, 1))
+    assert asks(bench, FIRST, range(4)).lease.name == "single"
 
 
 def test_a_new_worker_takes_the_four_cards_that_belong_together():
@@ -52,12 +52,12 @@ def test_a_new_worker_takes_the_four_cards_that_belong_together():
     assert sorted(asks(bench, SECOND).lease.cards) == ["c4", "c5", "c6", "c7"]
 
 
-def test_a_wide_test_that_needs_a_drained_card_starves_no_other():
+def test_a_multi_gpu_test_that_needs_a_drained_card_starves_no_other():
     bench = host(24, 24, 24, 24)
     bench.feed(events.Drained("c3", "root"))
     for number in range(9):
         bench.ask(f"running{number}", 7, 2 + number / 2)
-    job(bench, [FIRST], wide=(20, 4, 60), large=(20, 1, 30))
+    job(bench, [FIRST], multi_gpu=(20, 4, 60), large=(20, 1, 30))
     asks(bench, FIRST)
     bench.run(40, bench.stream(7, seconds=3))
     assert "large" in bench.started

@@ -1,4 +1,4 @@
-"""Whom the host's limits hold back, and whom they end."""
+"""Applies the host's limits: whom `max_memory` holds back, and whom `max_hold` and `max_leftover` end."""
 
 import math
 from collections.abc import Iterator
@@ -12,38 +12,38 @@ _FOR_HOLDERS = (
     Blocked.MEMORY, Blocked.OVERDUE, Blocked.CARD_LIMIT, Blocked.RESIDENTS, Blocked.ADMISSION, Blocked.OUTSIDE,
     Blocked.ONE_PROCESS,
 )  # fmt: skip
-LEAST_WAIT_SECONDS = 1.0
+LEAST_WAIT_SECONDS = 1.0  # nobody is ended for a waiter that the next samples may let in
 EVICTION_SECONDS = 30.0  # for a process to die, and its memory to come back
 
 
 def is_over_max_memory(state: State, request: Request, card: Card, extra: int, now: float) -> bool:
+    """Whether `extra` would put the user over `max_memory` while another user waits for this card."""
     user = request.tenant.job.user
     if user.limits.max_bytes == math.inf:
         return False
-    tenants = (tenant for job in user.jobs for tenant in (*job.workers, *job.supervisors))
+    tenants = (tenant for job in user.jobs for tenant in job.tenants)
     holdings = [holding for tenant in tenants for holding in tenant.holdings.values()]
     if sum(holding.charged_bytes for holding in holdings) + extra <= user.limits.max_bytes:
         return False
-    has_lease = any(holding.lease and holding.lease.kind.is_work for holding in holdings)
-    if not has_lease and now > (request.arrived_at + request.deadline) / 2:
+    has_lease = any(holding.has_work for holding in holdings)
+    if not has_lease and now > request.urgent_at:
         return False  # on a host that is never quiet, a test over the limit would never run
     return any(
         other.tenant.job.user is not user
         and other.blocked in _FOR_LEASES
-        and card in placement.candidates(other.tenant, other.options[0][1])
+        and card in placement.wanted_cards(other)
         for other in state.requests.values()
     )
 
 
 def to_end(state: State, now: float) -> Iterator[tuple[Holding, Request]]:
-    """Each is to end for a waiter. One at a time on a waiter's cards, since one may be enough."""
+    """Yield each holder to end, with its waiter. One at a time for each, since one may be enough."""
     if not state.rules.limits.ends_processes:
         return
     for request in state.queue(now):
         if request.blocked not in _FOR_HOLDERS or now - request.arrived_at < LEAST_WAIT_SECONDS:
             continue
-        need = request.options[0][1]
-        cards = placement.candidates(request.tenant, need)
+        need, cards = request.need, placement.wanted_cards(request)
         holders = (holding.tenant for card in cards for holding in card.holdings.values())
         if any(now - holder.evicted_at < EVICTION_SECONDS for holder in holders):
             continue
@@ -67,14 +67,14 @@ def _may_be_ended(state: State, holding: Holding, request: Request, now: float) 
 
 
 def _in_the_way(state: State, request: Request, card: Card, now: float) -> list[Holding] | None:
-    """The fewest that may be ended, and without which the waiter would start on this card now.
+    """Find the fewest holders that may be ended, and without which the waiter would start on this card now.
 
     None if ending them all would not do. Others' leases then end first, in their own time.
     """
-    tenant, (test, need) = request.tenant, request.options[0]
-    if card.drained_by and not tenant.is_tied_to(card, need.count):
+    tenant, (test, need) = request.tenant, request.candidates[0]
+    if not tenant.may_start_on(card, need.count):
         return None
-    if need.or_rest and tenant.is_metered:  # it wants a whole card only for caution's sake
+    if need.or_rest and tenant.is_metered:  # it wants a whole card only as a precaution
         need = need.sharing(need.bytes)
     room = ledger.without_own_lease(ledger.room_on(state, card), tenant)
     wanted = ledger.wanted_bytes(state, tenant, card, test, need)
@@ -85,14 +85,13 @@ def _in_the_way(state: State, request: Request, card: Card, now: float) -> list[
         left = [holding for holding in others if holding not in ended]
         # Where the driver names no processes, what looks like outside memory may be theirs.
         freed = sum(h.charged_bytes + min(h.charged_bytes, card.use.unnamed_bytes) for h in ended)
-        leases = sum(bool(h.lease and h.lease.kind.is_work) for h in left)
+        leases = sum(holding.has_work for holding in left)
+        has_process = any(holding.charged_bytes for holding in left)
         return (
             wanted - ledger.charged_bytes(tenant, card) <= room.free_bytes + freed
             and leases < (1 if is_exclusive else state.rules.limits.max_leases)
             and not any(holding.is_exclusive for holding in left)
-            and not (
-                card.health.takes_one_process and any(holding.charged_bytes for holding in left)
-            )
+            and not (card.health.takes_one_process and has_process)
             and not (request.blocked is Blocked.ADMISSION and any(map(_has_tests_ahead, left)))
         )
 
@@ -106,5 +105,5 @@ def _in_the_way(state: State, request: Request, card: Card, now: float) -> list[
 
 
 def _has_tests_ahead(holding: Holding) -> bool:
-    """Admission keeps room only for such a job, and it finishes by itself unless its lease hangs."""
+    """Whether admission keeps room for this holder. One with no lease will finish by itself."""
     return bool(holding.lease and holding.tenant.job.needs_ahead())

@@ -12,7 +12,7 @@ WORKERS, HANG_SECONDS, LONGEST_SECONDS = 6, 120.0, 400.0
 REAL_SCALE = 50  # of the benchmarks' durations
 
 
-def wide(seed, trace=None):
+def multi_gpu(seed, trace=None):
     random, clock, scale = Random(seed), Clock(), REAL_SCALE if seed // 40 % 2 else 1
     cards = {f"GPU-{n}": Card(f"GPU-{n}", 80 * GIB) for n in range(8)}
     daemon = Daemon(clock, random, cards, True, trace)
@@ -22,8 +22,8 @@ def wide(seed, trace=None):
         Case(f"m::t{n}", gib * GIB, count, random.uniform(0.5, 1.5) * scale, declared=True)
         for n, (gib, count) in enumerate(random.sample(shapes, len(shapes)))
     ]
-    daemon.records["wide"] = dict(as_learned(cases))
-    jobs = [Job(f"job{n}", "wide", cases, dispatched=True, is_foreseen=True) for n in range(2)]
+    daemon.records["p"] = dict(as_learned(cases))
+    jobs = [Job(f"job{n}", "p", cases, dispatched=True, is_foreseen=True) for n in range(2)]
     hangs = seed // 20 % 2
     each = random.randint(1, 2) if hangs else WORKERS  # few, so that one that waits is missed
     workers = [Worker(job, daemon, 450 * MIB) for job in jobs for _ in range(each)]
@@ -34,14 +34,14 @@ def wide(seed, trace=None):
         jobs.append(Job("hung", "hung", hung))
         clock.spawn(Worker(jobs[-1], daemon, 450 * MIB).steps)
     # A worker may be tied to the hung test's card as its second.
-    narrow = {n for n, case in enumerate(cases) if case.count < (2 if hangs else 8)}
-    narrow_until = 0.0
+    small = {n for n, case in enumerate(cases) if case.count < (2 if hangs else 8)}
+    small_until = 0.0
     while daemon.clients or any(len(job.taken) < len(job.cases) for job in jobs):
         clock.step()
         assert clock.now < LONGEST_SECONDS * scale, "a request never ends"
-        if not all(narrow <= job.taken for job in jobs[:2]):
-            narrow_until = clock.now
+        if not all(small <= job.taken for job in jobs[:2]):
+            small_until = clock.now
     assert not daemon.judge.excused, "a test was refused"
     if hangs:
-        assert narrow_until < HANG_SECONDS * scale, "narrow tests wait behind a wide one"
+        assert small_until < HANG_SECONDS * scale, "small tests wait behind a multi-GPU one"
     return daemon.leases

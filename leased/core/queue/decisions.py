@@ -1,20 +1,21 @@
 """One pass over the queue, in the order of `Request.rank`, with growths near the front.
 
 It grants what can start, refuses what never can, and breaks deadlocks. It does so by yielding
-steps, each of which the machine carries out before the pass goes on.
+decisions, each of which `transitions/scheduling.py` carries out before the pass goes on.
 """
 
 from collections.abc import Iterator, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from leased.core import explain, ledger, placement
-from leased.core.needs import NO_CARD, Option
-from leased.core.queue import deadlock, growth, options, stalls
+from leased.core.needs import NO_CARD, Candidate
+from leased.core.queue import candidates, deadlock, growth, stalls
 from leased.core.queue.fit import Choice, Round
 from leased.core.state import FRESH_SECONDS, Blocked, Card, Request, State
 from leased.terms import Shed
 
-OPTIONAL_PATIENCE_SECONDS = 0.2
+OPTIONAL_PATIENCE_SECONDS = 0.2  # a lease that is taken only if free waits this long for a sample
 # Tearing down a fixture loses its state, so a request has that done only as its time runs out.
 FIXTURE_PATIENCE_SHARE = 0.8
 # Admission is dear to decide, and seldom changes. So most passes look only at the first few.
@@ -23,8 +24,18 @@ HELD_BACK_LOOKED_AT = 6
 SHUT_OUT_LOOKED_AT = 32
 
 
-class Options(NamedTuple):
-    options: Sequence[Option]
+class Effort(Enum):
+    """How much one pass does."""
+
+    QUICK = auto()  # it leaves the costly search for deadlocks to the next tick
+    TICK = auto()
+    THOROUGH = auto()  # it also looks at every waiter
+
+
+class Candidates(NamedTuple):
+    """Give a request these candidates."""
+
+    candidates: Sequence[Candidate]
     key: object
 
 
@@ -33,58 +44,58 @@ class Refuse(NamedTuple):
     message: str
 
 
-class MakeDo(NamedTuple):
-    pass
+class TakeWhatIsFree(NamedTuple):
+    """Let a request run with what is free, in place of its estimated size."""
 
 
-Step = tuple[Request, Options | Choice | Blocked | Refuse | Shed | MakeDo]
+Decision = Candidates | Choice | Blocked | Refuse | Shed | TakeWhatIsFree
 
 
-def serve(state: State, now: float, unstick: bool, thorough: bool) -> Iterator[Step]:
-    """The search for deadlocks costs more than the rest, and can wait for the next tick."""
-    round_, impatient, held_back = Round(state, now), False, 0
+def for_queue(state: State, now: float, effort: Effort) -> Iterator[tuple[Request, Decision]]:
+    round_, held_back = Round(state, now), 0
+    needs_fixtures = False  # an earlier waiter is running out of time for what others keep
     for place, request in enumerate(growth.in_order(state.queue(now))):
-        if not (thorough or request.growth) and (
+        if not (effort is Effort.THOROUGH or request.growth) and (
             (request.blocked is Blocked.ADMISSION and held_back >= HELD_BACK_LOOKED_AT)
             or (place >= SHUT_OUT_LOOKED_AT and round_.shuts_out(request))
         ):
             continue
-        if not request.growth and (key := options.key_of(request)) != request.options_key:
-            yield request, Options(options.options_of(state, request), key)
-        step = _hopeless(request)
-        if step is None and impatient and deadlock.can_shed(request, Shed.FIXTURES):
-            step = Shed.FIXTURES
-        found = step or _choose(round_, request)
+        if not request.growth and (key := candidates.key_of(request)) != request.candidates_key:
+            yield request, Candidates(candidates.for_request(state, request), key)
+        early = _without_cards(request)
+        if early is None and needs_fixtures and deadlock.can_shed(request, Shed.FIXTURES):
+            early = Shed.FIXTURES
+        found = early or _choose(round_, request)
         if found is not request.blocked:
             yield request, found
         if isinstance(found, Choice):
             round_.recount(found.cards)
         elif isinstance(found, Blocked):
-            held_back += found is Blocked.ADMISSION
-            is_late = now >= request.deadline + FRESH_SECONDS * (found is Blocked.SAMPLE)
-            if is_late or _gives_up(state, request, now):
+            if found is Blocked.ADMISSION:
+                held_back += 1
+            grace = FRESH_SECONDS if found is Blocked.SAMPLE else 0  # it gets one look at the card
+            if now >= request.deadline + grace or _gives_up(state, request, now):
                 yield request, Refuse("timeout", explain.waited(state, request, now, "waited"))
             elif found is Blocked.RESIDENTS:
-                impatient |= _is_running_out(request, now)
-    if unstick:
+                needs_fixtures |= _is_running_out(request, now)
+    if effort is not Effort.QUICK:
         yield from _unstick(round_)
 
 
 def _is_running_out(request: Request, now: float) -> bool:
-    limit = request.deadline - request.arrived_at
-    return now - request.arrived_at > limit * FIXTURE_PATIENCE_SHARE
+    return now - request.arrived_at > request.limit_seconds * FIXTURE_PATIENCE_SHARE
 
 
 def _gives_up(state: State, request: Request, now: float) -> bool:
-    """Earlier waits have run out, and the host is still stuck rather than busy."""
+    """Whether to refuse early: its job's earlier waits ran out, and the host is stuck, not busy."""
     if not 0 < request.call.impatient_seconds <= now - request.arrived_at:
         return False
     if request.blocked in (Blocked.OUTSIDE, Blocked.DRAINED, Blocked.DRIVER):
         return True
     if request.blocked in stalls.UNSURE:
         return False
-    tenant, (test, need) = request.tenant, request.options[0]
-    long_ago = now - (request.deadline - request.arrived_at)
+    tenant, (test, need) = request.tenant, request.candidates[0]
+    long_ago = now - request.limit_seconds
 
     def has_hope(card: Card) -> bool:
         holdings = card.holdings.values()
@@ -94,42 +105,45 @@ def _gives_up(state: State, request: Request, now: float) -> bool:
             return False
         if stuck and (need.exclusive or request.blocked in (Blocked.ADMISSION, Blocked.RESIDENTS)):
             return False
-        return ledger.wanted_bytes(state, tenant, card, test, need) + stuck <= state.usable_bytes(
-            card
-        )
+        wanted = ledger.wanted_bytes(state, tenant, card, test, need)
+        return wanted + stuck <= state.usable_bytes(card)
 
-    return sum(map(has_hope, placement.candidates(tenant, need))) < need.count
+    return sum(map(has_hope, placement.possible_cards(tenant, need))) < need.count
 
 
-def _hopeless(request: Request) -> Refuse | Shed | Blocked | None:
-    """What becomes of a request for which there is no point in looking at the cards."""
+def _without_cards(request: Request) -> Refuse | Shed | Blocked | None:
+    """Decide a request for which what is free makes no difference. None for any other."""
     tenant = request.tenant
     if request.blocked is Blocked.SHEDDING:
         return Blocked.SHEDDING
-    if not request.options:
+    if not request.candidates:
         return Blocked.PLAN if tenant.job.uploader else Refuse("plan_empty", "")
-    test, need = option = request.options[0]
+    test, need = candidate = request.candidates[0]
     if not (test.kind.is_work or request.growth) or placement.is_reachable(tenant, need):
         return None
     if placement.is_too_big(tenant, need):
-        return Refuse("too_big", explain.too_big(tenant, option))
-    if request.test is None and any(placement.is_reachable(t, need) for t in tenant.colleagues()):
+        return Refuse("too_big", explain.too_big(tenant, candidate))
+    if request.test is None and any(
+        placement.is_reachable(t, need) for t in tenant.other_workers()
+    ):
         return Shed.PROCESS
-    return Refuse("card_lost", explain.out_of_reach(tenant, option))
+    return Refuse("card_lost", explain.out_of_reach(tenant, candidate))
 
 
 def _choose(round_: Round, request: Request) -> Choice | Blocked:
-    found, (test, need) = round_.choose(request), request.options[0]
-    if isinstance(found, Choice) or (
-        not need.optional and placement.is_reachable(request.tenant, need)
-    ):
+    """Choose cards for a request. One that can do without them starts with none, and waits for none."""
+    found = round_.choose(request)
+    test, need = request.candidates[0]
+    if isinstance(found, Choice):
+        return found
+    if not need.optional and placement.is_reachable(request.tenant, need):
         return found
     if found is Blocked.SAMPLE and round_.now - request.arrived_at < OPTIONAL_PATIENCE_SECONDS:
         return found
     return Choice(test, NO_CARD, [])
 
 
-def _unstick(round_: Round) -> Iterator[Step]:
+def _unstick(round_: Round) -> Iterator[tuple[Request, Decision]]:
     """Take one step toward ending a wait that would not end by itself, if there is one."""
     state, now = round_.state, round_.now
     sure = [request for request in state.requests.values() if request.blocked not in stalls.UNSURE]
@@ -146,8 +160,8 @@ def _unstick(round_: Round) -> Iterator[Step]:
     estimated = [
         request
         for request in stuck
-        if not (request.makes_do or request.growth)
-        and any(need.is_estimate for _, need in request.options)
+        if not (request.takes_what_is_free or request.growth)
+        and any(need.is_estimate for _, need in request.candidates)
     ]
     victim = deadlock.to_refuse(state, stuck) if stuck else None
     is_cheap = victim and victim.growth and victim.growth.call.repeats
@@ -155,9 +169,9 @@ def _unstick(round_: Round) -> Iterator[Step]:
     if step := deadlock.next_to_shed(shedders, must_lose):
         yield step
     elif estimated and not is_cheap:  # estimates err high
-        yield estimated[0], MakeDo()
-        yield from serve(state, now, unstick=True, thorough=True)
+        yield estimated[0], TakeWhatIsFree()
+        yield from for_queue(state, now, Effort.THOROUGH)
     elif victim:
         yield victim, Refuse("deadlock", explain.deadlocked(state, victim, now))
-    elif found := stalls.way_on(round_):
+    elif found := stalls.find_start(round_):
         yield found
