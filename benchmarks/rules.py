@@ -38,21 +38,14 @@ LOADS = {
 
 
 def _longest(group):
-    return (
-        test
-        for tests in group.size_classes.values()
-        for test in itertools.islice(tests.values(), 1)
-    )
+    classes = group.size_classes.values()
+    return (test for tests in classes for test in itertools.islice(tests.values(), 1))
 
 
 # Each rule, and the stand-in that turns it off.
 WITHOUT = {
     "long and large first": (candidates, "_merit", lambda tenant, candidate: -candidate[0].index),
-    "the largest before contexts": (
-        candidates,
-        "_most_urgent",
-        lambda state, request, found: found,
-    ),
+    "the largest before contexts": (candidates, "_most_urgent", lambda state, request, all_: all_),
     "offering short tests": (plan, "_ends", _longest),
     "passing in time": (reservations.Reservations, "_ends_before", lambda *arguments: False),
 }

@@ -96,13 +96,8 @@ def limits_met(state: State, request: Request, candidate: Candidate) -> Iterator
         yield f"this job has {name} priority, which is this host's max_priority for {tenant.joined.user}."
     default = None if tenant.joined.hello.default else tenant.default
     if default and need.source == "default" and test.kind.is_work and test.demand.count != 0:
-        gets = (
-            "every card"
-            if default.all_cards
-            else wanted_in_words(need)
-            if need.count
-            else "no lease"
-        )
+        gets = wanted_in_words(need) if need.count else "no lease"
+        gets = "every card" if default.all_cards else gets
         yield f"a test never seen has had this host's default: {gets}."
 
 

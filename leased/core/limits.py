@@ -32,8 +32,6 @@ class Limits(NamedTuple):
         return next(filter(None, found), UserLimits())
 
     def relative_weight(self, user: UserLimits) -> float:
-        """The user's weight over the lowest. Infinite if all weigh the same, so only jobs' usage
-        counts.
-        """
+        """The user's weight over the lowest. Infinite if all are equal: only jobs then count."""
         weights = {limits.weight for limits in (*self.users.values(), self.of(-1, ""))}
         return user.weight / min(weights) if len(weights) > 1 else math.inf

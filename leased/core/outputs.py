@@ -7,13 +7,12 @@ from leased.core import events, explain, ledger
 from leased.core.events import Action, Ended, Log
 from leased.core.figures import Measurement, Sample
 from leased.core.lease import Lease
-from leased.core.needs import COLLECTION, UNDECLARED, Candidate, Need, title
+from leased.core.needs import COLLECTION, UNDECLARED, Candidate, Need
 from leased.core.records import record_after
 from leased.core.saved import Saved, SavedHolding
 from leased.core.state import Request, State, Tenant
 from leased.protocol import Grant, GrantNext, Refusal, Usage
 from leased.structs import changed
-from leased.terms import Shed
 from leased.units import MAX_BYTES
 
 
@@ -143,20 +142,6 @@ def refused(request: Request, refusal: Refusal, now: float) -> Iterator[Action]:
             wanted_cards=need.count,
             memory_bytes=need.bytes,
         )
-
-
-def shed(tenant: Tenant, level: Shed) -> Iterator[Action]:
-    yield Log(f"asking {explain.who(tenant)} to free its {level.name.lower()}")
-    yield events.Tell(tenant.id, protocol.Shed(level=int(level)))
-
-
-def expired(tenant: Tenant, lease: Lease) -> Action:
-    return Log(f"expired: {explain.who(tenant)} has not taken up its lease for {title(lease.name)}")
-
-
-def evicted(tenant: Tenant, text: str) -> Iterator[Action]:
-    yield Log(f"ending {explain.who(tenant)}: {text}")
-    yield events.Evict(tenant.id, text, tenant.lease.id if tenant.lease else tenant.id)
 
 
 def owner(tenant: Tenant) -> events.Owner:

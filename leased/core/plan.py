@@ -109,7 +109,7 @@ class Plan:
         )
 
     def offers(self, own: frozenset[str], others: frozenset[str]) -> list[Test]:
-        """Pick a few tests for a worker, given the costly fixtures that it and the other workers have built.
+        """Pick a few tests for a worker, given the costly fixtures that it and others have built.
 
         A worker keeps to its fixtures while any test uses them, and builds one that another
         worker has only when nothing else is left. So each builds a fixture about once.

@@ -125,10 +125,6 @@ class Record(NamedTuple):
         """
         return self.seconds is not None or (len(self.counts) > 1 and not self.most().cards)
 
-    def covers(self, run: "Record") -> bool:
-        most = self.most()
-        return run.peak_bytes[0] <= most.peak_bytes and run.counts[0] <= most.cards
-
     def merged(self, imported: "Record") -> "Record":
         """Combine this record with one from another host. Nothing is lowered."""
         most, other, usual = self.most(), imported.most(), imported.expected()
@@ -147,17 +143,18 @@ class Record(NamedTuple):
 
     def followed_by(self, run: "Record") -> "Record":
         """Add one more run, which is given as a record of its own."""
-        seconds = run.seconds
+        seconds, most = run.seconds, self.most()
         if self.seconds is not None:
-            if seconds is None and self.covers(run):  # it may have stopped short
+            is_covered = run.peak_bytes[0] <= most.peak_bytes and run.counts[0] <= most.cards
+            if seconds is None and is_covered:  # it may have stopped short
                 return self
             seconds = self.seconds if seconds is None else (self.seconds + seconds) / 2
         if run.week == self.week:
             this_week, week_before = self.this_week.join(run.this_week), self.week_before
         else:
-            this_week, week_before = run.this_week, self.this_week if self.week else self.most()
+            this_week, week_before = run.this_week, self.this_week if self.week else most
         # A leg that stays on the CPU says nothing of how the others use a card.
-        habits = self if self.most().cards and not run.counts[0] else run._replace(seconds=seconds)
+        habits = self if most.cards and not run.counts[0] else run._replace(seconds=seconds)
         since = self.needs_since or run.week
         needs = self.needs if run.week - since <= NEEDS_WEEKS else 0
         return habits._replace(

@@ -112,9 +112,7 @@ class Holding:
     # What the meter lets the tenant have even without a lease: its last report, or a later growth.
     floor_bytes: int = 0
     has_grown: bool = False  # since its last report, so it may hold more than `use.held`
-    asked_at: float = (
-        -math.inf
-    )  # when it last asked to grow. Earlier samples may not show its count
+    asked_at: float = -math.inf  # of its last growth, whose count earlier samples may not show
     uncounted_bytes: int = 0  # residents that NVML shows and the meter does not count
 
     @property
@@ -211,7 +209,7 @@ class Job:
     user: User
     name: str
     workers: list[Tenant] = field(default_factory=list)
-    # Controllers of xdist or ctest. They take no leases, and keep their memory until the workers have finished.
+    # Of xdist or ctest. They take no leases, and keep their memory until the workers have finished.
     supervisors: list[Tenant] = field(default_factory=list)
     numbering: Sequence[Card] = ()  # worker N has the Nth of these as its cuda:N
     plan: Plan | None = None

@@ -95,9 +95,7 @@ def _staying_after(request: Request, need: Need, cards: list[Card]) -> Bytes | N
     tenant = request.tenant
     before = _staying(tenant)
     after = dict(before)
-    found = max(
-        need.total_bytes - need.bytes, 0
-    )  # what earlier tests had left, when it was learned
+    found = max(need.total_bytes - need.bytes, 0)  # what earlier tests have left before it
     for card in cards:
         holding, context = tenant.holdings.get(card.uuid), ledger.context_bytes(tenant, card)
         leftover = max(ledger.leftover_bytes(holding) if holding else 0, found)

@@ -1,4 +1,4 @@
-"""Applies the host's limits: whom `max_memory` holds back, and whom `max_hold` and `max_leftover` end."""
+"""Applies the host's limits: whom `max_memory` holds back, and whom the time limits end."""
 
 import math
 from collections.abc import Iterator
@@ -8,9 +8,10 @@ from leased.core.state import Blocked, Card, Holding, Request, State
 
 # Running leases end in their own time, so holding a user back for these waiters cannot deadlock.
 _FOR_LEASES = (Blocked.MEMORY, Blocked.TURN, Blocked.CARD_LIMIT, Blocked.OVERDUE)
+# Ending a holder may help a request that waits for one of these.
 _FOR_HOLDERS = (
-    Blocked.MEMORY, Blocked.OVERDUE, Blocked.CARD_LIMIT, Blocked.RESIDENTS, Blocked.ADMISSION, Blocked.OUTSIDE,
-    Blocked.ONE_PROCESS,
+    Blocked.MEMORY, Blocked.OVERDUE, Blocked.CARD_LIMIT, Blocked.RESIDENTS, Blocked.ADMISSION,
+    Blocked.OUTSIDE, Blocked.ONE_PROCESS,
 )  # fmt: skip
 LEAST_WAIT_SECONDS = 1.0  # nobody is ended for a waiter that the next samples may let in
 EVICTION_SECONDS = 30.0  # for a process to die, and its memory to come back
@@ -67,7 +68,7 @@ def _may_be_ended(state: State, holding: Holding, request: Request, now: float) 
 
 
 def _in_the_way(state: State, request: Request, card: Card, now: float) -> list[Holding] | None:
-    """Find the fewest holders that may be ended, and without which the waiter would start on this card now.
+    """Find the fewest holders that may be ended, and whose end would let the waiter start here.
 
     None if ending them all would not do. Others' leases then end first, in their own time.
     """

@@ -49,8 +49,7 @@ class Round:
     def _places_kept_on(self, card: Card) -> list[tuple[float, int]]:
         """The rank and the probable size of each tenant that is between two tests on this card.
 
-        Their places are kept, or a job with many workers would take each gap that a serial one
-        leaves.
+        Their places are kept, or a job of many workers would take each gap that a serial one left.
         """
         return [
             (self.now + tenant.penalty_seconds(self.now), extra)
@@ -126,7 +125,7 @@ class Round:
         is_pessimistic = self.now < request.urgent_at
         if request.growth and growth.is_beside_overdue(cards, self.now):
             is_pessimistic = False
-        if (checks, is_pessimistic) not in self._admissions:
+        if (key := (checks, is_pessimistic)) not in self._admissions:
             # A busy card that names no processes shows its own leases as outside memory.
             outside = {
                 card: room.outside_bytes
@@ -134,10 +133,8 @@ class Round:
                 if checks is Checks.ALL
                 and not (room.leases and card.use.unnamed_bytes > NOISE_BYTES)
             }
-            self._admissions[checks, is_pessimistic] = AdmissionCheck(
-                self.state, outside, is_pessimistic
-            )
-        return self._admissions[checks, is_pessimistic]
+            self._admissions[key] = AdmissionCheck(self.state, outside, is_pessimistic)
+        return self._admissions[key]
 
     def _obstacle(
         self, request: Request, card: Card, test: Test, need: Need, checks: Checks

@@ -76,7 +76,7 @@ def _give_up_the_rest(holding: Holding, call: GrowCall) -> None:
 
 
 def _need(tenant: Tenant, call: GrowCall, card: str, now: float) -> Need:
-    """Size a growth. Ranks grow on all their cards at once, or each could hold one that another needs."""
+    """Size a growth. Ranks grow on all cards at once, or each could hold what another needs."""
     lease = tenant.running_lease
     cards = {card, *(lease.cards if lease and tenant.joined.hello.ranks else ())}
     seconds = lease.expected_end - now if lease else math.inf

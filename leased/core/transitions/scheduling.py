@@ -1,6 +1,9 @@
 """Carries out a pass over the queue, and whatever else the passing of time brings about."""
 
-from leased.core import events, explain, outputs
+from leased import protocol
+from leased.core import events, explain
+from leased.core.events import Log
+from leased.core.needs import title
 from leased.core.queue import decisions, enforcement, reuse
 from leased.core.queue.fit import Choice
 from leased.core.state import Blocked, Request
@@ -37,7 +40,9 @@ def _carry_out(step: Step, request: Request, decision: decisions.Decision) -> No
         case Shed():
             request.blocked, request.shed_at = Blocked.SHEDDING, step.now
             request.tenant.retiring |= decision is Shed.PROCESS
-            step.actions += outputs.shed(request.tenant, decision)
+            text = f"asking {explain.who(request.tenant)} to free its {decision.name.lower()}"
+            step.actions.append(Log(text))
+            step.tell(request.tenant, protocol.Shed(level=int(decision)))
 
 
 def ticked(step: Step, tick: events.Tick) -> None:
@@ -45,8 +50,10 @@ def ticked(step: Step, tick: events.Tick) -> None:
     state, now = step.state, step.now
     for lease in [lease for lease in state.leases.values() if lease.is_unconfirmed]:
         if lease.is_running and now - lease.granted_at > CONFIRM_SECONDS:
-            step.actions.append(outputs.expired(state.tenants[lease.tenant], lease))
-            leases.abandon(step, state.tenants[lease.tenant], "unused")
+            tenant = state.tenants[lease.tenant]
+            text = f"{explain.who(tenant)} has not taken up its lease for {title(lease.name)}"
+            step.actions.append(Log(f"expired: {text}"))
+            leases.abandon(step, tenant, "unused")
     for request in [r for r in state.requests.values() if now - r.shed_at > SHED_SECONDS]:
         step.withdraw(request)
     for holding, size_bytes in reuse.oversized(state, now):
@@ -57,4 +64,5 @@ def ticked(step: Step, tick: events.Tick) -> None:
         tenant.evicted_at = now
         if holding.lease:
             requests.cut_short(step, events.CutShort(holding.lease.id, text))
-        step.actions += outputs.evicted(tenant, text)
+        step.actions.append(Log(f"ending {explain.who(tenant)}: {text}"))
+        step.actions.append(events.Evict(tenant.id, text, (tenant.lease or tenant).id))
