@@ -9,7 +9,7 @@ from leased.client.ranks import launch
 from leased.core.figures import Measurement
 from leased.core.lease import Lease
 from leased.core.needs import Need
-from leased.core.records import NEEDS_WEEKS, WEEK_SECONDS, Most, Record, record_after
+from leased.core.records import WEEK_SECONDS, Most, Record, record_after
 from leased.daemon import wire
 from leased.units import GIB
 
@@ -101,8 +101,8 @@ def test_a_size_comes_down_once_two_weeks_of_runs_have_not_needed_it():
 
 def test_a_test_that_needed_a_card_to_itself_is_tried_again_in_time():
     record = run(1, 100)._replace(needs=1, needs_since=100)
-    assert after(record, (1, 100 + NEEDS_WEEKS)).needs
-    assert not after(record, (1, 101 + NEEDS_WEEKS)).needs
+    assert after(record, (1, 104)).needs
+    assert not after(record, (1, 105)).needs
 
 
 @pytest.mark.parametrize(
