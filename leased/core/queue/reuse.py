@@ -100,9 +100,8 @@ def to_recall(state: State, waiting: Iterable[Request], now: float) -> Iterator[
     for tenant, card in reusers.items():
         rank = now + tenant.penalty_seconds(now)
         is_slow = tenant.lease and now - tenant.lease.granted_at > RECALL_SECONDS
-        is_outranked = any(
-            r.rank(now) <= rank and card in placement.wanted_cards(r) for r in wanting
-        )
+        ahead = (request for request in wanting if request.rank(now) <= rank)
+        is_outranked = any(card in placement.wanted_cards(request) for request in ahead)
         if is_outranked or (is_slow and wanting) or card.drained_by or card.lost:
             yield tenant
 

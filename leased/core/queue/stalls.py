@@ -24,7 +24,8 @@ def find_start(round_: Round) -> tuple[Request, Choice] | None:
     holders = [r for r in queue if r.growth or r.tenant.holds_memory()]
     for request in queue:
         found = round_.choose(request, Checks.DEADLOCK_ONLY)
-        if choice := found if isinstance(found, Choice) else _without_margins(round_, request):
+        choice = found if isinstance(found, Choice) else _without_margins(round_, request)
+        if choice:
             return request, choice
     # A new context is a last resort only where it cannot get in a waiting holder's way.
     for request in holders or queue:

@@ -61,9 +61,8 @@ def measured(step: Step, event: events.Measured) -> None:
     if lease := tenant.running_lease:
         _await_sample(step, tenant, lease.measure(event.call.activity or NO_REPORT, step.now))
     else:
-        if (
-            activity := event.call.activity
-        ) and activity.epoch:  # a controller reports its servers so
+        # A controller has no lease, and reports what its servers hold in this way.
+        if (activity := event.call.activity) and activity.epoch:
             step.note_held(tenant, activity.held, activity.epoch)
             step.needs_scheduling = True
         step.tell(tenant, Usage())
