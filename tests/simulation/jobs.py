@@ -236,6 +236,8 @@ class Worker:
         while len(job.taken) < len(job.cases):
             index = len(job.taken)
             self.case = None if job.dispatched else job.cases[index]
+            if self.case:
+                self._end_fixture_before(self.case)
             call = self.case.as_call() if self.case else AcquireCall(from_plan=True)
             reply = yield from self._acquire(call)
             if reply is None:
@@ -245,12 +247,28 @@ class Worker:
                 self._send_plan()
             elif index not in job.taken:
                 job.taken.add(index)
-                turn = job.cases[index], reply
+                self.case = job.cases[index]
+                if isinstance(reply, Grant) and self._end_fixture_before(self.case):
+                    # That lease was sized around the fixture, so the plugin gives it back.
+                    yield from self._release(self._ending("unused"))
+                    reply = yield from self._acquire(self.case.as_call())
+                turn = self.case, reply
                 while turn:
                     turn = yield from self._test(*turn)
             elif isinstance(reply, Grant):
                 yield from self._release(self._ending("unused"))
         self._exit(0)
+
+    def _end_fixture_before(self, case):
+        """End a fixture that this test does not use, and return whether there was one.
+
+        The plugin does so before the test's lease. Within it, the fall would hide the test's size.
+        """
+        if not self.fixture or self.fixture.fixture == case.fixture:
+            return False
+        self.fixture = None
+        self._free()
+        return True
 
     def _test(self, case, grant):
         """Run a test, again if need be. Return the next test and its grant, if the lease is reused."""
@@ -295,9 +313,6 @@ class Worker:
         """Run a test once. Return what it lacked, if anything, and the most it had or tried to have."""
         leased = self.order[: len(grant.cards)]
         assert list(grant.cards) == leased, "the cards are not cuda:0, cuda:1, ..."
-        if self.fixture and self.fixture.fixture != case.fixture:
-            self.fixture = None
-            self._free()
         if not self.job.is_metered:
             self._entitle(case, grant)
         unused = case.seconds / 2  # for so long, or less, the grant lies unused
