@@ -87,6 +87,12 @@ def contexts_are_free(patch):
     patch.setattr(ledger, "grown_context_bytes", lambda tenant, card: 0)
 
 
+def any_own_count_is_credited(patch):
+    patch.setattr(
+        ledger, "_surely_held_bytes", lambda h: max(h.use.guessed_bytes - h.reused_bytes, 0)
+    )
+
+
 def a_restart_forgets_leases(patch):
     saved = outputs.saved
     patch.setattr(
@@ -245,6 +251,7 @@ PLANTED = [
     (the_meter_holds_nobody, "tests_that_have_grown", "was hurt on"),
     (a_growth_ignores_its_neighbours, 1, "exclusive is shared"),
     (contexts_are_free, 3, "oversubscribed"),
+    (any_own_count_is_credited, 121, "oversubscribed"),
     (a_restart_forgets_leases, 13, "oversubscribed"),
     (a_restart_multiplies_needs, 1, "swells"),
     (peaks_are_halved, 1, "learned too low"),

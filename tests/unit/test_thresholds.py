@@ -7,7 +7,7 @@ from simulation.bench import Bench
 
 from leased.core import events
 from leased.core.figures import GpuProcess, Sample
-from leased.core.limits import Limits
+from leased.core.limits import Limits, UserLimits
 from leased.core.needs import Need
 from leased.core.needs import Test as Named
 from leased.core.plan import Plan
@@ -345,6 +345,12 @@ def test_the_whole_host_costs_a_job_30_s_of_its_turn_averaged_over_10_s():
     bench = host()
     tenant = bench.state.tenants[bench.ask("whole", 23.5, FOR_EVER)]
     assert tenant.penalty_seconds(10) == pytest.approx(30 * 0.63, rel=0.02)
+
+
+def test_where_users_have_weights_their_usage_is_averaged_over_five_minutes():
+    bench = host(limits=Limits(users={"7": UserLimits(weight=2)}))
+    tenant = bench.state.tenants[bench.ask("whole", 23.5, FOR_EVER, uid=7)]
+    assert tenant.job.user.usage.penalty_seconds(300) == pytest.approx(300 / 2 * 0.63, rel=0.02)
 
 
 def test_a_tiny_lease_counts_as_a_tenth_of_a_card():
