@@ -14,6 +14,8 @@ from simulation.world import Mailbox
 
 
 class Worker:
+    """One test process. Its methods are generators that the clock runs."""
+
     supervises = False
 
     def __init__(self, job, daemon, context):
@@ -27,7 +29,7 @@ class Worker:
         self.grows = None  # the card and the size that it waits to grow to
         self.is_exclusive = self.is_again = False
         self._sequence, self._planned_with, self._recalled = 0, None, 0
-        self._kept = None  # a grant that may list more tests, and the machine that made it
+        self._last_grant = None  # a grant that may list more tests, and the machine that made it
         self._has_asked = self._has_given_up = False
         self.steps = self._live()
         job.collecting.add(self)
@@ -137,7 +139,7 @@ class Worker:
         self.waits_since = None
         if isinstance(reply, Grant):
             self.order = self.order if self.memory.contexts else list(reply.order)
-            self._kept, self._granted_at = (
+            self._last_grant, self._granted_at = (
                 (reply, self.daemon.machine),
                 self.daemon.granted_at[reply.lease],
             )
@@ -157,7 +159,7 @@ class Worker:
             self.memory.allow(a.card, a.epoch, a.limit_bytes, self._granted_at, a.context_bytes)
 
     def _grow(self, uuid, wanted):
-        """Returns the refusal, if it is refused."""
+        """Ask for more, and wait. Return the refusal, if there is one."""
         self._has_asked, self.grows, began_at = True, (uuid, wanted), self.clock.now
         call = protocol.GrowCall(
             epoch=self.memory.lower([uuid]),
@@ -180,7 +182,7 @@ class Worker:
         return reply
 
     def _take(self, uuid, own, child=0):
-        """Returns what has kept it from holding this much, if anything has."""
+        """Allocate up to this much. Return what has prevented that, if anything has."""
         while self.job.is_metered:
             if (wanted := self.memory.counted(uuid, own, child)) <= self.memory.limit(uuid):
                 break
@@ -213,7 +215,7 @@ class Worker:
     # Its life
 
     def _collect(self, outcome):
-        """Without the meter, a conftest's context is made only under a lease."""
+        """Join and collect. Without the meter, a conftest's context is made only under a lease."""
         while not self.daemon.machine:
             yield 0.05
         self.order = self.daemon.join(self)
@@ -234,6 +236,8 @@ class Worker:
         while len(job.taken) < len(job.cases):
             index = len(job.taken)
             self.case = None if job.dispatched else job.cases[index]
+            if self.case:
+                self._end_fixture_before(self.case)
             call = self.case.as_call() if self.case else AcquireCall(from_plan=True)
             reply = yield from self._acquire(call)
             if reply is None:
@@ -243,15 +247,31 @@ class Worker:
                 self._send_plan()
             elif index not in job.taken:
                 job.taken.add(index)
-                turn = job.cases[index], reply
+                self.case = job.cases[index]
+                if isinstance(reply, Grant) and self._end_fixture_before(self.case):
+                    # That lease was sized around the fixture, so the plugin gives it back.
+                    yield from self._release(self._ending("unused"))
+                    reply = yield from self._acquire(self.case.as_call())
+                turn = self.case, reply
                 while turn:
                     turn = yield from self._test(*turn)
             elif isinstance(reply, Grant):
                 yield from self._release(self._ending("unused"))
         self._exit(0)
 
+    def _end_fixture_before(self, case):
+        """End a fixture that this test does not use, and return whether there was one.
+
+        The plugin does so before the test's lease. Within it, the fall would hide the test's size.
+        """
+        if not self.fixture or self.fixture.fixture == case.fixture:
+            return False
+        self.fixture = None
+        self._free()
+        return True
+
     def _test(self, case, grant):
-        """Run it, again if need be. Returns the next test and its grant, if the lease is kept."""
+        """Run a test, again if need be. Return the next test and its grant, if the lease is reused."""
         self.case, self.is_again, number = case, False, 1
         while isinstance(grant, Grant):
             assert not case.too_big, "a test that is too big was granted"
@@ -268,7 +288,7 @@ class Worker:
                 now = self.fixture and self.fixture.fixture, self.leaked, self.memory.contexts
                 is_plain = found == now and not (case.in_child or self._has_asked)
                 is_quick = self.clock.now - began_at < QUICK_SECONDS
-                if is_plain and is_quick and (turn := self._go_on(ending)):
+                if is_plain and is_quick and (turn := self._reuse_lease(ending)):
                     return turn
                 yield from self._release(ending)
                 return None
@@ -290,12 +310,9 @@ class Worker:
         return None
 
     def _run(self, case, grant):
-        """Returns what it lacked, if anything, and the most that it had or tried to have."""
+        """Run a test once. Return what it lacked, if anything, and the most it had or tried to have."""
         leased = self.order[: len(grant.cards)]
         assert list(grant.cards) == leased, "the cards are not cuda:0, cuda:1, ..."
-        if self.fixture and self.fixture.fixture != case.fixture:
-            self.fixture = None
-            self._free()
         if not self.job.is_metered:
             self._entitle(case, grant)
         unused = case.seconds / 2  # for so long, or less, the grant lies unused
@@ -319,16 +336,16 @@ class Worker:
         return None, case.memory
 
     def _entitle(self, case, grant):
-        """Without the meter, it may take what its grant says."""
+        """Let a worker without the meter take what its grant says."""
         for uuid in grant.cards:
             size = self.memory.context + self.resident(uuid, case.fixture) + grant.memory_bytes
             card = self.daemon.cards[uuid]
             is_whole = grant.exclusive or size > card.capacity
             card.entitle(self.id, math.inf if is_whole else size, self._granted_at)
 
-    def _go_on(self, ending):
-        """The next test and its grant, if the lease may be kept for one."""
-        (grant, granter), job = self._kept, self.job
+    def _reuse_lease(self, ending):
+        """Begin the next test under the same lease, if allowed. Return it with its grant."""
+        (grant, granter), job = self._last_grant, self.job
         is_recalled = self.mailbox.has_news or self._recalled == grant.lease
         if granter is not self.daemon.machine or is_recalled:
             return None
@@ -347,7 +364,7 @@ class Worker:
 
 
 class Controller(Worker):
-    """xdist's: it loads the conftests, starts the workers, and stays until they have gone."""
+    """xdist's controller: it loads the conftests, starts the workers, and stays until they have gone."""
 
     supervises = True
 
