@@ -4,7 +4,7 @@ __version__ = "0.1.0"
 
 
 def pytest_addoption() -> None:
-    """`pytest -p leased` would otherwise load nothing, and run the suite unguarded."""
+    """Refuse `pytest -p leased`, which would load no plugin and run the suite unguarded."""
     import pytest
 
     raise pytest.UsageError("the plugin is not `leased`: write -p leased.client")

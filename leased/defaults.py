@@ -12,13 +12,13 @@ WORDS: dict[str, Demand] = {
 
 
 def parse_default(value: object) -> Demand | None:
-    """None for `auto`."""
+    """Read one of `WORDS`, or a size. Return None for `auto`."""
     text = as_text(value, "default")
     if text in ("auto", *WORDS):
         return WORDS.get(text)
     if text.isalpha():
         raise BadInput(f"{value!r} is not one of auto, {', '.join(WORDS)}, a size such as 4GiB")
     size = parse_size(value)
-    return (
-        Demand(memory_fraction=size.fraction) if size.fraction else Demand(memory_bytes=size.bytes)
-    )
+    if size.fraction:
+        return Demand(memory_fraction=size.fraction)
+    return Demand(memory_bytes=size.bytes)

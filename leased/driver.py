@@ -1,4 +1,4 @@
-"""The cards, through NVML or in imagination. Every driver quirk lives here.
+"""The cards, through NVML or simulated. Every driver quirk lives here.
 
 Any call may hang, so the daemon's loop makes none. An error never becomes a zero.
 """
@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Collection
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from leased import nvml
 from leased.core.events import CardFound
@@ -21,60 +21,70 @@ from leased.processes import read_process
 from leased.terms import MPS_COMMAND
 from leased.units import MIB, parse_cards
 
-# Listings are dear, so graphics processes are asked for only if this much is unaccounted for.
+# Listings are slow, so graphics processes are asked for only if this much is unaccounted for.
 UNLISTED_BYTES = 16 * MIB
 # From compute capability 9.0, cuBLAS has 32 MiB for each of a forward pass, a backward pass and
 # a side stream. Before that, its workspaces fit within the tolerance.
 WORKSPACES_BYTES = 96 * MIB
+WORKSPACES_CAPABILITY = 9
 # On an H200, a context is 518 MiB at first. Each of cuBLAS's handles adds 66, and with cuDNN and
 # cuSOLVER it is 934. Compute capability 12 is that of smaller cards, which have not been measured.
-LARGE_CONTEXT_BYTES, LARGE_CAPABILITIES = 950 * MIB, range(9, 12)
-USUAL_LISTING_SECONDS = 0.0045
-SICKNESS_SECONDS = 0.5  # between two questions about a card's recovery
-CONTEXT_SECONDS = 60.0
+LARGE_CONTEXT_BYTES = 950 * MIB
+LARGE_CAPABILITIES = range(9, 12)
+USUAL_LISTING_SECONDS = 0.0045  # assumed until a card's listings have been timed
+SICKNESS_SECONDS = 0.5  # the answer about a card's recovery is reused, to keep polls quick
+CONTEXT_SECONDS = 60.0  # a trial context that takes longer than this hangs
 _OPEN_CONTEXT = """
 import ctypes, sys
 cuda = ctypes.CDLL("libcuda.so.1")
 sys.exit(bool(cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 0)))
 """
 # These are newer than the oldest bindings that leased accepts.
-_RECOVERY_ACTION, _NVLINK = 230, 2
+_RECOVERY_ACTION = 230
+_NVLINK = 2
 _RECOVERIES = {1: "a reset", 2: "a reboot", 3: "an end to peer traffic", 4: "a drain and a reset"}
 _FURTHER_THAN_ANY_LINK = 100  # PCIe's own distances go up to 50
-_MOST_PROCESSES = 4096
-_NO_SIZE = 2**64 - 1
+_MOST_PROCESSES = 4096  # on one card. Room for so many lets one call list them all
+_NO_SIZE = 2**64 - 1  # NVML_VALUE_NOT_AVAILABLE
 
 Listing = dict[int, int | None]  # by pid, or by thread id on some drivers. None: no size is given
 
 
 class ReadFailed(Exception):
-    pass
+    """The driver has given an error. It may answer later."""
 
 
 class CardIsLost(ReadFailed):
-    pass
+    """The driver says that the card is lost."""
 
 
 class Driver(Protocol):
+    """All that leased asks about cards. A call that fails raises `ReadFailed`."""
+
     simulated: bool
 
     def start(self) -> int:
-        """Returns the number of cards. Raises `NoDriver`, or `ReadFailed` if it may yet load."""
+        """Return the number of cards. Raise `NoDriver`, or `ReadFailed` if the driver may yet load."""
 
     def describe(self, number: int) -> list[CardFound]:
-        """The card, or else its slices."""
+        """Return the card, or its slices if it is split."""
 
     def distance(self, one: CardFound, other: CardFound) -> int:
-        """How far apart two whole cards are. The least is the closest."""
+        """Return how far apart two whole cards are. The least is the closest."""
 
     def health(self, card: CardFound) -> Health: ...
 
-    def opens_context(self, card: CardFound) -> bool:
-        """It tries, in a child."""
+    def try_context(self, card: CardFound) -> bool:
+        """Try to create a context on the card, in a child process. Return whether that worked."""
 
     def used_bytes(self, card: CardFound) -> int: ...
 
     def processes(self, card: CardFound, used_bytes: int) -> Listing: ...
+
+
+class _Memory(NamedTuple):
+    capacity_bytes: int
+    used_bytes: int
 
 
 class _Process(ctypes.Structure):
@@ -86,6 +96,8 @@ class _Process(ctypes.Structure):
 
 
 class Nvml:
+    """The `Driver` for NVIDIA's cards."""
+
     simulated = False
 
     def __init__(self) -> None:
@@ -125,38 +137,42 @@ class Nvml:
                 uuid,
                 number,
                 name,
-                capacity_bytes=memory[0] if memory else 0,
-                workspace_bytes=WORKSPACES_BYTES if major >= 9 else 0,
+                capacity_bytes=memory.capacity_bytes if memory else 0,
+                workspace_bytes=WORKSPACES_BYTES if major >= WORKSPACES_CAPABILITY else 0,
                 least_context_bytes=LARGE_CONTEXT_BYTES if major in LARGE_CAPABILITIES else 0,
             )
             if in_mig_mode and (slices := self._slices(card)):
                 return slices
         except library.NVMLError as error:
             raise ReadFailed(str(error)) from None
-        why = (
-            "MIG is on, with no slice in sight"
-            if in_mig_mode
-            else "the driver gives no memory figures"
-        )
-        return [card if memory else CardFound(uuid, number, name, 0, why)]
+        if memory:
+            return [card]
+        why = "the driver gives no memory figures"
+        if in_mig_mode:
+            why = "MIG is on, with no slice in sight"
+        return [CardFound(uuid, number, name, capacity_bytes=0, unmetered=why)]
 
     def _slices(self, card: CardFound) -> list[CardFound]:
-        """One for each GPU instance, since its compute instances share its memory."""
-        library, parent, found = self._nvml, self._handles[card.uuid], dict[int, CardFound]()
+        """Return one slice for each GPU instance, whose compute instances share its memory."""
+        library, parent = self._nvml, self._handles[card.uuid]
+        found: dict[int, CardFound] = {}
         for place in range(self._optional(library.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
             handle = self._optional(library.nvmlDeviceGetMigDeviceHandleByIndex, parent, place)
             if not (handle and (memory := self._memory(handle))):
                 continue
-            uuid, id_ = (
-                library.nvmlDeviceGetUUID(handle),
-                library.nvmlDeviceGetGpuInstanceId(handle),
-            )
+            uuid = library.nvmlDeviceGetUUID(handle)
+            id_ = library.nvmlDeviceGetGpuInstanceId(handle)
             if first := found.get(id_):
                 found[id_] = first._replace(other_uuids=(*first.other_uuids, uuid))
                 continue
-            self._handles[uuid], name = handle, library.nvmlDeviceGetName(handle)
+            name = library.nvmlDeviceGetName(handle)
+            self._handles[uuid] = handle
             found[id_] = card._replace(
-                uuid=uuid, name=name, capacity_bytes=memory[0], slice=id_, parent=card.uuid
+                uuid=uuid,
+                name=name,
+                capacity_bytes=memory.capacity_bytes,
+                slice=id_,
+                parent=card.uuid,
             )
         return list(found.values())
 
@@ -174,9 +190,8 @@ class Nvml:
         mode = self._ask(card, lambda h: self._optional(library.nvmlDeviceGetComputeMode, h))
         checked_at, sickness = self._sickness.get(card.uuid, (-math.inf, ""))
         if time.monotonic() - checked_at > SICKNESS_SECONDS:
-            sickness = self._ask(
-                card._replace(uuid=card.parent or card.uuid), self._needed_recovery
-            )
+            whole_card = card._replace(uuid=card.parent or card.uuid)
+            sickness = self._ask(whole_card, self._needed_recovery)
             self._sickness[card.uuid] = time.monotonic(), sickness
         is_exclusive = mode == library.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
         return Health(
@@ -186,17 +201,17 @@ class Nvml:
         )
 
     def _needed_recovery(self, handle: Any) -> str:
-        """Only a driver before R570 has to be asked about its rows of memory."""
+        """Say why the card is unfit for use, or return an empty string."""
         fields = self._optional(self._nvml.nvmlDeviceGetFieldValues, handle, [_RECOVERY_ACTION])
         if fields and not fields[0].nvmlReturn:
             action = fields[0].value.uiVal
             return f"the driver asks for {_RECOVERIES.get(action, 'recovery')}" if action else ""
-        *_, is_pending, has_failed = self._optional(
-            self._nvml.nvmlDeviceGetRemappedRows, handle
-        ) or (0, 0)
+        # A driver before R570 lacks that field, and has to be asked about its rows of memory.
+        rows = self._optional(self._nvml.nvmlDeviceGetRemappedRows, handle)
+        *_, is_pending, has_failed = rows or (0, 0)
         return "it has faulty memory that is not yet replaced" if is_pending or has_failed else ""
 
-    def opens_context(self, card: CardFound) -> bool:
+    def try_context(self, card: CardFound) -> bool:
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             return not subprocess.run(
                 [sys.executable, "-S", "-c", _OPEN_CONTEXT],
@@ -215,26 +230,28 @@ class Nvml:
             raise ReadFailed("its handle has gone to another slice")
         if memory is None:
             raise ReadFailed("the driver has stopped giving memory figures")
-        return int(memory[1])
+        return int(memory.used_bytes)
 
     def processes(self, card: CardFound, used_bytes: int) -> Listing:
         if card.unmetered:
             return {}
         listed: Listing = self._ask(card, self._list, "Compute") or {}
-        if server := next(
-            filter(self._is_mps_server, listed), None
-        ):  # which is charged for its clients
+        if server := next(filter(self._look_up_mps_server, listed), None):
+            # The server's size includes its clients'.
             clients: Listing = self._ask(card, self._list, "MPSCompute") or {}
             own = (listed[server] or 0) - sum(filter(None, clients.values()))
             listed |= clients | {server: own if own > 0 else None}
-        (self._under_mps.add if server else self._under_mps.discard)(card.uuid)
+            self._under_mps.add(card.uuid)
+        else:
+            self._under_mps.discard(card.uuid)
         if used_bytes - sum(filter(None, listed.values())) > UNLISTED_BYTES:
             for pid, size in (self._ask(card, self._list, "Graphics") or {}).items():
-                listed[pid] = max(listed.get(pid) or 0, size or 0) or None  # each has its total
+                # Each of the two lists gives the process's total.
+                listed[pid] = max(listed.get(pid) or 0, size or 0) or None
         return listed
 
-    def _is_mps_server(self, pid: int) -> bool:
-        """Remembered, since reading /proc for each process would slow every listing."""
+    def _look_up_mps_server(self, pid: int) -> bool:
+        """Return whether the process is MPS's server. Cached, since /proc would slow every listing."""
         if pid not in self._is_server:
             if len(self._is_server) > _MOST_PROCESSES:
                 self._is_server = {}
@@ -243,27 +260,29 @@ class Nvml:
         return self._is_server.get(pid, False)
 
     def _list(self, handle: Any, kind: str) -> Listing | None:
-        """pynvml would take the driver's lock twice: to count them, and to read them."""
+        """List the processes of one kind in one call. pynvml makes two, each under the driver's lock."""
         query = getattr(self._library, f"nvmlDeviceGet{kind}RunningProcesses_v3", None)
+        if query is None:
+            return None
         count, found = ctypes.c_uint(_MOST_PROCESSES), (_Process * _MOST_PROCESSES)()
-        if (
-            query is None
-            or (code := query(handle, ctypes.byref(count), found)) in self._unsupported
-        ):
+        code = query(handle, ctypes.byref(count), found)
+        if code in self._unsupported:
             return None
         if code:
             raise self._nvml.NVMLError(code)
         return {p.pid: p.bytes if 0 < p.bytes < _NO_SIZE else None for p in found[: count.value]}
 
-    def _memory(self, handle: Any) -> tuple[int, int] | None:
-        """Capacity and use. Old drivers count what they reserve as used, so it shows as outside."""
+    def _memory(self, handle: Any) -> _Memory | None:
+        """Read a card's totals. Old drivers count their reserve as used, so that shows as outside."""
         query = self._nvml.nvmlDeviceGetMemoryInfo
         if new := self._optional(query, handle, self._nvml.nvmlMemory_v2):
-            return new.total - new.reserved, new.total - new.reserved - new.free
+            capacity = new.total - new.reserved
+            return _Memory(capacity, capacity - new.free)
         old = self._optional(query, handle)
-        return old and (old.total, old.used)
+        return _Memory(old.total, old.used) if old else None
 
     def _ask(self, card: CardFound, query: Any, *arguments: Any) -> Any:
+        """Call `query` with the card's handle, and turn NVML's errors into `ReadFailed`."""
         try:
             return query(self._handles[card.uuid], *arguments)
         except self._nvml.NVMLError as error:
@@ -272,6 +291,7 @@ class Nvml:
             raise ReadFailed(str(error)) from None
 
     def _optional(self, query: Any, *arguments: Any) -> Any:
+        """Call `query`. Return None if this driver or card does not support it."""
         try:
             return query(*arguments)
         except self._nvml.NVMLError as error:
@@ -288,6 +308,8 @@ def no_driver(cause: str) -> NoDriver:
 
 
 class Simulated:
+    """The `Driver` for `--simulate`: imaginary cards that are always empty."""
+
     simulated = True
 
     def __init__(self, text: str) -> None:
@@ -305,7 +327,7 @@ class Simulated:
     def health(self, card: CardFound) -> Health:
         return Health()
 
-    def opens_context(self, card: CardFound) -> bool:
+    def try_context(self, card: CardFound) -> bool:
         return True
 
     def used_bytes(self, card: CardFound) -> int:
@@ -316,14 +338,14 @@ class Simulated:
 
 
 def is_named(card: CardFound, name: str) -> bool:
-    """By label, or by a UUID or its beginning. A card's name stands for all its slices."""
+    """Whether `name` is the card's label or begins its UUID. A card's name covers its slices too."""
     wanted, uuids = name.strip().lower(), (card.uuid, card.parent, *card.other_uuids)
-    is_uuid = len(wanted) > 4 and any(uuid.lower().startswith(wanted) for uuid in uuids)
+    is_uuid = len(wanted) > len("gpu-") and any(uuid.lower().startswith(wanted) for uuid in uuids)
     return is_uuid or wanted in (str(card.number), card.label)
 
 
 def find_cards(cards: Collection[CardFound], name: str) -> list[CardFound]:
-    """One card or slice, or all of one card's slices."""
+    """Return what `name` stands for: one card or slice, or all of one card's slices."""
     found = [card for card in cards if is_named(card, name)]
     if len({card.number for card in found}) != 1:
         known = ", ".join(f"{card.label} ({card.uuid})" for card in cards)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 from leased.processes import Process, lives
 
-GRACE_SECONDS = 10.0  # for each step to work
+GRACE_SECONDS = 10.0  # for each signal to work, so that teardowns can run
+_POLL_SECONDS = 0.02  # short, since waiters get the memory only afterwards
 
 
 def end_holder(
@@ -18,28 +19,30 @@ def end_holder(
     interrupt: int,
     still_holds: Callable[[], bool],
 ) -> list[Process]:
-    """Returns those that were signalled to end. Any of them that still lives hangs in the driver.
+    """Signal a lease's holder until it lets go. Return the processes that were signalled to end.
+
+    Any of those that still lives hangs in the driver.
 
     `members` are the tenant's own process, and then those that use a card. `processes` also has their
-    descendants. If the first takes the signal `interrupt`, its test fails, and the job goes on. A job
-    that has let go of the lease loses only the members that this test had started.
+    descendants. If the tenant handles the signal `interrupt`, its test fails, and the job goes on. A
+    job that has let go of the lease loses only the members that started after `began_ticks`.
     """
     own = processes[0]
-    tests = [p for p in members[1:] if p.start_ticks >= began_ticks and p in processes]
+    started_by_test = [p for p in members[1:] if p.start_ticks >= began_ticks and p in processes]
 
     def has_let_go() -> bool:
         return lives(own) and not still_holds()
 
     def targets() -> Sequence[Process]:
-        return tests if has_let_go() else processes
+        return started_by_test if has_let_go() else processes
 
     def have_ended() -> bool:
-        """Without the interruption, a process that has let go is most likely about to exit."""
+        # A process that lets go without `interrupt` is most likely about to exit, so wait for that.
         return not any(map(lives, targets() if interrupt else processes))
 
     if interrupt:
         _send([own], interrupt)
-        _send(tests, signal.SIGTERM)  # its teardown may wait for them
+        _send(started_by_test, signal.SIGTERM)  # the test's teardown may wait for them
         _wait_until(lambda: not (lives(own) and still_holds()))
     for number in (signal.SIGTERM, signal.SIGKILL):
         _send(targets(), number)
@@ -59,5 +62,5 @@ def _wait_until(condition: Callable[[], bool]) -> bool:
     while not condition():
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.02)
+        time.sleep(_POLL_SECONDS)
     return True

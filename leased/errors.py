@@ -2,7 +2,7 @@
 
 
 class LeasedError(Exception):
-    """The base of them all. `exit_status` is what `leased` and `leasectl` exit with."""
+    """The base of leased's errors. `exit_status` is what `leased` and `leasectl` exit with."""
 
     exit_status = 1
 
@@ -53,7 +53,7 @@ BY_NAME = {kind.__name__: kind for kind in LeasedError.__subclasses__()}
 
 
 def other_protocol(client: int, daemon: int) -> str:
-    """The message for a client and a daemon that cannot serve each other, with the upgrade step."""
+    """Word the error for a client and a daemon whose protocols differ, with the upgrade step."""
     step = (
         "Upgrade leased where this job runs"
         if client < daemon

@@ -1,4 +1,4 @@
-"""NVIDIA's `pynvml`, loaded by its path: PyPI's `pynvml` up to 11.x hides it behind its own."""
+"""NVIDIA's `pynvml`, loaded by its path: PyPI's `pynvml` up to 11.x has a module of the same name."""
 
 import contextlib
 import ctypes
@@ -24,6 +24,7 @@ def load() -> Any:
             f"another package has replaced or removed {path}. Mend it with: "
             "pip install --force-reinstall nvidia-ml-py"
         ) from None
-    with contextlib.suppress(OSError, AttributeError):  # inside a lease, it must see other jobs too
+    # Inside a lease, NVML shows only the job's view. Leave that, to see other jobs too.
+    with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL("libnvidia-ml.so.1").leased_view_end()
     return module

@@ -16,7 +16,7 @@ from leased.errors import BadInput
 from leased.protocol import Demand
 from leased.terms import DEFAULT_CONTEXT_BYTES, PRIORITIES
 from leased.text import printable
-from leased.units import GIB, MIB, as_text, parse_duration, parse_size
+from leased.units import DAY_SECONDS, GIB, MIB, as_text, parse_duration, parse_size
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -24,19 +24,23 @@ else:
     import tomli as tomllib
 
 HOST_CONFIG = Path("/etc/leased/config.toml")
-MAX_CONFIG_BYTES = MIB
+MAX_CONFIG_BYTES = MIB  # a larger file has been named by mistake
+MAX_CONTEXT_BYTES = 4 * GIB  # far above any measured context, so a slip
+MIN_LISTING_SHARE = 0.01  # with less, leases would wait long for a list of processes
 
 T = TypeVar("T")
-Keys = Mapping[str, tuple[str, Callable[[Any], Any]]]  # each with its field, and how to read it
+Keys = Mapping[str, tuple[str, Callable[[Any], Any]]]  # by key: its field and its parser
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The config's values. docs/reference.md describes each key."""
+
     cards: tuple[str, ...] = ()  # indexes or UUIDs; none means all
     headroom_bytes: int = 256 * MIB
-    history_seconds: float = 30 * 86400
+    history_seconds: float = 30 * DAY_SECONDS
     multi_gpu_environment: dict[str, str] = field(default_factory=dict)
-    keep_sizes_seconds: float = 90 * 86400
+    keep_sizes_seconds: float = 90 * DAY_SECONDS
     context_bytes: int = DEFAULT_CONTEXT_BYTES
     listing_share: float = 0.035
     max_hold_seconds: float = math.inf
@@ -48,17 +52,19 @@ class Settings:
 
     @property
     def limits(self) -> Limits:
-        users = {name.lower(): limits for name, limits in self.users.items()}
         return Limits(
-            self.max_hold_seconds, self.max_leases, self.default, users, self.max_leftover_seconds
+            max_hold_seconds=self.max_hold_seconds,
+            max_leases=self.max_leases,
+            default=self.default,
+            users={name.lower(): limits for name, limits in self.users.items()},
+            max_leftover_seconds=self.max_leftover_seconds,
         )
 
     def unknown_users(self) -> Iterator[str]:
-        """No error: a user who has been removed must not stop the daemon at its next start."""
+        """Yield the names in `users` that the host lacks. A removed user must not stop the daemon."""
         for name in self.users:
-            if not (
-                name == OTHER_USERS or name.isdecimal() or any(map(_exists, (name, name.lower())))
-            ):
+            is_name = name != OTHER_USERS and not name.isdecimal()
+            if is_name and not (_exists(name) or _exists(name.lower())):
                 yield printable(name)
 
 
@@ -70,6 +76,7 @@ def _exists(user: str) -> bool:
 
 
 def load_settings(path: Path | None) -> Settings:
+    """Read this config file, or with None the host's if there is one."""
     if path is None and not HOST_CONFIG.exists():
         return Settings()
     path = path or HOST_CONFIG
@@ -87,27 +94,21 @@ def load_settings(path: Path | None) -> Settings:
     except tomllib.TOMLDecodeError as error:
         hint = 'Text needs quotes, as in "1GiB" or [users."*"]'
         raise BadInput(f"{path} is not TOML: {error}. {hint}") from None
-    except (RecursionError, ValueError) as error:
-        cause = (
-            "brackets nested too deeply"
-            if isinstance(error, RecursionError)
-            else "a number that is too long"
-        )
-        raise BadInput(f"{path} has {cause}") from None
+    except RecursionError:
+        raise BadInput(f"{path} has brackets nested too deeply") from None
+    except ValueError:
+        raise BadInput(f"{path} has a number that is too long") from None
     try:
         return Settings(**_fields(table, _KEYS))
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
 
 
-def _spelled(key: str) -> str:
-    return key.strip().lower().replace("-", "_")
-
-
 def _fields(table: Mapping[str, Any], keys: Keys) -> dict[str, Any]:
+    """Parse a table's values, and return them by field. A key's case and hyphens do not matter."""
     values = {}
     for key, value in table.items():
-        known = _spelled(key)
+        known = key.strip().lower().replace("-", "_")
         if known not in keys:
             raise BadInput(f"unknown key {key!r}: {_hint(known, keys)}")
         name, parse = keys[known]
@@ -143,38 +144,36 @@ def _cards(value: Any) -> tuple[str, ...]:
     return tuple(str(card) for card in value)
 
 
-def _like(parse: Callable[[Any], T], value: Any, example: str) -> T:
-    """The usual hints are for tests' sizes and waits, and would mislead here."""
+def _parse_like(parse: Callable[[Any], T], value: Any, example: str) -> T:
+    """Parse a value. An error shows `example`, since the usual ones are for tests' sizes and waits."""
     try:
         return parse(value)
     except BadInput as error:
-        raise BadInput(
-            f'{re.split("[:.] [Ww]rite", str(error))[0]}: write it like "{example}"'
-        ) from None
+        cause = re.split("[:.] [Ww]rite", str(error))[0]
+        raise BadInput(f'{cause}: write it like "{example}"') from None
 
 
 def _days(value: Any) -> float:
-    return _like(parse_duration, value, "90d")
+    return _parse_like(parse_duration, value, "90d")
 
 
 def _bytes(value: Any) -> int:
-    size = _like(parse_size, value, "512MiB")
+    size = _parse_like(parse_size, value, "512MiB")
     if size.fraction:
         raise BadInput("write bytes and not a share, as in 256MiB")
     return size.bytes
 
 
 def _context(value: Any) -> int:
-    if not 0 < (size := _bytes(value)) <= 4 * GIB:
+    if not 0 < (size := _bytes(value)) <= MAX_CONTEXT_BYTES:
         raise BadInput("write what `leasectl selftest` finds, which is at most 4GiB")
     return size
 
 
 def _listing_share(value: Any) -> float:
-    if (
-        not (isinstance(value, str) and "%" in value)
-        or (share := _like(parse_size, value, "3.5%").fraction) < 0.01
-    ):
+    is_percentage = isinstance(value, str) and "%" in value
+    share = _parse_like(parse_size, value, "3.5%").fraction if is_percentage else 0
+    if share < MIN_LISTING_SHARE:
         raise BadInput('write a share of the time from 1% to 100%, as in "3.5%"')
     return share
 
@@ -189,7 +188,7 @@ def _environment(value: Any) -> dict[str, str]:
     if not isinstance(value, dict):
         raise BadInput('write a table, with lines such as NCCL_P2P_DISABLE = "1"')
     for name, text in value.items():
-        if name.lower() in _KEYS and name not in ("DEFAULT", "USERS"):  # variables too
+        if name.lower() in _KEYS and name not in ("DEFAULT", "USERS"):  # which can be variables
             raise BadInput(f"{name} is inside this table: move it above the [table] line")
         if name in _USER_KEYS:
             raise BadInput(f"{name}: {_hint(name, {})}")
@@ -202,8 +201,8 @@ def _environment(value: Any) -> dict[str, str]:
     return {name: str(text) for name, text in value.items()}
 
 
-def _max_hold(value: Any) -> float:
-    if (seconds := _like(parse_duration, value, "2h")) < 1:
+def _time_limit(value: Any) -> float:
+    if (seconds := _parse_like(parse_duration, value, "2h")) < 1:
         raise BadInput("write at least 1s, or remove the key for no limit")
     return seconds
 
@@ -234,13 +233,14 @@ def _priority(value: Any) -> int:
 
 
 def _max_memory(value: Any) -> int:
-    size = _like(parse_size, value, "40GiB")
+    size = _parse_like(parse_size, value, "40GiB")
     if not size.bytes:
         raise BadInput('write a size above 0 for all cards together, as in "40GiB"')
     return size.bytes
 
 
 def _users(value: Any) -> dict[str, UserLimits]:
+    """Parse the [users.NAME] tables. Each inherits what [users."*"] sets."""
     if not (isinstance(value, dict) and all(isinstance(table, dict) for table in value.values())):
         raise BadInput("write a table for each, with a line such as [users.alice] above its limits")
     users: dict[str, dict[str, Any]] = {}
@@ -271,9 +271,9 @@ _KEYS: Keys = {
     "history": ("history_seconds", _days),
     "keep_sizes": ("keep_sizes_seconds", _keep_sizes),
     "listing_share": ("listing_share", _listing_share),
-    "max_hold": ("max_hold_seconds", _max_hold),
+    "max_hold": ("max_hold_seconds", _time_limit),
     "max_leases_per_card": ("max_leases", _max_leases),
-    "max_leftover": ("max_leftover_seconds", _max_hold),
+    "max_leftover": ("max_leftover_seconds", _time_limit),
     "multi_gpu_environment": ("multi_gpu_environment", _environment),
     "users": ("users", _users),
 }

@@ -23,7 +23,10 @@ T = TypeVar("T")
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 class Message:
-    """A frozen dataclass in all but cost: those of the protocol would double the plugin's start."""
+    """The base of the protocol's messages, which act as frozen dataclasses.
+
+    Real dataclasses are slow to define, and would double the time that the plugin takes to load.
+    """
 
     def __init__(self, **fields: object) -> None:
         vars(self).update(fields)
@@ -47,6 +50,7 @@ M = TypeVar("M", bound=Message)
 
 
 def changed(message: M, **fields: object) -> M:
+    """Return a copy of the message with these fields replaced."""
     return type(message)(**{**vars(message), **fields})
 
 
@@ -62,39 +66,44 @@ def _fields(value: Any) -> object:
 
 
 def to_json(value: object, indent: int | None = None) -> str:
-    """With every field. A named tuple becomes a list."""
+    """Write a value as JSON, with default fields too. A named tuple becomes a list."""
     return json.dumps(value, default=_fields, indent=indent)
 
 
 def read(kind: type[T], data: object) -> T:
-    """From parsed JSON, ignoring unknown fields. Raises TypeError if it has another shape."""
+    """Build a `kind` from parsed JSON, ignoring unknown fields. Raise TypeError on a wrong shape."""
     return cast(T, _reader(cast(Any, kind))(data))
 
 
 @functools.cache
 def _reader(kind: Any) -> Callable[[Any], Any]:
+    """Make the function that turns parsed JSON into a value of this type."""
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin is Literal or (not origin and issubclass(kind, Enum)):
         known = {part: part for part in parts} or kind.__members__
         return lambda data: known[data] if data in known else _wrong(data)
     if origin:
-        inner = _reader(parts[origin is Mapping])
+        inner = _reader(parts[1] if origin is Mapping else parts[0])
         if type(None) in parts:
             return lambda data: None if data is None else inner(data)
         if origin is Mapping:
-            return lambda data: {key: inner(value) for key, value in _of(dict, data).items()}
+            return lambda data: {key: inner(value) for key, value in _expect(dict, data).items()}
         collect = frozenset if origin is frozenset else tuple
-        return lambda data: collect(map(inner, _of(list, data)))
+        return lambda data: collect(map(inner, _expect(list, data)))
     if kind in (str, int, float, bool):
-        return functools.partial(_of, (int, float) if kind is float else kind)
+        return functools.partial(_expect, (int, float) if kind is float else kind)
     fields = {name: _reader(hint) for name, hint in _hints(kind).items()}
     if issubclass(kind, tuple):
         readers = fields.values()
-        return lambda data: kind(*(r(v) for r, v in zip(readers, _of(list, data), strict=False)))
-    return lambda data: kind(**{k: fields[k](v) for k, v in _of(dict, data).items() if k in fields})
+        return lambda data: kind(
+            *(r(v) for r, v in zip(readers, _expect(list, data), strict=False))
+        )
+    return lambda data: kind(
+        **{k: fields[k](v) for k, v in _expect(dict, data).items() if k in fields}
+    )
 
 
-def _of(kind: Any, data: Any) -> Any:
+def _expect(kind: Any, data: Any) -> Any:
     return data if isinstance(data, kind) else _wrong(data)
 
 

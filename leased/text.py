@@ -11,7 +11,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def card_label(index: int, slice_: int | None) -> str:
-    """A MIG slice goes by its card's index and its GPU instance's id, as in 0:3."""
+    """Name a card by its index, and a MIG slice by that and its GPU instance's id, as in 0:3."""
     return str(index) if slice_ is None else f"{index}:{slice_}"
 
 
@@ -23,7 +23,7 @@ def printable(text: str) -> str:
 
 
 def wire_name(text: str) -> str:
-    """A printable name within the daemon's limit. Long names that differ stay different."""
+    """Make a name printable, and shorten it to the daemon's limit. Long names that differ stay different."""
     text = printable(text)
     if len(text) <= MAX_NAME_LENGTH:
         return text
@@ -33,6 +33,6 @@ def wire_name(text: str) -> str:
 
 
 def name_pattern(glob: str) -> re.Pattern[str]:
-    """Brackets are literal, as in node ids. A folder, file, class or test stands for all in it."""
+    """Compile a glob for test names. Brackets are literal, and a name also matches all within it."""
     glob = glob.replace("[", "[[]")
     return re.compile("|".join(fnmatch.translate(glob + end) for end in ("", "/*", "::*", "[[]*")))

@@ -9,10 +9,16 @@ from leased.terms import MAX_CARDS
 
 MIB = 2**20
 GIB = 2**30
+DAY_SECONDS = 86400
+# Anything above these is a slip, such as a wrong unit.
 MAX_BYTES = 2**50
-MAX_SECONDS = 10 * 365 * 86400
-
+MAX_SECONDS = 10 * 365 * DAY_SECONDS
 _MAX_TEXT = 64
+# Cards are mostly sold in steps of this size. The driver reserves some of that, and ECC can take a
+# sixteenth, so as little as this share may be usable.
+_SOLD_IN_BYTES = 8 * GIB
+_LEAST_USABLE_SHARE = 0.9
+
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _SIZE = re.compile(rf"{_NUMBER}\s*(?:([kmgt])i?b?|(b|%))", re.ASCII)
 _SECONDS_IN = {
@@ -90,6 +96,7 @@ def parse_duration(value: object) -> float:
 
 
 def as_text(value: object, kind: str) -> str:
+    """Return a setting's value in lower case, with single spaces. `kind` names it in an error."""
     if isinstance(value, int) and abs(value) > 10**_MAX_TEXT:  # Python may refuse to print it
         raise BadInput(f"a number of over {_MAX_TEXT} digits is not a {kind}")
     text = " ".join(str(value).split()).lower()
@@ -115,15 +122,18 @@ def format_size(size_bytes: float) -> str:
 def format_duration(seconds: float) -> str:
     if seconds < 10:
         return f"{seconds:.1f}".removesuffix(".0") + "s"
-    for unit, length, limit in (("s", 1, 120), ("m", 60, 3600), ("h", 3600, 172800)):
-        if seconds < limit:
-            return f"{seconds / length:.{unit == 'h':d}f}".removesuffix(".0") + unit
-    return f"{seconds / 86400:.1f}".removesuffix(".0") + "d"
+    if seconds < 120:
+        return f"{seconds:.0f}s"
+    if seconds < 3600:
+        return f"{seconds / 60:.0f}m"
+    if seconds < 2 * DAY_SECONDS:
+        return f"{seconds / 3600:.1f}".removesuffix(".0") + "h"
+    return f"{seconds / DAY_SECONDS:.1f}".removesuffix(".0") + "d"
 
 
 def advertised_bytes(capacity_bytes: int) -> int:
-    """What a card is sold as. The driver reserves some of that, and ECC can take a sixteenth."""
-    round_size = math.ceil(capacity_bytes / (8 * GIB)) * 8 * GIB
-    return (
-        round_size if capacity_bytes >= 0.9 * round_size else math.ceil(capacity_bytes / GIB) * GIB
-    )
+    """Return the size that a card with this much usable memory is sold as."""
+    round_size = math.ceil(capacity_bytes / _SOLD_IN_BYTES) * _SOLD_IN_BYTES
+    if capacity_bytes >= _LEAST_USABLE_SHARE * round_size:
+        return round_size
+    return math.ceil(capacity_bytes / GIB) * GIB

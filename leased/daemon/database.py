@@ -1,6 +1,6 @@
 """The SQLite file. Leasing goes on while it cannot be written, and `status` says so.
 
-It is never taken for empty because it cannot be read: that would forget grants, and write over sizes.
+A file that cannot be read is never taken for empty: that would forget grants, and write over sizes.
 """
 
 import logging
@@ -17,9 +17,9 @@ from leased.errors import CannotStart
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS = 2.0
-MAX_UNWRITTEN_HISTORY = 100_000
-_LIVE_TABLES = "facts", "tenants"  # a new file must be told these again
+RETRY_SECONDS = 2.0  # after a failed write. Trying at each event would slow every grant
+MAX_UNWRITTEN_HISTORY = 100_000  # rows kept in memory while the disk is full
+_LIVE_TABLES = "facts", "tenants"  # written again when a damaged file is replaced
 
 HISTORY_VALUES = f"VALUES (NULL{', ?' * 20})"
 
@@ -27,31 +27,34 @@ Statement = tuple[str, Sequence[Any]]
 
 
 class Database:
+    """Queues writes until `commit`, keeps those that fail, and replaces a damaged file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.damage = ""
-        self.failure = ""
+        self.damage = ""  # for `status`: what has been lost
+        self.failure = ""  # for `status`: why the file cannot be written
         self._replacements = 0
         self._connection: sqlite3.Connection | None = None
         self._unwritten: dict[str, dict[Hashable, Statement]] = {}  # by table and key
-        self._live: dict[tuple[str, Hashable], Statement] = {}
+        self._live: dict[tuple[str, Hashable], Statement] = {}  # the rows of `_LIVE_TABLES`
         self._retry_at = 0.0
         self._in_memory: sqlite3.Connection | None = None  # a copy, while the file cannot be opened
-        self._readable()
+        self._open_for_reading()
 
     def read(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         try:
-            return self._readable().execute(sql, parameters).fetchall()
+            return self._open_for_reading().execute(sql, parameters).fetchall()
         except sqlite3.Error as error:
             self._failed(error)
             self._disconnect()
         try:
-            return self._readable().execute(sql, parameters).fetchall()
+            return self._open_for_reading().execute(sql, parameters).fetchall()
         except sqlite3.Error as error:
             raise self._unreadable(error) from None
 
-    def _readable(self) -> sqlite3.Connection:
-        for _ in ("as it is", "once it has been set aside"):
+    def _open_for_reading(self) -> sqlite3.Connection:
+        """Return a connection to the file, or else to a copy of it in memory."""
+        for _ in range(2):  # the first try may find the file damaged, and set it aside
             if not (self._connection or self._in_memory):
                 try:
                     self._connect()
@@ -74,40 +77,43 @@ class Database:
 
     @contextmanager
     def decoding(self, table: str, **key: object) -> Iterator[None]:
-        """Around making sense of a row, whose damage SQLite's own check cannot see."""
+        """Drop the row if the block fails to decode it. SQLite's own check misses such damage."""
         try:
             yield
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             self.damage = f"A row of {table} in the database was damaged, and has been dropped."
             log.error("%s It was %a: %a", self.damage, key, error)
             where = " AND ".join(f"{column} = ?" for column in key)
-            self.write(
-                (table, tuple(key.items())), f"DELETE FROM {table} WHERE {where}", *key.values()
-            )
+            sql = f"DELETE FROM {table} WHERE {where}"
+            self.write(table, tuple(key.items()), sql, *key.values())
 
-    def write(self, row: tuple[str, Hashable] | None, sql: str, *parameters: Any) -> None:
-        """Takes effect at the next `commit`. `row` is a table and a key, or None for a line of the history."""
-        statements = self._unwritten.setdefault(row[0] if row else "history", {})
-        if row or len(statements) < MAX_UNWRITTEN_HISTORY:
-            statements[row[1] if row else len(statements)] = sql, parameters
-        if row and row[0] in _LIVE_TABLES:
-            self._live[row] = sql, parameters
-            if sql.startswith("DELETE"):
-                del self._live[row]
+    def write(self, table: str, key: Hashable, sql: str, *parameters: Any) -> None:
+        """Queue a change to one row for the next `commit`, in place of any earlier change to it."""
+        self._unwritten.setdefault(table, {})[key] = sql, parameters
+        if table in _LIVE_TABLES and sql.startswith("DELETE"):
+            self._live.pop((table, key), None)
+        elif table in _LIVE_TABLES:
+            self._live[table, key] = sql, parameters
+
+    def append_history(self, sql: str, *parameters: Any) -> None:
+        """Queue a new row of the history for the next `commit`, unless too many are queued."""
+        statements = self._unwritten.setdefault("history", {})
+        if len(statements) < MAX_UNWRITTEN_HISTORY:
+            statements[len(statements)] = sql, parameters
 
     def unwritten(self, table: str, keys: Iterable[Hashable] | None = None) -> list[Sequence[Any]]:
-        """The rows that are still to be inserted."""
+        """Return the table's queued rows, or only those with these keys."""
         statements = self._unwritten.get(table, {})
         found = map(statements.get, statements if keys is None else keys) if statements else ()
         return [row for sql, row in filter(None, found) if not sql.startswith("DELETE")]
 
     def commit(self) -> None:
-        """What cannot be written now is kept, and tried again."""
+        """Write what is queued. If that fails, it stays queued for a later call."""
         if (self._unwritten or self.failure) and time.monotonic() >= self._retry_at:
             self.apply([])
 
     def apply(self, statements: Iterable[Statement]) -> bool:
-        """All of them now, after what is unwritten, or none."""
+        """Write what is queued and then these, in one transaction. Return whether that worked."""
         earlier = [statement for table in self._unwritten.values() for statement in table.values()]
         try:
             with self._connect() as connection:
@@ -116,7 +122,8 @@ class Database:
         except (sqlite3.Error, OSError) as error:
             self._failed(error)
             return False
-        self.failure, self._unwritten = "", {}
+        self.failure = ""
+        self._unwritten = {}
         return True
 
     def close(self) -> None:
@@ -131,7 +138,8 @@ class Database:
 
     def _connect(self) -> sqlite3.Connection:
         if not self._connection:
-            self._connection, self._in_memory = schema.open_for_use(self.path), None
+            self._connection = schema.open_for_use(self.path)
+            self._in_memory = None
         return self._connection
 
     def _failed(self, error: Exception) -> None:
@@ -148,6 +156,7 @@ class Database:
         self._retry_at = time.monotonic() + RETRY_SECONDS
 
     def _set_aside(self, error: Exception) -> None:
+        """Rename a damaged file, and queue the live rows for its replacement."""
         self._disconnect()
         self._in_memory = None
         kept = f"{self.path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{self._replacements}"
@@ -156,8 +165,8 @@ class Database:
                 Path(f"{self.path}{suffix}").rename(kept + suffix)
         self.path.rename(kept)
         self._replacements += 1
-        for row, (sql, parameters) in list(self._live.items()):
-            self.write(row, sql, *parameters)
+        for (table, key), (sql, parameters) in list(self._live.items()):
+            self.write(table, key, sql, *parameters)
         self.damage = (
             f"The database was damaged ({error}), and is kept as {kept}. Sizes are being learned "
             "again; `leasectl sizes import` restores an export."
@@ -166,11 +175,27 @@ class Database:
 
 
 def history_row(ended: Ended) -> tuple[object, ...]:
-    """Without its id. `ended_at` must be Unix time."""
+    """Return the values for `HISTORY_VALUES`, in the columns' order. `ended_at` must be Unix time."""
     owner = ended.owner
     return (
-        ended.ended_at, ended.seconds, ended.waited_seconds, owner.uid, owner.project, owner.job,
-        ended.name, ",".join(ended.cards), ended.wanted_cards, ended.memory_bytes, ended.peak_bytes,
-        ended.declared, ended.overrun, ended.outcome, owner.origin, owner.job_number, ended.tenant,
-        ended.priority, ended.exclusive, ended.workers,
-    )  # fmt: skip
+        ended.ended_at,
+        ended.seconds,
+        ended.waited_seconds,
+        owner.uid,
+        owner.project,
+        owner.job,
+        ended.name,
+        ",".join(ended.cards),
+        ended.wanted_cards,
+        ended.memory_bytes,
+        ended.peak_bytes,
+        ended.declared,
+        ended.overrun,
+        ended.outcome,
+        owner.origin,
+        owner.job_number,
+        ended.tenant,
+        ended.priority,
+        ended.exclusive,
+        ended.workers,
+    )

@@ -1,4 +1,4 @@
-"""Ends what is over `max_hold` or `max_leftover`. For other users' that takes CAP_KILL."""
+"""End the jobs that are over `max_hold` or `max_leftover`. Ending another user's takes CAP_KILL."""
 
 import asyncio
 import ctypes
@@ -6,17 +6,17 @@ import functools
 import logging
 import os
 import time
-from pathlib import Path
 
 from leased.core import events
 from leased.daemon.host import Host
 from leased.daemon.tenants import Tenants
 from leased.ending import end_holder
-from leased.processes import Process, lives, owner_of, ticks_ago, with_descendants
+from leased.processes import Process, lives, owner_of, status_field, ticks_ago, with_descendants
 
 log = logging.getLogger(__name__)
 
-_CAP_KILL, _CAPABILITY_VERSION = 5, 0x20080522
+_CAP_KILL = 5
+_CAPABILITY_VERSION = 0x20080522
 _LACKS_CAP_KILL = (
     "max_hold cannot end other users' jobs, since the daemon lacks CAP_KILL. "
     "Run it as the service that `leasectl install` writes."
@@ -24,18 +24,20 @@ _LACKS_CAP_KILL = (
 
 
 def drop_capabilities() -> None:
-    """The unit grants CAP_KILL, which only these limits need. Call this before any thread starts."""
+    """Give up the CAP_KILL that the systemd unit grants. Call this before any thread starts."""
     if os.getuid():
         header, nothing = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
         ctypes.CDLL(None).capset(header, nothing)
 
 
 def _may_signal_others() -> bool:
-    effective = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0]
-    return bool(int(effective, 16) >> _CAP_KILL & 1)
+    effective = status_field("self", "CapEff") or [b"0"]
+    return bool(int(effective[0], 16) >> _CAP_KILL & 1)
 
 
 class Evictions:
+    """Carries out the machine's `Evict` actions."""
+
     def __init__(self, host: Host, tenants: Tenants) -> None:
         self._host, self._tenants = host, tenants
         self._tasks: set[asyncio.Task[None]] = set()
@@ -46,9 +48,8 @@ class Evictions:
     def _observe(self, action: events.Action) -> None:
         if isinstance(action, events.Evict):
             uid = self._host.view.joined(action.tenant).uid
-            task = asyncio.ensure_future(
-                self._evict(action, uid, self._tenants.processes(action.tenant))
-            )
+            processes = self._tenants.processes(action.tenant)
+            task = asyncio.ensure_future(self._evict(action, uid, processes))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
@@ -63,15 +64,18 @@ class Evictions:
         # Only what the job's user could end, so that nobody borrows the daemon's right.
         family = [process for process in family if uid in (0, owner_of(process))]
         await self._host.logs.write(action.tenant, action.text)
-        is_leftover = action.id == action.tenant
+        if not family:
+            return None
+
+        def still_holds() -> bool:
+            is_leftover = action.id == action.tenant
+            return is_leftover or held_seconds(0.0) is not None
+
+        has_own = family[0] == processes[0]
+        interrupt = self._tenants.interrupt_signal(action.tenant) if has_own else 0
         try:
-            ended = family and await asyncio.to_thread(
-                end_holder,
-                processes,
-                family,
-                began_ticks,
-                self._tenants.interrupt_signal(action.tenant) if family[0] == processes[0] else 0,
-                lambda: is_leftover or held_seconds(0.0) is not None,
+            ended = await asyncio.to_thread(
+                end_holder, processes, family, began_ticks, interrupt, still_holds
             )
         except PermissionError:
             return log.error("cannot end pid %d: %s", processes[0].pid, _LACKS_CAP_KILL)

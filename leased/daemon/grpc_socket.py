@@ -1,4 +1,4 @@
-"""The same calls over gRPC. The methods are built from the schema."""
+"""The gRPC socket. It serves the same calls as the JSON socket, with methods built from the schema."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -15,7 +15,7 @@ from leased.protocol import Error, Reply, Sizes, Waiting
 from leased.rpc.methods import METHODS, SERVICE, address, pb, to_protobuf
 from leased.terms import MAX_MESSAGE_BYTES
 
-MAX_CALLS_AT_ONCE = 4096
+MAX_CALLS_AT_ONCE = 4096  # bounds what clients can cost the daemon
 _CODES = {"BadInput": grpc.StatusCode.INVALID_ARGUMENT, "Denied": grpc.StatusCode.PERMISSION_DENIED}
 
 
@@ -32,6 +32,8 @@ async def serve_grpc(handler: Handler, path: Path) -> Any:
 
 
 def _method_handler(handler: Handler, field: str) -> Any:
+    """Build the gRPC method for one field of `Call`."""
+
     async def stream(request: bytes, context: Any) -> AsyncIterator[bytes]:
         envelope, metadata = pb.Call(), dict(context.invocation_metadata())
         try:
@@ -54,11 +56,11 @@ def _method_handler(handler: Handler, field: str) -> Any:
             while True:
                 reply = await replies.get()
                 if isinstance(reply, Error):
-                    await context.abort(
-                        _CODES.get(reply.kind, grpc.StatusCode.INTERNAL), reply.message
-                    )
+                    code = _CODES.get(reply.kind, grpc.StatusCode.INTERNAL)
+                    await context.abort(code, reply.message)
                 yield to_protobuf(pb.Reply, reply).SerializeToString()
-                if not (isinstance(reply, Waiting) or (isinstance(reply, Sizes) and reply.more)):
+                has_more = isinstance(reply, Waiting) or (isinstance(reply, Sizes) and reply.more)
+                if not has_more:
                     return
         finally:
             if task:

@@ -12,7 +12,7 @@ from leased import __version__, protocol
 from leased.core import events
 from leased.core.needs import asked_for
 from leased.daemon import wire
-from leased.daemon.host import GrowthLine, Host, Send
+from leased.daemon.host import Connection, Host, Send
 from leased.daemon.operations import Caller, Operations
 from leased.daemon.tenants import Tenants
 from leased.errors import BadInput, Denied, LeasedError
@@ -31,10 +31,11 @@ from leased.protocol import (
     SeedCall,
 )
 from leased.structs import changed
-from leased.terms import MAX_TESTS, PROTOCOL
+from leased.terms import FIRST_NOTICE_SECONDS, MAX_TESTS, PROTOCOL
 
 log = logging.getLogger(__name__)
 
+# These keep one user from using up the daemon's descriptors, or from making its queue slow.
 MAX_CONNECTIONS = 8192
 MAX_CONNECTIONS_PER_USER = 2048
 MAX_WAITING_PER_USER = 1000
@@ -43,31 +44,33 @@ TenantCall = PlanCall | SeedCall | AcquireCall | ConfirmCall | GoOnCall | Measur
 
 
 class Handler:
+    """Keeps track of callers, checks their rights, and routes their calls."""
+
     def __init__(self, host: Host, tenants: Tenants, container_operators: bool) -> None:
         self._host, self._tenants = host, tenants
         self._container_operators = container_operators
         self._operations = Operations(host, tenants)
-        self._connections: Counter[int] = Counter()
+        self._open_by_uid: Counter[int] = Counter()
         self._by_token: dict[str, Caller] = {}
         self._by_tenant: dict[int, Caller] = {}
         self.last_call_at = time.monotonic()
 
     @property
     def is_idle(self) -> bool:
-        return not self._connections.total() and not self._host.lines
+        return not self._open_by_uid.total() and not self._host.connections
 
     def connected(self, uid: int, pid: int) -> Caller:
-        connections = self._connections
-        if connections[uid] >= MAX_CONNECTIONS_PER_USER or connections.total() >= MAX_CONNECTIONS:
+        count = self._open_by_uid
+        if count[uid] >= MAX_CONNECTIONS_PER_USER or count.total() >= MAX_CONNECTIONS:
             raise Denied(
                 f"too many connections: the limit is {MAX_CONNECTIONS_PER_USER} for each user"
             )
-        connections[uid] += 1
+        count[uid] += 1
         is_trusted = self._container_operators or shares_our_pids(pid)
         return Caller(uid, pid, is_operator=uid in (0, os.getuid()) and is_trusted)
 
     def disconnected(self, caller: Caller) -> None:
-        self._connections -= Counter([caller.uid])
+        self._open_by_uid -= Counter([caller.uid])
         self.last_call_at = time.monotonic()
         self._by_token.pop(caller.token, None)
         self._hang_up(caller)
@@ -89,20 +92,22 @@ class Handler:
         return self._by_token[token]
 
     def tenant_with(self, token: str) -> int:
-        tenant = self.caller_with(token).tenant
-        return tenant if tenant in self._host.lines else 0
+        """Return the tenant of the caller with this token, or 0 if there is none."""
+        caller = self._by_token.get(token)
+        return caller.tenant if caller and caller.tenant in self._host.connections else 0
 
     def handle(self, caller: Caller, call: Call, send: Send) -> asyncio.Task[None] | None:
-        """Replies go to `send`, now or later. Returns the task of a call that takes time."""
+        """Serve a call. Replies go to `send`, now or later. Return its task, if it takes time."""
         try:
             if isinstance(call, HelloCall):
                 send(self._hello(caller, call))
             elif isinstance(call, GrowCall):
                 self._grow(caller, call, send)
             elif isinstance(call, TenantCall):
-                event = self._event(caller, call)
-                line = self._host.lines[caller.tenant]
-                line.send, line.heard_at = send, time.monotonic()
+                event = self._prepare_event(caller, call)
+                connection = self._host.connections[caller.tenant]
+                connection.send = send
+                connection.heard_at = time.monotonic()
                 self._host.feed(event)
             else:
                 operation = getattr(self._operations, protocol.FIELD_OF[type(call)])
@@ -112,9 +117,10 @@ class Handler:
         return None
 
     def abandon(self, caller: Caller, send: Send) -> None:
-        """A gRPC call to Acquire has ended, perhaps before its answer."""
-        line = self._host.lines.get(caller.tenant)
-        if line and line.send is send and (request := self._host.view.request_of(caller.tenant)):
+        """Withdraw the request of a gRPC call to Acquire that has ended before its answer."""
+        connection = self._host.connections.get(caller.tenant)
+        is_last_call = connection and connection.send is send
+        if is_last_call and (request := self._host.view.request_of(caller.tenant)):
             self._host.feed(events.Withdrawn(request))
 
     def _grow(self, caller: Caller, call: GrowCall, send: Send) -> None:
@@ -126,7 +132,12 @@ class Handler:
         self._stop_growing(caller)
         self._check_waiting(caller)
         caller.growth = host.new_id()
-        host.growths[caller.growth] = GrowthLine(send, time.monotonic(), is_final=not call.repeats)
+        host.growths[caller.growth] = Connection(
+            send,
+            time.monotonic(),
+            notice_seconds=FIRST_NOTICE_SECONDS,
+            logs_refusal=not call.repeats,
+        )
         host.feed(events.GrowthAsked(tenant, caller.growth, call))
 
     def _check_waiting(self, caller: Caller) -> None:
@@ -139,6 +150,7 @@ class Handler:
             )
 
     def _hello(self, caller: Caller, hello: HelloCall) -> protocol.Welcome:
+        """Give the caller a token, and make it a tenant, part of one, or only an observer."""
         host = self._host
         wire.check_protocol(hello)
         caller.token = caller.token or secrets.token_hex(16)
@@ -167,13 +179,15 @@ class Handler:
         if hello.observer or hello.joins_as:
             return welcome
         tenant = self._tenants.resume(caller.uid, hello) or caller.tenant
-        if tenant not in host.lines:
-            if shared := self._tenants.enclosing_lease(caller.uid, caller.pid, hello.parent):
-                return changed(welcome, shared=shared[0], meter_folder=shared[1])
+        if tenant not in host.connections:
+            if enclosing := self._tenants.enclosing_lease(caller.uid, caller.pid, hello.parent):
+                lease, meter_folder = enclosing
+                return changed(welcome, shared=lease, meter_folder=meter_folder)
             tenant = self._tenants.join(caller.uid, caller.pid, hello)
         if caller.tenant != tenant:
             self._hang_up(caller)
-        caller.tenant, self._by_tenant[tenant] = tenant, caller
+        caller.tenant = tenant
+        self._by_tenant[tenant] = caller
         facts = host.view.facts(tenant)
         return changed(
             welcome,
@@ -185,9 +199,10 @@ class Handler:
             ram_bytes=facts.ram_bytes,
         )
 
-    def _event(self, caller: Caller, call: TenantCall) -> events.Event:
+    def _prepare_event(self, caller: Caller, call: TenantCall) -> events.Event:
+        """Check a tenant's call, load the sizes of the tests that it names, and return its event."""
         host, tenant = self._host, caller.tenant
-        if tenant not in host.lines:
+        if tenant not in host.connections:
             raise Denied("only a tenant can do this: say hello first, and not as an observer")
         if isinstance(call, GoOnCall):
             return events.WentOn(tenant, call)

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Final, TypeVar
 
 from leased.core.events import CardFound
 from leased.driver import Driver, ReadFailed, find_cards, is_named, no_driver
@@ -15,51 +15,60 @@ from leased.units import format_size
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS = 0.5
-REPARTITION_SECONDS = 1.0
-DRIVER_SECONDS = 25.0  # then the daemon exits. A new one also gets device files that were missing
-STRAGGLER_SECONDS = 3.0  # once there is a card to serve, for each further one
+RETRY_SECONDS = 0.5  # after an error, so that a late card joins soon
+REPARTITION_SECONDS = 1.0  # between two looks at how a card is split
+# After this long without a card, the daemon exits. A new one also gets device files that were missing.
+DRIVER_SECONDS = 25.0
+STRAGGLER_SECONDS = 3.0  # the start waits so long for each further card, which may hang
+POLL_SECONDS = 0.005  # short, since a job may be waiting for the daemon to start
+
+_DRIVER: Final = None  # stands for the driver itself among the cards' numbers
 
 T = TypeVar("T")
 
 
 class Inventory:
-    """`known` are the cards of this boot's last daemon: its tenants know them by their UUIDs."""
+    """Asks the driver about each card, on a thread for each.
+
+    `known` are the cards of this boot's last daemon, whose tenants know them by their UUIDs.
+    """
 
     def __init__(self, driver: Driver, settings: Settings, known: Sequence[CardFound]) -> None:
         self._driver, self._settings = driver, settings
         self._known = () if driver.simulated else known
         self._found: dict[int, list[CardFound]] = {}  # each card, or its slices
         self._distances: dict[str, dict[str, int]] = {}
-        self._asking: dict[int | None, str] = {None: ""}  # by card, or the driver: the last error
+        # What has yet to answer, each with its last error. That is empty while it only hangs.
+        self._unanswered: dict[int | None, str] = {_DRIVER: ""}
         self._fatal: Exception | None = None
         self._began_at = self._heard_at = time.monotonic()
         threading.Thread(target=self._start, name="driver", daemon=True).start()
 
     def _start(self) -> None:
         try:
-            count = self._persist(None, self._driver.start)
+            count = self._keep_asking(_DRIVER, self._driver.start)
         except Exception as error:
             self._fatal = error
             return
-        self._asking = dict.fromkeys(range(count), "")
+        self._unanswered = dict.fromkeys(range(count), "")
         for number in range(count):
             threading.Thread(target=self._describe, args=[number], daemon=True).start()
 
     def _describe(self, number: int) -> None:
-        """For ever, since the card may be split or joined again at any time."""
-        self._found[number] = self._persist(number, lambda: self._driver.describe(number))
+        """Describe a card again and again, since it may be split or joined at any time."""
+        self._found[number] = self._keep_asking(number, lambda: self._driver.describe(number))
         self._heard_at = time.monotonic()
-        del self._asking[number]
-        for other in list(self._found):  # one that answers later measures this one
+        del self._unanswered[number]
+        for other in list(self._found):  # a card that answers later measures its own distances
             if other != number:
                 threading.Thread(target=self._measure, args=[number, other], daemon=True).start()
         while True:
             time.sleep(REPARTITION_SECONDS)
-            with contextlib.suppress(ReadFailed):  # which its samples report
+            with contextlib.suppress(ReadFailed):  # the card's samples report errors
                 self._found[number] = self._driver.describe(number)
 
     def _measure(self, *numbers: int) -> None:
+        """Record the distance between two whole cards."""
         one, other = (self._found[number][0] for number in numbers)
         with contextlib.suppress(ReadFailed):
             if not (one.parent or other.parent):
@@ -73,37 +82,38 @@ class Inventory:
         cards = (card for found in list(self._found.values()) for card in found)
         return {c.uuid: c._replace(distances=self._distances.get(c.uuid, {}).copy()) for c in cards}
 
-    def _persist(self, number: int | None, ask: Callable[[], T]) -> T:
+    def _keep_asking(self, number: int | None, ask: Callable[[], T]) -> T:
+        """Call `ask` until it succeeds, and log its first error."""
         while True:
             try:
                 return ask()
             except ReadFailed as error:
-                if not self._asking[number]:
-                    subject = "the driver" if number is None else f"card {number}"
+                if not self._unanswered[number]:
+                    subject = "the driver" if number is _DRIVER else f"card {number}"
                     log.error("waiting for %s: %s", subject, error)
-                self._asking[number] = str(error)
+                self._unanswered[number] = str(error)
             time.sleep(RETRY_SECONDS)
 
     def wait(self) -> None:
-        """Until there is a card to serve, and the others have had their chance to answer."""
+        """Wait until there is a card to serve, and the others have had their chance to answer."""
         while True:
-            asking, now = dict(self._asking), time.monotonic()
+            unanswered, now = dict(self._unanswered), time.monotonic()
             self.check()
-            if not asking:
+            if not unanswered:
                 self._check_names()
-            all_heard = None not in asking and all(asking.values())
+            all_heard = _DRIVER not in unanswered and all(unanswered.values())
             if self.managed() and (all_heard or now > self._heard_at + STRAGGLER_SECONDS):
                 return
-            if not asking or now > self._began_at + DRIVER_SECONDS:
-                raise _no_card(asking)
-            time.sleep(0.005)
+            if not unanswered or now > self._began_at + DRIVER_SECONDS:
+                raise _no_card(unanswered)
+            time.sleep(POLL_SECONDS)
 
     def check(self) -> None:
-        """Raises if there is no driver to wait for any longer."""
+        """Raise if there is no driver to wait for any longer."""
         if self._fatal:
             raise self._fatal
-        if self._asking.get(None) and time.monotonic() > self._began_at + DRIVER_SECONDS:
-            raise _no_card(self._asking)
+        if self._unanswered.get(_DRIVER) and time.monotonic() > self._began_at + DRIVER_SECONDS:
+            raise _no_card(self._unanswered)
 
     def _check_names(self) -> None:
         try:
@@ -113,24 +123,25 @@ class Inventory:
             raise BadInput(f"the config's cards: {error}") from None
 
     def cards(self) -> list[CardFound]:
-        """An earlier daemon's word stands in for a card that has yet to answer."""
-        asking, described = self._asking.copy(), self.described
+        """Return all cards. One that has yet to answer is as the last daemon described it."""
+        unanswered, described = self._unanswered.copy(), self.described
         answered = {card.number for card in described.values()}
         awaited = [
             c
             for c in self._known
-            if (None in asking or c.number in asking) and c.number not in answered
+            if (_DRIVER in unanswered or c.number in unanswered) and c.number not in answered
         ]
         cards = {card.uuid: card for card in awaited} | described
         return sorted(cards.values(), key=lambda card: (card.number, card.slice or 0))
 
     def gives_errors(self, card: CardFound) -> bool:
-        asking = self._asking.copy()
-        return (
-            None not in asking and asking.get(card.number) != "" and card.uuid not in self.described
-        )
+        """Whether the driver has started, and fails to describe this card rather than hangs."""
+        unanswered = self._unanswered.copy()
+        may_yet_answer = _DRIVER in unanswered or unanswered.get(card.number) == ""
+        return not may_yet_answer and card.uuid not in self.described
 
     def managed(self) -> list[CardFound]:
+        """Return the cards that the config selects."""
         names, headroom = self._settings.cards, self._settings.headroom_bytes
         cards = [c for c in self.cards() if not names or any(is_named(c, n) for n in names)]
         for card in cards:
@@ -142,13 +153,13 @@ class Inventory:
         return cards
 
     def missing(self) -> dict[int, str]:
-        """The cards that have never answered, and may be ours to manage, with their errors."""
+        """Return the cards that have never answered and that the config may select, with their errors."""
         names = [name.strip() for name in self._settings.cards]
         unfound = [n for n in names if not any(is_named(card, n) for card in self.cards())]
         return {
             number: error
-            for number, error in self._asking.copy().items()
-            if number is not None and number not in {card.number for card in self.cards()}
+            for number, error in self._unanswered.copy().items()
+            if number is not _DRIVER and number not in {card.number for card in self.cards()}
             if not names or any(n == str(number) or not n.isdecimal() for n in unfound)
         }
 

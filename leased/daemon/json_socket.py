@@ -20,6 +20,8 @@ GATHER_SECONDS = 0.005
 
 
 class JsonConnection(asyncio.Protocol):
+    """One client's connection. Its calls are served in order, one at a time."""
+
     def __init__(self, handler: Handler) -> None:
         self._handler = handler
         self._caller: Caller | None = None
@@ -56,6 +58,7 @@ class JsonConnection(asyncio.Protocol):
         self._serve_one()
 
     def _serve_one(self, finished: object = None) -> None:
+        """Serve the next line if there is one, and arrange for the line after it."""
         if self._transport.is_closing() or not self._caller:
             return
         end = self._buffer.find(b"\n")
@@ -76,7 +79,7 @@ class JsonConnection(asyncio.Protocol):
             self._send(wire.error_reply(error))
         if self._task and not self._task.done():
             self._task.add_done_callback(self._serve_one)
-        elif self._buffer:  # the others get a turn first
+        elif self._buffer:  # other clients get a turn first
             self._transport.pause_reading()
             asyncio.get_running_loop().call_soon(self._serve_one)
         elif isinstance(call, GoOnCall):
@@ -86,9 +89,8 @@ class JsonConnection(asyncio.Protocol):
             self._transport.resume_reading()
 
     def _send(self, reply: Reply) -> None:
-        if not self._transport.is_closing() and not (
-            self._congested and isinstance(reply, Waiting)
-        ):
+        is_unwanted = self._congested and isinstance(reply, Waiting)
+        if not (self._transport.is_closing() or is_unwanted):
             self._transport.write(to_json({FIELD_OF[type(reply)]: reply}).encode() + b"\n")
 
     def _refuse(self, error: LeasedError) -> None:

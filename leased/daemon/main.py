@@ -45,10 +45,11 @@ def main(
     logging.raiseExceptions = False  # a full disk must not fill the log with complaints about it
     status = 0
     try:
-        settings, address = load_settings(config), parse_address(metrics) if metrics else None
+        settings = load_settings(config)
+        address = parse_address(metrics) if metrics else None
         path = paths.checked_socket(socket_path or paths.configured_socket() or paths.user_socket())
         state_dir = state_dir or paths.user_state_dir() / ("simulated" if simulate else "")
-        _claim(path, state_dir)
+        _lock_paths(path, state_dir)
         # These load gRPC, which must not come before the fork.
         from leased.daemon.evictions import drop_capabilities
         from leased.daemon.serve import Options, serve
@@ -56,12 +57,16 @@ def main(
 
         if not settings.limits.ends_processes:
             drop_capabilities()
-        driver = Nvml() if simulate is None else Simulated(simulate)
-        leave_after = parse_duration(idle_limit) if idle_limit else None
-        loop = asyncio.new_event_loop()
-        loop.run_until_complete(
-            serve(Options(path, state_dir, settings, driver, address, leave_after, ready))
+        options = Options(
+            socket=path,
+            state_dir=state_dir,
+            settings=settings,
+            driver=Nvml() if simulate is None else Simulated(simulate),
+            metrics=address,
+            leave_after_seconds=parse_duration(idle_limit) if idle_limit else None,
+            ready=ready,
         )
+        asyncio.new_event_loop().run_until_complete(serve(options))
     except LeasedError as error:
         print(f"leased: {printable(str(error))}", file=sys.stderr)
         status = error.exit_status
@@ -70,20 +75,20 @@ def main(
             f"leased: {error}. Check --socket and --state-dir, and who owns them.", file=sys.stderr
         )
         status = CannotStart.exit_status
-    # At once: closing the connections in turn would end their tenants, and a hung driver never ends.
+    # Skip all cleanup: closing connections would end their tenants, and a hung driver never returns.
     os._exit(status)
 
 
-def _claim(path: Path, state_dir: Path) -> None:
-    """gRPC would take over a live socket without a word, so locks decide who owns it."""
+def _lock_paths(path: Path, state_dir: Path) -> None:
+    """Lock the socket and the state folder. gRPC would silently take over a live socket."""
     path.parent.mkdir(parents=True, exist_ok=True)
     _lock(
         path.with_name(path.name + ".lock"),
         f"another leased already serves {path}. Stop it, or choose another --socket.",
     )
-    for door in (path, paths.grpc_socket(path), paths.log_socket(path)):
-        if door.exists() and not door.is_socket():
-            raise CannotStart(f"{door} exists and is not a socket: choose another --socket.")
+    for name in (path, paths.grpc_socket(path), paths.log_socket(path)):
+        if name.exists() and not name.is_socket():
+            raise CannotStart(f"{name} exists and is not a socket: choose another --socket.")
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = _lock(
         paths.state_lock(state_dir),
@@ -110,7 +115,10 @@ def _notify_systemd() -> None:
 
 
 def _detach() -> Callable[[], None]:
-    """Go on in a child. The parent exits when that is ready, or with its status if it fails."""
+    """Fork, and continue in the child. Return the function by which the child says that it is ready.
+
+    The parent exits at that call, or with the child's status if the child fails first.
+    """
     reader, writer = os.pipe()
     if child := os.fork():
         os.close(writer)

@@ -17,6 +17,7 @@ from prometheus_client.registry import Collector
 from leased.core import events
 from leased.daemon.host import Host
 from leased.daemon.sampler import IDLE_SECONDS
+from leased.daemon.status import status_of
 from leased.daemon.wire import OUTCOMES
 from leased.errors import CannotStart
 from leased.text import card_label
@@ -24,8 +25,10 @@ from leased.text import card_label
 WAIT_BUCKETS = (0.01, 0.1, 1, 5, 15, 60, 300, 900, 1800, 3600)
 CARD_STATES = ("ok", "drained", "lost", "silent", "sick", "prohibited", "unmetered")
 REFUSALS = ("too_big", "timeout", "deadlock", "card_lost", "cancelled")
-# A test that usually takes a moment is not hung after ten moments.
+# A shorter usual length counts as this, so that a quick test that runs slowly does not seem hung.
 SHORTEST_USUAL_SECONDS = 30
+SILENT_SECONDS = 2 * IDLE_SECONDS  # even an idle card has had a sample in this time
+SCRAPE_SECONDS = 10  # a scrape fails, rather than hangs, if the loop is stuck
 
 
 def serve_metrics(host: Host, address: str, port: int) -> None:
@@ -52,12 +55,14 @@ def serve_metrics(host: Host, address: str, port: int) -> None:
     def observe(action: events.Action) -> None:
         match action:
             case events.Granted(lease) if lease.cards and lease.kind.is_work:
-                waits.labels("multi" if lease.cards[1:] else "single").observe(lease.waited_seconds)
+                gpus = "multi" if len(lease.cards) > 1 else "single"
+                waits.labels(gpus).observe(lease.waited_seconds)
             case events.Ended(outcome=cause) if cause in REFUSALS:
                 refusals.labels(cause).inc()
             case events.Ended():
-                ended.labels(action.outcome).inc(bool(action.cards))
-                overruns.inc(action.overrun)
+                ended.labels(action.outcome).inc(1 if action.cards else 0)
+                if action.overrun:
+                    overruns.inc()
 
     host.observers.append(observe)
     try:
@@ -73,16 +78,16 @@ class _Gauges(Collector):
         self._host, self._loop = host, asyncio.get_running_loop()
 
     def collect(self) -> list[Metric]:
-        """Runs on the HTTP server's thread. The state is only ever read on the loop."""
+        """Read the gauges for the HTTP server's thread. Only the loop may read the state."""
 
         async def read() -> list[Metric]:
             return list(self._read())
 
-        return asyncio.run_coroutine_threadsafe(read(), self._loop).result(timeout=10)
+        return asyncio.run_coroutine_threadsafe(read(), self._loop).result(timeout=SCRAPE_SECONDS)
 
     def _read(self) -> Iterator[Metric]:
         host, now = self._host, time.monotonic()
-        status = host.status(fresh_after=now - 2 * IDLE_SECONDS)
+        status = status_of(host, fresh_after=now - SILENT_SECONDS)
 
         def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
             return GaugeMetricFamily(f"leased_{name}", text, labels=labels)

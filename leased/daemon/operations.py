@@ -14,9 +14,11 @@ from leased.core import events
 from leased.daemon import wire
 from leased.daemon.host import Host
 from leased.daemon.reports import Question
-from leased.daemon.store import SIZES_AT_ONCE, NamedSize
+from leased.daemon.status import status_of
+from leased.daemon.store import SIZES_AT_ONCE
 from leased.daemon.tenants import Tenants
 from leased.daemon.users import user_name
+from leased.daemon.wire import NamedSize
 from leased.driver import find_cards, is_named
 from leased.errors import BadInput, Denied, LeasedError
 from leased.processes import ticks_ago
@@ -27,8 +29,10 @@ from leased.units import parse_cards
 
 log = logging.getLogger(__name__)
 
-STATUS_PATIENCE_SECONDS = 0.5  # for a fresh sample; then the driver is called silent
-LISTING_PATIENCE_SECONDS = 0.8  # then it shows an older list of processes
+# `status` must answer promptly, even if the driver hangs.
+SAMPLE_WAIT_SECONDS = 0.5  # for a fresh sample; then the card is called silent
+LISTING_WAIT_SECONDS = 0.8  # for a fresh list of processes; then an older one is shown
+POLL_SECONDS = 0.005  # about as long as one listing takes
 _BECOME_OPERATOR = "use sudo, outside any container"
 Replies = AsyncIterator[protocol.Reply]
 
@@ -47,27 +51,34 @@ class Caller:
 
 
 class Operations:
+    """Has one method for each call, named as its field of `Call`."""
+
     def __init__(self, host: Host, tenants: Tenants) -> None:
         self._host, self._tenants, self._store = host, tenants, host.store
+        # One report runs at a time. A replay for `--what-if` is slow, so those queue apart.
         self._reporting, self._replaying = asyncio.Lock(), asyncio.Lock()
 
     async def status(self, caller: Caller, call: protocol.StatusCall) -> Replies:
         host, asked_at = self._host, time.monotonic()
         host.samplers.request(host.cards)
-        while time.monotonic() < asked_at + STATUS_PATIENCE_SECONDS and any(
-            at < asked_at and uuid not in host.failures for uuid, at in host.answered_at.items()
-        ):
-            await asyncio.sleep(0.005)
+        deadline = asked_at + SAMPLE_WAIT_SECONDS
+        while self._awaits_sample(asked_at) and time.monotonic() < deadline:
+            await asyncio.sleep(POLL_SECONDS)
         host.samplers.request(host.view.outdated_lists(asked_at), listed=True)
-        deadline = asked_at + LISTING_PATIENCE_SECONDS
+        deadline = asked_at + LISTING_WAIT_SECONDS
         while host.view.outdated_lists(asked_at) and time.monotonic() < deadline:
-            await asyncio.sleep(0.005)
-        yield host.status(fresh_after=asked_at)
+            await asyncio.sleep(POLL_SECONDS)
+        yield status_of(host, fresh_after=asked_at)
+
+    def _awaits_sample(self, since: float) -> bool:
+        answers = self._host.answered_at.items()
+        return any(at < since and uuid not in self._host.failures for uuid, at in answers)
 
     async def drain(self, caller: Caller, call: protocol.DrainCall) -> Replies:
         if not caller.is_operator:
             raise Denied(f"only an operator can drain or resume a card: {_BECOME_OPERATOR}")
-        cards, user = find_cards(self._host.cards.values(), call.card), user_name(caller.uid)
+        cards = find_cards(self._host.cards.values(), call.card)
+        user = user_name(caller.uid)
         as_whole = cards[0]._replace(
             uuid=cards[0].parent or cards[0].uuid, slice=None, other_uuids=()
         )
@@ -76,7 +87,8 @@ class Operations:
         label = as_whole.label if is_whole else cards[0].label
         log.info("card %s %s by %s", label, "resumed" if call.resume else "drained", user)
         uuids = {card.uuid for card in cards}
-        yield Done(count=sum(c.finishing for c in self._host.status(0).cards if c.uuid in uuids))
+        shown = status_of(self._host, fresh_after=0).cards
+        yield Done(count=sum(card.finishing for card in shown if card.uuid in uuids))
 
     async def cancel(self, caller: Caller, call: protocol.CancelCall) -> Replies:
         tenant = self._host.view.tenant_with(call.id)
@@ -94,8 +106,9 @@ class Operations:
             yield await self._cut_short(tenant, call.id, f"cancelled by {by}", reason)
 
     async def _cut_short(self, tenant: int, id_: int, how: str, reason: str) -> protocol.Holder:
-        """Returns what the caller needs to end it."""
-        host, owner, is_leftover = self._host, self._host.view.joined(tenant), id_ == tenant
+        """Mark a lease or a leftover as cancelled. Return its processes, for the caller to signal."""
+        host, owner = self._host, self._host.view.joined(tenant)
+        is_leftover = id_ == tenant
         held_seconds = host.view.held_seconds(id_, time.monotonic())
         if held_seconds is None and not is_leftover:
             raise BadInput(f"lease {id_} has just ended: see `leasectl status`")
@@ -148,69 +161,84 @@ class Operations:
     async def _import(self, uid: int, sizes: list[NamedSize], replace: bool) -> None:
         for start in range(0, len(sizes), SIZES_AT_ONCE):
             page = sizes[start : start + SIZES_AT_ONCE]
-            if not self._store.import_sizes(
-                uid, page if replace else self._store.merged(uid, page)
-            ):
+            to_store = page if replace else self._store.merged(uid, page)
+            if not self._store.import_sizes(uid, to_store):
                 raise LeasedError(f"only {start} sizes were stored. {self._store.database.failure}")
-            await self._changed(uid, page)
+            await self._announce_sizes(uid, page)
 
     async def forget(self, caller: Caller, call: protocol.ForgetCall) -> Replies:
-        uid, pattern, count = _owner(caller, call.user), name_pattern(call.pattern), 0
+        uid = _owner(caller, call.user)
+        pattern = name_pattern(call.pattern)
+        count = 0
         stored = call.pattern != "*" or self._store.forget_projects(uid, call.project)
         for page in self._store.sizes(uid, call.project):
-            page = [size for size in page if pattern.match(size[1])]
+            page = [size for size in page if pattern.match(size.name)]
             if not (stored and self._store.forget_sizes(uid, page)):
                 raise LeasedError(
                     f"only {count} sizes were forgotten. {self._store.database.failure}"
                 )
-            count += sum(bool(name) for _, name, _ in page)
-            await self._changed(uid, page)
+            count += sum(bool(size.name) for size in page)
+            await self._announce_sizes(uid, page)
         yield Done(count=count)
 
-    async def _changed(self, uid: int, page: list[NamedSize]) -> None:
-        """Tell running jobs. Then let other calls in, so that no grant waits for a large project."""
-        in_use = {line.project for line in self._host.lines.values() if line.uid == uid}
-        for project in in_use & {project for project, _, _ in page}:
-            records = self._store.sizes_named(uid, project, [n for p, n, _ in page if p == project])
-            self._host.feed(
-                events.SizesRead(uid, project, records, self._store.facts(uid, project))
-            )
+    async def _announce_sizes(self, uid: int, page: list[NamedSize]) -> None:
+        """Give running jobs these changed sizes. Then yield, so that no grant waits for all pages."""
+        tenants = map(self._host.view.joined, self._host.connections)
+        in_use = {joined.hello.project for joined in tenants if joined.uid == uid}
+        for project in in_use & {size.project for size in page}:
+            names = [size.name for size in page if size.project == project]
+            records = self._store.sizes_named(uid, project, names)
+            facts = self._store.facts(uid, project)
+            self._host.feed(events.SizesRead(uid, project, records, facts))
         await asyncio.sleep(0)
 
     async def report(self, caller: Caller, call: protocol.ReportCall) -> Replies:
-        """Another process reads the history, so that no grant waits for it."""
-        host, line = self._host, self._host.lines.get(caller.tenant)
-        if call.own_growth and not line:
+        """Make a report in another process, so that no grant waits while the history is read."""
+        host = self._host
+        joined = host.view.joined(caller.tenant) if caller.tenant in host.connections else None
+        if call.own_growth and not joined:
             raise Denied("only a tenant has growth of its own: say hello first")
         if call.what_if:
             parse_cards(call.what_if)
         async with self._replaying if call.what_if else self._reporting:
             running = host.bring_history_up_to_date()
             question = Question(
-                str(self._store.database.path), call, list(host.cards.values()), host.rules,
-                time.time(), running, line.job_number if line else 0,
+                path=str(self._store.database.path),
+                call=call,
+                cards=list(host.cards.values()),
+                rules=host.rules,
+                asked_at=time.time(),
+                running=running,
+                job_number=joined.job_number if joined else 0,
                 gone=[card for card in host.ever_had.values() if card.uuid not in host.cards],
                 viewer=None if caller.is_operator else caller.uid,
                 uid=_uid_of(call.user) if call.user.strip() else None,
-            )  # fmt: skip
-            pipe = asyncio.subprocess.PIPE
-            process = await asyncio.create_subprocess_exec(
-                sys.executable, "-m", "leased.daemon.reports", stdin=pipe, stdout=pipe, stderr=pipe
             )
-            try:
-                answer, complaint = await process.communicate(structs.to_json(question).encode())
-            finally:
-                if process.returncode is None:
-                    process.kill()
-        if process.returncode == BadInput.exit_status:
-            raise BadInput(complaint.decode(errors="replace").strip())
-        if process.returncode:
-            cause = complaint.decode(errors="replace").strip().rpartition("\n")[2]
-            raise LeasedError(f"the history cannot be read ({cause}): see `leasectl status`")
-        yield structs.read(protocol.Report, json.loads(answer))
+            report = await _run_report(question)
+        yield report
+
+
+async def _run_report(question: Question) -> protocol.Report:
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "leased.daemon.reports", stdin=pipe, stdout=pipe, stderr=pipe
+    )
+    try:
+        answer, errors = await process.communicate(structs.to_json(question).encode())
+    finally:
+        if process.returncode is None:
+            process.kill()
+    complaint = errors.decode(errors="replace").strip()
+    if process.returncode == BadInput.exit_status:
+        raise BadInput(complaint)
+    if process.returncode:
+        cause = complaint.rpartition("\n")[2]
+        raise LeasedError(f"the history cannot be read ({cause}): see `leasectl status`")
+    return structs.read(protocol.Report, json.loads(answer))
 
 
 def _owner(caller: Caller, user: str) -> int:
+    """Return the uid whose sizes a call is about, if the caller may reach them."""
     uid = _uid_of(user) if user.strip() else caller.uid
     if uid != caller.uid and not caller.is_operator:
         raise Denied(f"only an operator can reach another user's sizes: {_BECOME_OPERATOR}")

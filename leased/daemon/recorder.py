@@ -7,15 +7,14 @@ from leased.core.snapshot import Snapshots
 from leased.structs import to_json
 
 EVENTS_KEPT = 5000  # at least, and at most twice as many. Each test or size in one counts too
-COPIES_FOR_EACH_EVENT = (
-    10  # at most. A large state is copied seldom, or that would take all the time
-)
+# At most so many items of the state are copied for each event, or a large state would take all the time.
+COPIES_FOR_EACH_EVENT = 10
 
 Entry = tuple[float, Event | Rules]
 
 
 class Recorder:
-    """Each stretch of events comes with the state that it began in, itself in the form of events."""
+    """Keeps the last two stretches of events, each with events that rebuild the state at its start."""
 
     def __init__(self, rules: Rules, view: Snapshots) -> None:
         self._first: Entry = 0.0, rules
@@ -40,6 +39,7 @@ class Recorder:
 
 
 def _weight(event: Event | Rules) -> int:
+    """Count an event as 1, plus 1 for each test or size in it."""
     if isinstance(event, Seeded | SizesRead):
         return 1 + len(event.records)
     return 1 + len(event.tests) if isinstance(event, Planned) else 1

@@ -72,19 +72,22 @@ MIGRATIONS = [
 ]
 _FIRST_WITHOUT_ARGUMENTS = 4
 _LARGE_TABLES = "history", "stays"
+_LOCK_WAIT_SECONDS = 0.05  # for the file in use, since the whole loop waits too
+_COPY_LOCK_WAIT_SECONDS = 1.0  # for the rare work on copies
+_CHECKPOINT_PAGES = 4000  # four times SQLite's default, since each checkpoint is an fsync
 
 
 def open_for_use(path: Path) -> sqlite3.Connection:
-    """In today's format. Raises plain `sqlite3.DatabaseError` if the file is damaged."""
+    """Open the file and migrate it. Raise plain `sqlite3.DatabaseError` if it is damaged."""
     version = 0
     if path.exists():
         with closing(open_read_only(path)) as connection:
-            version = _inspect(connection, path)
-    connection = _connect(path, timeout=0.05)
+            version = _checked_version(connection, path)
+    connection = _connect(path, timeout=_LOCK_WAIT_SECONDS)
     try:
         # A commit survives kill -9 without an fsync, and a power cut voids the leases anyway.
         connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL")
-        connection.execute("PRAGMA wal_autocheckpoint=4000")  # each one is an fsync
+        connection.execute(f"PRAGMA wal_autocheckpoint={_CHECKPOINT_PAGES}")
         if 0 < version < len(MIGRATIONS):
             _keep_copy(connection, path, version)
         _migrate(connection, version)
@@ -97,15 +100,16 @@ def open_for_use(path: Path) -> sqlite3.Connection:
 
 
 def copy_to_memory(path: Path) -> sqlite3.Connection:
-    """All but the history, in today's format. This needs no room on the disk."""
-    copy, version = _connect(":memory:"), 0
+    """Copy all but the history into memory, and migrate it there. This needs no room on the disk."""
+    copy = _connect(":memory:")
+    version = 0
     if path.exists():
         log = Path(f"{path}-wal")
         # Either way, SQLite does without the file through which processes share its log.
         mode = "mode=rw" if log.exists() and log.stat().st_size else "immutable=1"
         with closing(_connect(f"{path.resolve().as_uri()}?{mode}", uri=True)) as stored:
             stored.execute("PRAGMA locking_mode=EXCLUSIVE")
-            version = _inspect(stored, path)
+            version = _checked_version(stored, path)
             for table, sql in stored.execute(
                 "SELECT name, sql FROM sqlite_master WHERE type = 'table'"
             ):
@@ -122,7 +126,9 @@ def open_read_only(path: Path) -> sqlite3.Connection:
     return sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)
 
 
-def _connect(name: Path | str, timeout: float = 1.0, uri: bool = False) -> sqlite3.Connection:
+def _connect(
+    name: Path | str, timeout: float = _COPY_LOCK_WAIT_SECONDS, uri: bool = False
+) -> sqlite3.Connection:
     connection = sqlite3.connect(name, timeout=timeout, uri=uri)
     connection.text_factory = lambda text: text.decode(errors="replace")  # or one row spoils all
     connection.create_function("as_hidden", 1, _as_hidden)
@@ -133,7 +139,8 @@ def _as_hidden(name: bytes) -> str:
     return without_arguments(name.decode(errors="replace"))
 
 
-def _inspect(connection: sqlite3.Connection, path: Path) -> int:
+def _checked_version(connection: sqlite3.Connection, path: Path) -> int:
+    """Return the file's format. Raise if the file is newer, damaged or another program's."""
     version: int = connection.execute("PRAGMA user_version").fetchone()[0]
     if version > len(MIGRATIONS):
         raise CannotStart(
@@ -153,7 +160,7 @@ def _migrate(connection: sqlite3.Connection, version: int) -> None:
 
 
 def _keep_copy(connection: sqlite3.Connection, path: Path, version: int) -> None:
-    """For an older daemon. Whatever has its name is replaced, and only by a whole copy."""
+    """Copy the file before an upgrade, for going back. Only a whole copy replaces an earlier one."""
     draft = Path(f"{path}.copying")
     draft.unlink(missing_ok=True)
     if shutil.disk_usage(path).free < path.stat().st_size:
@@ -169,7 +176,7 @@ def _keep_copy(connection: sqlite3.Connection, path: Path, version: int) -> None
 
 
 def _wipe_arguments(connection: sqlite3.Connection, path: Path) -> None:
-    """From the copies too, and from the pages that SQLite has only marked as free."""
+    """Erase commands' arguments from the pages that SQLite has marked as free, and from copies."""
     wipe = "VACUUM; PRAGMA wal_checkpoint(TRUNCATE)"
     with suppress(sqlite3.Error):
         connection.executescript(wipe)

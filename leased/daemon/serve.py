@@ -35,8 +35,11 @@ from leased.text import plural
 
 log = logging.getLogger(__name__)
 
-TIDY_SECONDS = 1.0
-STAYS_SECONDS = 0.25  # while there are tenants
+TIDY_SECONDS = 1.0  # between rounds of the work that no event prompts
+INTERVALS_SECONDS = 0.25  # how exactly the history times resident memory, while there are tenants
+MAX_OPEN_FILES = 65536  # enough for every connection, and for each tenant's pidfd and log
+BACKLOG = 1024  # after a restart, all clients come back at once
+GC_THRESHOLD = 50_000  # a large suite's sizes would otherwise be scanned over and over
 
 
 class _KnownCards(NamedTuple):
@@ -46,32 +49,35 @@ class _KnownCards(NamedTuple):
 
 @dataclass
 class Options:
+    """What the `leased` command was started with."""
+
     socket: Path
     state_dir: Path
     settings: Settings
     driver: Driver
     metrics: tuple[str, int] | None
-    leave_after_seconds: float | None
+    leave_after_seconds: float | None  # of idleness. Only a user's own daemon has this
     ready: Callable[[], None]
 
 
 async def serve(options: Options) -> None:
     loop, settings = asyncio.get_running_loop(), options.settings
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 65536), most_files))
-    store, owners = Store(Database(options.state_dir / "leased.db")), Owners()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, MAX_OPEN_FILES), most_files))
+    store = Store(Database(options.state_dir / "leased.db"))
+    owners = Owners()
     boot, known = store.fact("cards", _KnownCards) or ("", ())
     known = [c for c in known if boot == boot_id() and (c.capacity_bytes or c.unmetered)]
     inventory = Inventory(options.driver, settings, known)
     inventory.wait()
     samplers = Samplers(options.driver, owners, settings.listing_share)
     rules = Rules(
-        settings.headroom_bytes,
-        settings.multi_gpu_environment,
-        options.driver.simulated,
-        settings.context_bytes,
-        time.time() - time.monotonic(),
-        settings.limits,
+        headroom_bytes=settings.headroom_bytes,
+        multi_gpu_environment=settings.multi_gpu_environment,
+        simulated=options.driver.simulated,
+        context_bytes=settings.context_bytes,
+        epoch=time.time() - time.monotonic(),
+        limits=settings.limits,
     )
     is_personal = options.leave_after_seconds is not None
     claims = Claims(options.state_dir) if is_personal and FOLDER.is_dir() else None
@@ -80,7 +86,7 @@ async def serve(options: Options) -> None:
         host.add_card(card)
     tenants = Tenants(host, owners)
     tenants.adopt_survivors()  # before any sample, which would take workers for their parent's
-    _take_stock(host, inventory)
+    _update_cards(host, inventory)
     if claims:
         claims.withdraw(is_own_too=False)
     handler = Handler(host, tenants, settings.container_operators)
@@ -98,7 +104,7 @@ async def serve(options: Options) -> None:
     host.logs.listen(log_socket(options.socket), handler.tenant_with)
     grpc_server = await serve_grpc(handler, grpc_socket(options.socket))
     server = await loop.create_unix_server(
-        lambda: JsonConnection(handler), options.socket, backlog=1024
+        lambda: JsonConnection(handler), options.socket, backlog=BACKLOG
     )
     os.umask(umask)
 
@@ -110,15 +116,15 @@ async def serve(options: Options) -> None:
         "leased %s serves %s at %s", __version__, plural(len(host.cards), kind), options.socket
     )
     gc.freeze()
-    gc.set_threshold(50_000)  # a large suite's sizes would otherwise be scanned over and over
+    gc.set_threshold(GC_THRESHOLD)
     options.ready()
-    chores = asyncio.gather(_note_stays(host), check_up(host, options.driver))
+    chores = asyncio.gather(_note_intervals(host), check_up(host, options.driver))
     while not stop.is_set() and not _may_leave(options, handler):
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(stop.wait(), TIDY_SECONDS)
         inventory.check()
-        _take_stock(host, inventory)
-        tenants.check()
+        _update_cards(host, inventory)
+        tenants.tidy()
         store.database.commit()
         store.prune_history(settings.history_seconds)
         store.expire_sizes(settings.keep_sizes_seconds)
@@ -126,18 +132,18 @@ async def serve(options: Options) -> None:
     server.close()
     await grpc_server.stop(0)
     chores.cancel()
-    host.stays.write_all()
+    host.intervals.write_all()
     store.database.close()
-    if claims and not host.lines:
+    if claims and not host.connections:
         claims.withdraw(is_own_too=True)
     log_socket(options.socket).unlink(missing_ok=True)
     options.socket.unlink(missing_ok=True)
 
 
-async def _note_stays(host: Host) -> None:
+async def _note_intervals(host: Host) -> None:
     while True:
-        await asyncio.sleep(STAYS_SECONDS if host.lines else TIDY_SECONDS)
-        host.note_stays()
+        await asyncio.sleep(INTERVALS_SECONDS if host.connections else TIDY_SECONDS)
+        host.note_intervals()
 
 
 def _may_leave(options: Options, handler: Handler) -> bool:
@@ -147,7 +153,8 @@ def _may_leave(options: Options, handler: Handler) -> bool:
     return idle or not options.socket.exists()
 
 
-def _take_stock(host: Host, inventory: Inventory) -> None:
+def _update_cards(host: Host, inventory: Inventory) -> None:
+    """Bring the host's cards up to date with the inventory, and start sampling new ones."""
     managed, described = inventory.managed(), inventory.described
     for uuid in host.cards.keys() - {card.uuid for card in managed}:
         log.info("card %s is gone", host.cards[uuid].label)

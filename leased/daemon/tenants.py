@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import os
 import time
 from dataclasses import dataclass, replace
@@ -11,15 +12,16 @@ from pathlib import Path
 from leased import structs
 from leased.core import events
 from leased.core.saved import NOTHING_SAVED, Saved
-from leased.daemon.host import Host, Line
+from leased.daemon.host import Connection, Host
 from leased.daemon.identity import Identity
 from leased.daemon.owners import Owners
 from leased.daemon.users import user_name
 from leased.errors import BadInput, Denied
-from leased.processes import Process, digest, has_left_farewell, lineage, read_process
+from leased.processes import Process, digest, has_exit_marker, lineage, read_process
 from leased.protocol import Grant, HelloCall
 from leased.structs import changed
 
+# These keep one user from using up the daemon's descriptors and time.
 MAX_TENANTS = 4096
 MAX_TENANTS_PER_USER = 2000
 # After a restart, the lease of a process that we cannot see lasts this long unless it comes back.
@@ -33,7 +35,7 @@ class _Watch:
     identity: Identity
     pidfd: int | None = None
     connected: bool = False
-    expires_at: float = float("inf")
+    expires_at: float = math.inf
 
 
 def boot_id() -> str:
@@ -41,19 +43,21 @@ def boot_id() -> str:
 
 
 class Tenants:
+    """The live tenants' identities. It tells the machine when a tenant joins or leaves."""
+
     def __init__(self, host: Host, owners: Owners) -> None:
         self._host, self._owners = host, owners
         self._watches: dict[int, _Watch] = {}
-        # Those that have gone and left processes. They stay stored, so that a new daemon knows whose.
-        self._left: dict[int, Identity] = {}
+        # Exited tenants whose children live. They stay stored, so that a new daemon knows the children.
+        self._exited: dict[int, Identity] = {}
         self._boot = boot_id()
 
     def identity(self, tenant: int) -> Identity:
         return self._watches[tenant].identity
 
     def processes(self, tenant: int) -> list[Process]:
-        """Its own first, unless that has gone."""
-        who = self.identity(tenant) if tenant in self._watches else self._left.get(tenant)
+        """Return the tenant's living processes, its own first."""
+        who = self.identity(tenant) if tenant in self._watches else self._exited.get(tenant)
         on_cards = filter(None, map(read_process, self._host.view.gpu_pids(tenant)))
         found = {process.pid: process for process in (*(who.processes() if who else ()), *on_cards)}
         return list(found.values())
@@ -62,16 +66,18 @@ class Tenants:
         return self.identity(tenant).hello.interrupt_signal if tenant in self._watches else 0
 
     def adopt_survivors(self) -> None:
+        """Take over the tenants that the last daemon stored, if their processes live."""
         store = self._host.store
         for tenant, who, what in store.tenants():
             with store.database.decoding("tenants", id=tenant):
                 self._adopt(tenant, Identity.stored(who), structs.read(Saved, json.loads(what)))
-        self.check()
+        self.tidy()
 
     def _adopt(self, tenant: int, identity: Identity, saved: Saved) -> None:
         if identity.boot != self._boot or not self._has_cards(identity.hello):
             return self._host.store.drop_tenant(tenant)
         if not (identity.may_live() or identity.pass_on(has_lease=bool(saved.lease))):
+            # Only children can be left. One of them becomes the tenant, with no lease and no job.
             identity.hello = changed(identity.hello, leaves_children=True, job_id="")
             if not identity.pass_on(has_lease=False):
                 return self._host.store.drop_tenant(tenant)
@@ -85,7 +91,7 @@ class Tenants:
         return None
 
     def add_member(self, uid: int, pid: int, hello: HelloCall) -> int | None:
-        """Returns the tenant that the process is now part of."""
+        """Make the process a member of the tenant with the hello's key, and return that tenant."""
         if (tenant := self.with_key(uid, hello.key)) and (process := read_process(pid)):
             self._add(tenant, process, hello.joins_as)
         return tenant
@@ -95,19 +101,23 @@ class Tenants:
             self._announce(tenant)
 
     def _note_children(self, tenant: int) -> None:
-        """Those that the samples show, since one without the meter does not say hello."""
+        """Add the children that the samples show, since one without the meter does not say hello."""
         for process in filter(None, map(read_process, self._host.view.gpu_pids(tenant))):
             self._add(tenant, process, "child")
 
     def with_key(self, uid: int, key: str) -> int | None:
         wanted = uid, digest(key)
-        watchs = self._watches.items() if key else ()
-        return next((id_ for id_, m in watchs if (m.identity.uid, m.identity.key) == wanted), None)
+        for tenant, watch in self._watches.items():
+            if key and (watch.identity.uid, watch.identity.key) == wanted:
+                return tenant
+        return None
 
     def resume(self, uid: int, hello: HelloCall) -> int | None:
+        """Reconnect the tenant with the hello's key, if there is one, and return it."""
         if tenant := self.with_key(uid, hello.key):
             watch = self._watches[tenant]
-            watch.connected, watch.expires_at = True, float("inf")
+            watch.connected = True
+            watch.expires_at = math.inf
             watch.identity.hello = changed(
                 watch.identity.hello,
                 supervisor=hello.supervisor,
@@ -121,18 +131,20 @@ class Tenants:
         return tenant
 
     def enclosing_lease(self, uid: int, pid: int, parent: int) -> tuple[Grant, str] | None:
-        """The lease inside which this process was started, and its meter's folder."""
+        """Return the lease inside which this process was started, and its meter's folder."""
         ancestors = [self._owners.tenant_of(process) for process in lineage(pid)]
         if self._owners.uid_of_tenant.get(parent) == uid:
             ancestors.append(parent)
         for tenant in ancestors:
             watch = self._watches.get(tenant)
-            lease = watch and not self._has_left(watch) and self._host.view.shareable_lease(tenant)
-            if watch and lease:
+            if not watch or self._has_left(watch):
+                continue
+            if lease := self._host.view.shareable_lease(tenant):
                 return lease, watch.identity.hello.meter_folder if watch.identity.uid == uid else ""
         return None
 
     def join(self, uid: int, pid: int, hello: HelloCall) -> int:
+        """Make the process a new tenant, and return its id."""
         own = sum(watch.identity.uid == uid for watch in self._watches.values())
         if own >= MAX_TENANTS_PER_USER or len(self._watches) >= MAX_TENANTS:
             raise Denied(f"too many tenants: the limit is {MAX_TENANTS_PER_USER} for each user")
@@ -144,9 +156,16 @@ class Tenants:
             raise BadInput(
                 f"the daemon manages card {managed}, and this job can see none of them: {remedy}"
             )
-        process, tenant = read_process(pid), self._host.new_id()
-        ticks = process.start_ticks if process else 0
-        identity = Identity(self._boot, uid, pid, ticks, digest(hello.key), changed(hello, key=""))
+        process = read_process(pid)
+        tenant = self._host.new_id()
+        identity = Identity(
+            boot=self._boot,
+            uid=uid,
+            pid=pid,
+            start_ticks=process.start_ticks if process else 0,
+            key=digest(hello.key),
+            hello=changed(hello, key=""),
+        )
         self._admit(tenant, identity).connected = True
         return tenant
 
@@ -154,14 +173,13 @@ class Tenants:
         return not hello.cards or any(uuid in self._host.cards for uuid in hello.cards)
 
     def _admit(self, tenant: int, identity: Identity, *then: events.Event) -> _Watch:
+        """Watch a tenant's process for its death, and announce the tenant."""
         watch = self._watches[tenant] = _Watch(identity)
-        self._host.lines.setdefault(
-            tenant, Line("", identity.uid, identity.hello.project or "default")
-        )
+        self._host.connections.setdefault(tenant, Connection())
         self._owners.uid_of_tenant[tenant] = identity.uid
         if identity.pid:
             self._owners.tenant_of_pid[identity.pid] = tenant
-            # Old kernels and some builds of Python have no pidfd. `check` finds those deaths.
+            # Old kernels and some builds of Python have no pidfd. `tidy` finds those deaths.
             with contextlib.suppress(OSError, AttributeError):
                 watch.pidfd = os.pidfd_open(identity.pid)
                 asyncio.get_running_loop().add_reader(watch.pidfd, self.remove, tenant)
@@ -169,33 +187,41 @@ class Tenants:
         return watch
 
     def _announce(self, tenant: int, *then: events.Event) -> None:
+        """Tell the machine who the tenant now is, and feed it `then` in the same step."""
         host, who = self._host, self.identity(tenant)
-        line = host.lines[tenant]
-        line.identity = structs.to_json(who)
+        host.connections[tenant].identity = structs.to_json(who)
         self._owners.set_members(tenant, who.members)
-        hello, facts = (
-            changed(who.hello, project=line.project),
-            host.store.facts(who.uid, line.project),
-        )
-        process = who.uid, user_name(who.uid), who.pid, who.start_ticks
-        origin = _number(structs.to_json(hello.origin)) if hello.origin else 0
+        hello = changed(who.hello, project=who.hello.project or "default")
+        facts = host.store.facts(who.uid, hello.project)
+        origin = _stable_number(structs.to_json(hello.origin)) if hello.origin else 0
         if hello.origin:
             host.store.put_origin(origin, hello.origin)
-        line.job_number = _number(f"{who.uid} {hello.job_id}") if hello.job_id else tenant
-        host.feed(events.Joined(tenant, hello, facts, *process, origin, line.job_number), *then)
+        joined = events.Joined(
+            tenant,
+            hello,
+            facts,
+            uid=who.uid,
+            user=user_name(who.uid),
+            pid=who.pid,
+            start_ticks=who.start_ticks,
+            origin=origin,
+            job_number=_stable_number(f"{who.uid} {hello.job_id}") if hello.job_id else tenant,
+        )
+        host.feed(joined, *then)
 
     def hung_up(self, tenant: int) -> None:
-        """A lease outlasts its connection for as long as we can see its process live."""
-        # It may have died first, and passed the tenant on to a process that was never connected.
+        """Remove a tenant whose socket has closed, unless it has a lease and is seen to live."""
+        # Its process may have died first, and passed the tenant on to one that was never connected.
         if (watch := self._watches.get(tenant)) and watch.connected:
             watch.connected = False
             watched = watch.pidfd is not None or watch.identity.start_ticks
             if not (self._host.view.has_lease(tenant) and watched and watch.identity.may_live()):
                 self.remove(tenant)
 
-    def check(self) -> None:
-        for tenant in [tenant for tenant, who in self._left.items() if not who.processes()]:
-            del self._left[tenant]
+    def tidy(self) -> None:
+        """Remove the tenants whose end no pidfd has told of, and note the others' new children."""
+        for tenant in [tenant for tenant, who in self._exited.items() if not who.processes()]:
+            del self._exited[tenant]
             self._host.store.drop_tenant(tenant)
         for tenant, watch in list(self._watches.items()):
             died = watch.pidfd is None and not watch.identity.may_live()
@@ -205,37 +231,39 @@ class Tenants:
                 self._note_children(tenant)
 
     def _has_left(self, watch: _Watch) -> bool:
-        return not watch.connected and has_left_farewell(watch.identity.pid, watch.identity.key)
+        return not watch.connected and has_exit_marker(watch.identity.pid, watch.identity.key)
 
     def remove(self, tenant: int) -> None:
+        """Pass the tenant on to a successor, or else tell the machine that it has left."""
         watch = self._watches.pop(tenant)
         pid = watch.identity.pid
         if watch.pidfd is not None:
             asyncio.get_running_loop().remove_reader(watch.pidfd)
             os.close(watch.pidfd)
         self._owners.tenant_of_pid.pop(pid, None)
-        for other, sharing in self._watches.items():  # pytest.main() inside a test, say
-            if pid and sharing.identity.pid == pid:
+        for other, other_watch in self._watches.items():
+            if pid and other_watch.identity.pid == pid:  # pytest.main() inside a test, say
                 self._owners.tenant_of_pid[pid] = other
         self._owners.set_members(tenant, ())
         if watch.identity.pass_on(self._host.view.has_lease(tenant)):
             self._admit(tenant, watch.identity)
         else:
-            del self._host.lines[tenant], self._owners.uid_of_tenant[tenant]
+            del self._host.connections[tenant], self._owners.uid_of_tenant[tenant]
             self._keep_leftovers(tenant, watch.identity)
             self._host.logs.drop(tenant)
             self._host.feed(events.Left(tenant))
 
     def _keep_leftovers(self, tenant: int, identity: Identity) -> None:
+        """Keep an exited tenant in the store for as long as any of its children lives."""
         children = [member for member in identity.members if member.part == "child"]
         identity = replace(identity, pid=0, start_ticks=-1, members=children)
         if identity.processes():
-            self._left[tenant] = identity
+            self._exited[tenant] = identity
             self._host.store.put_tenant(tenant, structs.to_json(identity), NOTHING_SAVED)
         else:
             self._host.store.drop_tenant(tenant)
 
 
-def _number(text: str) -> int:
-    """The same under every daemon, and short in the history."""
+def _stable_number(text: str) -> int:
+    """Hash a text to a number that is the same under every daemon, and short in the history."""
     return int(digest(text)[:12], 16)

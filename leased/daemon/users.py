@@ -1,4 +1,4 @@
-"""A user's name, for people."""
+"""The name under which a uid is shown."""
 
 import pwd
 

@@ -1,9 +1,9 @@
-"""All that a client sends is checked here."""
+"""Parse and check all that a client sends."""
 
 import functools
 import json
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf import json_format
 
@@ -19,7 +19,8 @@ from leased.text import wire_name
 from leased.units import MAX_BYTES, MAX_SECONDS
 
 OUTCOMES = ("passed", "failed", "skipped", "retried", "unused")
-_NAMES = (
+_MAX_CAUSE_LENGTH = 200  # protobuf's errors quote the input, which may be huge
+_NAME_FIELDS = (
     "name",
     "names",
     "project",
@@ -37,7 +38,7 @@ _NAMES = (
     "what_if",
     "fallback",
 )
-_MOST = {
+_LIMIT_BY_UNIT = {  # the unit is the last word of a field's name
     "bytes": MAX_BYTES,
     "seconds": MAX_SECONDS,
     "ms": MAX_SECONDS * 1000,
@@ -46,6 +47,12 @@ _MOST = {
     "ranks": MAX_CARDS,
     "signal": 64,
 }
+
+
+class NamedSize(NamedTuple):
+    project: str
+    name: str
+    record: Record
 
 
 def parse_line(line: bytes) -> Call:
@@ -61,26 +68,28 @@ def parse_line(line: bytes) -> Call:
         except (TypeError, ValueError, SystemError):
             envelope = json_format.ParseDict(fields, pb.Call())
     except Exception as error:  # protobuf raises many kinds, SystemError among them
-        cause = wire_name(str(error.__cause__ or error)[:200])
+        cause = wire_name(str(error.__cause__ or error)[:_MAX_CAUSE_LENGTH])
         raise BadInput(f"the line is not a Call of leased.proto: {cause}") from None
     return checked_call(envelope)
 
 
 def stored_hello(fields: object) -> Call:
-    """As any release has stored it, in whatever spelling and with whatever fields."""
+    """Read a hello as any release has stored it, in any spelling and with any fields."""
     try:
-        return checked_call(json_format.ParseDict({"hello": fields}, pb.Call(), True))
+        envelope = json_format.ParseDict({"hello": fields}, pb.Call(), ignore_unknown_fields=True)
+        return checked_call(envelope)
     except json_format.ParseError as error:
         raise BadInput(str(error)) from None
 
 
 def check_protocol(hello: HelloCall) -> None:
-    """A client without a key uses only what every protocol has had, so it may give no number."""
+    """Refuse another protocol. A client with no key uses only what all have, so it may name none."""
     if hello.protocol != PROTOCOL and (hello.protocol or hello.key):
         raise Unreachable(other_protocol(client=hello.protocol, daemon=PROTOCOL))
 
 
 def checked_call(envelope: Any) -> Call:
+    """Convert protobuf's `Call`, and check each of its fields."""
     kind = envelope.WhichOneof("kind")
     if kind is None:
         raise BadInput("the message has no call in it: see Call in leased.proto")
@@ -92,19 +101,21 @@ def checked_call(envelope: Any) -> Call:
 
 @functools.cache
 def _check_for(field: Any) -> Callable[[Any], Any]:
-    """A field's name gives its limit. Imported sizes are checked later, to tell the entry."""
+    """Choose a field's check by its name. Imported sizes are checked later, to name the bad entry."""
     owner, unit = field.containing_type.name, field.name.rpartition("_")[2]
-    if unit in _MOST and owner != "LearnedSize":
-        return lambda value: within(field.name, value, _MOST[unit])
-    if field.name in _NAMES and owner not in ("LearnedSize", "Fixture"):
+    if unit in _LIMIT_BY_UNIT and owner != "LearnedSize":
+        return lambda value: within(field.name, value, _LIMIT_BY_UNIT[unit])
+    if field.name in _NAME_FIELDS and owner not in ("LearnedSize", "Fixture"):
         return name
-    return {"outcome": _outcome, "priority": lambda level: max(-1, min(level, 1))}.get(
-        field.name, lambda value: value
-    )
+    if field.name == "outcome":
+        return _outcome
+    if field.name == "priority":
+        return lambda level: max(-1, min(level, 1))
+    return lambda value: value
 
 
 def name(text: str) -> str:
-    """From here on, a name is safe to print and to log."""
+    """Check a name's length, and make it safe to print and to log."""
     if len(text) > MAX_NAME_LENGTH:
         raise BadInput(f"a name is over {MAX_NAME_LENGTH} characters long: shorten it")
     return wire_name(text)
@@ -134,7 +145,7 @@ def planned(tenant: int, call: PlanCall) -> events.Planned:
 
 
 def check_first_card(call: AcquireCall, managed: Collection[str]) -> None:
-    """Only a leading run of managed cards can be leased as cuda:0, cuda:1 and so on."""
+    """Refuse a process whose cuda:0 is not managed, since a lease is always its first cards."""
     if call.pinned_order and call.pinned_order[0] not in managed:
         raise BadInput(
             f"the process's first GPU, {name(call.pinned_order[0])}, is not one that the daemon "
@@ -142,25 +153,38 @@ def check_first_card(call: AcquireCall, managed: Collection[str]) -> None:
         )
 
 
-def learned_size(size: LearnedSize) -> tuple[str, str, Record]:
+def learned_size(size: LearnedSize) -> NamedSize:
+    """Check a size from an import or a repository's file, and convert it to a record."""
     if not (size.name and size.project):
         raise BadInput("a size needs a project and a name")
-    runs = tuple(size.peak_bytes), tuple(size.counts)
-    most = Most(0, 0, size.pooled_bytes, size.served_bytes, size.total_bytes, size.leaves_bytes)
     if size.needs not in NEEDS:
         raise BadInput('needs must be "card", "alone", "port" or ""')
-    record = Record(*runs, size.seconds, size.fixture_bytes, size.allocator_only)
-    record = record._replace(this_week=most, needs=NEEDS.index(size.needs))
-    return name(size.project), name(size.name), checked_record(record)
+    record = Record(
+        peak_bytes=tuple(size.peak_bytes),
+        counts=tuple(size.counts),
+        seconds=size.seconds,
+        fixture_bytes=size.fixture_bytes,
+        is_counted=size.allocator_only,
+        this_week=Most(
+            pooled_bytes=size.pooled_bytes,
+            served_bytes=size.served_bytes,
+            total_bytes=size.total_bytes,
+            leaves_bytes=size.leaves_bytes,
+        ),
+        needs=NEEDS.index(size.needs),
+    )
+    return NamedSize(name(size.project), name(size.name), checked_record(record))
 
 
 def checked_record(record: Record) -> Record:
-    peaks, counts, seconds, fixture_bytes = record[:4]
+    peaks, counts = record.peak_bytes, record.counts
     if not 0 < len(peaks) == len(counts) <= RUNS_KEPT:
         raise BadInput(f"peak_bytes and counts need the same number of runs, from 1 to {RUNS_KEPT}")
     for peak, count in zip(peaks, counts, strict=True):
-        within("peak_bytes", peak, MAX_BYTES), within("counts", count, MAX_CARDS)
-    within("seconds", seconds or 0, MAX_SECONDS), within("fixture_bytes", fixture_bytes, MAX_BYTES)
+        within("peak_bytes", peak, MAX_BYTES)
+        within("counts", count, MAX_CARDS)
+    within("seconds", record.seconds or 0, MAX_SECONDS)
+    within("fixture_bytes", record.fixture_bytes, MAX_BYTES)
     within("a size", max(*record.this_week, *record.week_before), MAX_BYTES)
     within("needs", record.needs, len(NEEDS) - 1)
     return record

@@ -1,4 +1,4 @@
-"""The gRPC methods, read from the schema, and protobuf's messages as those of `protocol.py`."""
+"""The gRPC methods, read from the schema, and conversions between protobuf and `protocol.py`."""
 
 import json
 import os
@@ -32,13 +32,14 @@ def address(path: Path) -> str:
 
 
 def to_protobuf(envelope: Any, message: protocol.Call | protocol.Reply) -> Any:
+    """Wrap a message in `envelope`, which is protobuf's `Call` or `Reply`."""
     return envelope(**{protocol.FIELD_OF[type(message)]: json.loads(to_json(message))})
 
 
 def from_protobuf(
     message: Any, check: Callable[[Any, Any], Any] = lambda field, value: value
 ) -> Any:
-    """`check` is given each field that is set with its value, and returns the value to keep."""
+    """Convert a protobuf message. `check(field, value)` sees each scalar, and returns what to keep."""
     fields = {}
     for field, value in message.ListFields():
         if hasattr(value, "ListFields"):

@@ -7,12 +7,12 @@ from pathlib import Path
 from leased.errors import BadInput, Denied
 
 HOST_SOCKET = Path("/run/leased/leased.sock")
-_MAX_SOCKET_BYTES = 107
+_MAX_SOCKET_BYTES = 107  # the kernel's limit for a socket's path
 _GRPC_SUFFIX = ".grpc"
 
 
 def configured_socket() -> Path | None:
-    """The socket of a daemon that somebody set up, whether or not it answers now."""
+    """Return the socket of a daemon that somebody set up, whether or not it answers now."""
     named = os.environ.get("LEASED_SOCKET", "").strip()
     if named:
         return checked_socket(named)
@@ -20,6 +20,7 @@ def configured_socket() -> Path | None:
 
 
 def checked_socket(name: str | Path) -> Path:
+    """Make a socket's path absolute, and refuse one that is too long to bind."""
     path = Path(os.path.abspath(os.path.expanduser(name)))
     limit = _MAX_SOCKET_BYTES - len(_GRPC_SUFFIX)
     if len(os.fsencode(path)) > limit:
@@ -36,7 +37,7 @@ def log_socket(socket: Path) -> Path:
 
 
 def user_socket(name: str = "") -> Path:
-    """The socket of this user's own daemon, in a folder that nobody else can enter."""
+    """Return the socket of this user's own daemon, in a folder that nobody else can enter."""
     runtime = Path(os.environ.get("XDG_RUNTIME_DIR", ""))
     # After `su`, the variable can still name the other user's folder.
     if runtime.is_absolute() and runtime.is_dir() and runtime.stat().st_uid == os.getuid():
@@ -47,7 +48,7 @@ def user_socket(name: str = "") -> Path:
 
 
 def own_folder(folder: Path, remedy: str = "set TMPDIR") -> Path:
-    """Make it if need be, and check that it is not another user's."""
+    """Make the folder if need be, and check that it is not another user's."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     found = folder.lstat()
     if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
@@ -65,10 +66,10 @@ def user_cache_dir() -> Path:
 
 
 def user_state_dir() -> Path:
-    """Named for the host, since hosts may share a home folder."""
+    """Return the state folder of this user's daemon. It has the host's name, as hosts may share a home."""
     return _user_base("XDG_STATE_HOME", "~/.local/state") / os.uname().nodename
 
 
 def state_lock(state_dir: Path) -> Path:
-    """Locked by the daemon that uses the folder, and holds the path of its socket."""
+    """Return the file that the folder's daemon locks, and in which it writes its socket's path."""
     return state_dir / "daemon.lock"

@@ -11,7 +11,7 @@ from leased.core.events import CardFound, Joined, Learned, Rules
 from leased.core.records import Facts, Record
 from leased.daemon import schema, store
 from leased.daemon.database import Database
-from leased.daemon.host import Host, Line
+from leased.daemon.host import Connection, Host
 from leased.daemon.store import Store
 from leased.errors import CannotStart
 from leased.protocol import HelloCall
@@ -125,7 +125,7 @@ def test_a_job_reads_only_the_sizes_of_its_tests(tmp_path):
     async def read():
         host = Host(Rules(), Store(opened), mock.Mock())
         host.add_card(CardFound("c", 0, "card", 2**34))
-        host.lines[1] = Line("", 0, "p")
+        host.connections[1] = Connection()
         host.feed(Joined(1, HelloCall(project="p")))
         host.read_sizes(1, ["a::t[7]", "a::t[new]", "b::t"])
         return host._machine._state.tenants[1].project.records

@@ -23,7 +23,7 @@ def test_a_process_whose_tenant_is_known_takes_one_read(monkeypatch, tenants_pid
         return open(path, *arguments, **options)
 
     monkeypatch.setattr(processes, "open", noted, raising=False)
-    monkeypatch.setattr(owners, "Path", opened.append)
+    monkeypatch.setattr(processes, "Path", opened.append)
     assert known.identify("card", {OWN: 2}) == [first._replace(used_bytes=2)]
     assert opened == [f"/proc/{OWN}/stat"]
 

@@ -11,10 +11,7 @@ from leased.protocol import AcquireCall, PlanCall
 from leased.rpc import leased_pb2 as pb
 from leased.settings import Settings, load_settings
 from leased.terms import MAX_NAME_LENGTH
-from leased.text import (
-    printable,
-    wire_name,  # fmt: skip
-)
+from leased.text import printable, wire_name
 from leased.units import (
     GIB,
     MAX_BYTES,
