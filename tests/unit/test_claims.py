@@ -4,6 +4,7 @@ import json
 import os
 
 import pytest
+from fake_clock import FakeClock
 from simulation.bench import Bench
 
 from leased.core import events
@@ -71,6 +72,19 @@ def test_a_turn_that_never_ends_is_passed_and_a_removed_file_comes_back(
         for expected in (MAX_BYTES, GIB):
             with other.turn(["c"]) as found:
                 assert found["c"].charged_bytes == expected
+
+
+def test_the_lock_is_awaited_once_for_20_ms_and_passed_after_two_seconds(pair, monkeypatch):
+    one, other = pair
+    clock = FakeClock(monkeypatch, claims)
+
+    def claimed_at(now):
+        clock.now = now
+        with other.turn(["c"]) as found:
+            return found["c"].charged_bytes, round(clock.now - now, 2)
+
+    with one.turn(["c"]):
+        assert list(map(claimed_at, (1, 2.9, 3.1))) == [(MAX_BYTES, 0.02), (MAX_BYTES, 0), (0, 0)]
 
 
 def test_files_that_are_no_claims_or_whose_processes_have_ended_count_for_nothing(pair, tmp_path):

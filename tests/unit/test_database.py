@@ -5,16 +5,18 @@ from contextlib import closing
 from unittest import mock
 
 import pytest
+from fake_clock import FakeClock
 from harness import TESTS
 
 from leased.core.events import CardFound, Joined, Learned, Rules
-from leased.core.records import Facts, Record
-from leased.daemon import schema, store
+from leased.core.records import Facts, Most, Record
+from leased.daemon import database, schema, store
 from leased.daemon.database import Database
 from leased.daemon.host import Connection, Host
 from leased.daemon.store import Store
+from leased.daemon.wire import NamedSize
 from leased.errors import CannotStart
-from leased.protocol import HelloCall
+from leased.protocol import HelloCall, Origin
 
 RECORD = Record((5, 7), (1, 2), 1.5, 3, True)
 
@@ -88,6 +90,54 @@ def test_what_a_full_disk_refused_is_written_later(tmp_path):
         opened.read("PRAGMA max_page_count=1000")
     with closing(Database(tmp_path / "db")) as opened:
         assert list(records(opened).values()) == [RECORD]
+
+
+def test_a_failed_write_is_tried_again_after_two_seconds(tmp_path, monkeypatch):
+    clock = FakeClock(monkeypatch, database)
+    with closing(Database(tmp_path / "db")) as opened:
+        opened.read("PRAGMA max_page_count=1")
+        Store(opened).put_fact("long", "x" * 50_000)
+        opened.commit()
+        opened.read("PRAGMA max_page_count=1000")
+        for clock.now, is_failing in ((1.9, True), (2.1, False)):
+            opened.commit()
+            assert bool(opened.failure) == is_failing
+
+
+def test_at_most_100_000_rows_of_history_wait_for_the_disk(tmp_path):
+    opened = Database(tmp_path / "no such folder" / "db")
+    for _ in range(100_001):
+        opened.append_history("INSERT")
+    assert len(opened.unwritten("history")) == 100_000
+
+
+def test_history_is_pruned_5000_rows_at_a_time(tmp_path):
+    with closing(Database(tmp_path / "db")) as opened:
+        for _ in range(5003):
+            Store(opened).put_interval("c", None, 1, seconds=1, ended=0)
+        opened.commit()
+        Store(opened).prune_history(100)
+        assert opened.read("SELECT count(*) FROM stays") == [(3,)]
+
+
+def test_an_origin_outlasts_the_history_by_30_days_and_is_looked_for_hourly(tmp_path, monkeypatch):
+    clock, expires_at = FakeClock(monkeypatch, store), 31 * 86400
+    with closing(Database(tmp_path / "db")) as opened:
+        kept = Store(opened)
+        kept.put_origin(1, Origin(run_id="7"))
+        for seconds, left in ((-10, 1), (3580, 1), (3600, 0)):
+            clock.now = expires_at + seconds
+            kept.prune_history(86400)
+            opened.commit()
+            assert opened.read("SELECT count(*) FROM origins") == [(left,)]
+
+
+def test_a_record_reads_back_with_its_weeks(tmp_path):
+    weeks = {"week": 9, "this_week": Most(1, 2, 3, 4, 5, 6), "week_before": Most(7, 8, 9, 1, 2, 3)}
+    record = RECORD._replace(**weeks, needs=2, needs_since=8)
+    with closing(Database(tmp_path / "db")) as opened:
+        Store(opened).import_sizes(0, [NamedSize("p", "t", record)])
+        assert records(opened) == {"t": record}
 
 
 def test_history_is_bounded_by_age_and_by_length(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Whose a listed process is, and how much of /proc it takes to tell."""
 
 import os
+import subprocess
 
 import pytest
 
@@ -38,3 +39,18 @@ def test_a_pid_that_is_used_again_is_no_longer_its_old_tenants(monkeypatch):
     monkeypatch.setattr(owners, "read_process", lambda pid: later)
     [new] = known.identify("card", {OWN: 1})
     assert (new.tenant, new.is_tenant) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("named", "is_same_user", "tenant"),
+    [("7", True, 7), ("7", False, 0), ("8", True, 0), ("seven", True, 0), ("7" * 5000, True, 0)],
+    ids=["named", "another user's", "unknown", "no number", "too long"],
+)
+def test_a_detached_server_belongs_to_the_tenant_that_it_names(named, is_same_user, tenant):
+    known = Owners()
+    known.uid_of_tenant[7] = os.getuid() if is_same_user else os.getuid() + 1
+    pipe, environment = subprocess.PIPE, {"LEASED_TENANT": named}
+    with subprocess.Popen(["/bin/cat"], env=environment, stdin=pipe, stdout=pipe) as server:
+        os.write(server.stdin.fileno(), b".")
+        server.stdout.read(1)  # now it runs with its own environment
+        assert [p.tenant for p in known.identify("card", {server.pid: 1})] == [tenant]

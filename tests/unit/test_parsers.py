@@ -17,6 +17,7 @@ from leased.units import (
     MAX_BYTES,
     MIB,
     Size,
+    advertised_bytes,
     format_duration,
     format_size,
     parse_duration,
@@ -60,6 +61,16 @@ def test_a_printed_size_reads_back(size):
 @given(st.floats(0, 1e7))
 def test_a_printed_duration_reads_back(seconds):
     assert parse_duration(format_duration(seconds)) == pytest.approx(seconds, rel=0.25, abs=0.06)
+
+
+def test_a_duration_is_printed_in_the_unit_that_suits_it():
+    lengths = 9.94, 10.4, 119, 120, 3500, 5400, 172_000, 216_000
+    assert " ".join(map(format_duration, lengths)) == "9.9s 10s 119s 2m 58m 1.5h 47.8h 2.5d"
+
+
+@pytest.mark.parametrize(("usable", "sold_as"), [(79.2, 80), (21.7, 24), (21.5, 22), (11.6, 12)])
+def test_a_card_is_known_by_the_size_that_it_is_sold_as(usable, sold_as):
+    assert advertised_bytes(int(usable * GIB)) == sold_as * GIB
 
 
 @given(st.integers(0, 99), st.integers(0, 99), spaces)
@@ -168,4 +179,16 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path):
 def test_a_wrong_key_or_value_is_named(tmp_path, text, complaint):
     (tmp_path / "c").write_text(text)
     with pytest.raises(BadInput, match=complaint):
+        load_settings(tmp_path / "c")
+
+
+@pytest.mark.parametrize(
+    ("key", "allowed", "refused"),
+    [("context", "4GiB", "4.1GiB"), ("listing_share", "1%", "0.9%"), ("max_hold", "1s", "900ms")],
+)
+def test_a_value_is_allowed_up_to_its_bound(tmp_path, key, allowed, refused):
+    (tmp_path / "c").write_text(f'{key} = "{allowed}"')
+    assert load_settings(tmp_path / "c") != Settings()
+    (tmp_path / "c").write_text(f'{key} = "{refused}"')
+    with pytest.raises(BadInput, match=key):
         load_settings(tmp_path / "c")

@@ -1,0 +1,50 @@
+"""What the driver's module makes of NVML's answers."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from fake_clock import FakeClock
+
+from leased import driver
+from leased.units import GIB, MIB
+
+
+@pytest.fixture
+def library(monkeypatch):
+    """NVML's bindings, for one healthy card."""
+    library = mock.Mock(NVMLError=OSError)
+    library.nvmlDeviceGetUUID.return_value = "GPU-0"
+    library.nvmlDeviceGetMigMode.return_value = None
+    library.nvmlDeviceGetCudaComputeCapability.return_value = 8, 0
+    library.nvmlDeviceGetMemoryInfo.return_value = SimpleNamespace(total=GIB, reserved=0, free=GIB)
+    library.nvmlDeviceGetFieldValues.return_value = None
+    library.nvmlDeviceGetRemappedRows.return_value = 0, 0, False, False
+    monkeypatch.setattr(driver.nvml, "load", lambda: library)
+    return library
+
+
+@pytest.mark.parametrize(
+    ("major", "workspace_mib", "context_mib"), [(8, 0, 0), (9, 96, 950), (11, 96, 950), (12, 96, 0)]
+)
+def test_newer_cards_are_charged_for_libraries(library, major, workspace_mib, context_mib):
+    library.nvmlDeviceGetCudaComputeCapability.return_value = major, 0
+    [card] = driver.Nvml().describe(0)
+    assert card.workspace_bytes == workspace_mib * MIB
+    assert card.least_context_bytes == context_mib * MIB
+
+
+@pytest.mark.parametrize(("used_mib", "pids"), [(116, [1]), (117, [1, 2])])
+def test_graphics_are_listed_only_if_over_16_mib_is_unexplained(library, used_mib, pids):
+    nvml = driver.Nvml()
+    nvml._list = lambda handle, kind: {1: 100 * MIB} if kind == "Compute" else {2: MIB}
+    assert list(nvml.processes(nvml.describe(0)[0], used_mib * MIB)) == pids
+
+
+def test_a_cards_sickness_is_asked_for_twice_a_second(library, monkeypatch):
+    clock, nvml = FakeClock(monkeypatch, driver), driver.Nvml()
+    [card] = nvml.describe(0)
+    assert not nvml.health(card).sickness
+    library.nvmlDeviceGetRemappedRows.return_value = 0, 1, True, False
+    for clock.now, is_sick in ((0.4, False), (0.6, True)):
+        assert bool(nvml.health(card).sickness) == is_sick
