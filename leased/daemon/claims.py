@@ -34,9 +34,7 @@ class _Notice(NamedTuple):
     """The content of one daemon's file."""
 
     family: str  # the same for one user's daemons with one state folder
-    processes: Sequence[
-        Sequence[int]
-    ]  # pids and start times. The notice is void once all have ended
+    processes: Sequence[Sequence[int]]  # pids and start times. Void once all have ended
     cards: Mapping[str, Claim]
 
 

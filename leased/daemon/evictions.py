@@ -24,7 +24,7 @@ _LACKS_CAP_KILL = (
 
 
 def drop_capabilities() -> None:
-    """Give up the CAP_KILL that the systemd unit grants. Call this before any thread starts."""
+    """Give up the unit's CAP_KILL, which only these limits need. Call this before any thread starts."""
     if os.getuid():
         header, nothing = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
         ctypes.CDLL(None).capset(header, nothing)
