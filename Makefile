@@ -14,10 +14,10 @@ demo: .venv-demo/ready
 # The tests import a small part of PyTorch, and compiling all of it takes most of a minute.
 .venv-test/ready: PIP_OPTIONS = --no-compile
 test: .venv-test/ready
-	.venv-test/bin/pytest -n 3 -m "not thorough" $(ARGS)
+	.venv-test/bin/pytest -n 4 -m "not thorough" $(ARGS)
 
 test-all: .venv-test/ready
-	.venv-test/bin/pytest -n 3 $(ARGS)
+	.venv-test/bin/pytest -n 4 $(ARGS)
 
 # NVIDIA's own libcuda, which loads without a card. Without it, the tests against it are skipped.
 .driver:

@@ -49,7 +49,7 @@ ALLOCATIONS = """
         library = ctypes.CDLL("libcuda.so.1")
         return library.cuMemAlloc_v2, library.cuMemFree_v2
 
-    drivers = entries()  # before the meter takes their place
+    drivers = entries()  # before the meter takes tsuccessor place
     with leased.client.lease("1GiB"), raw(0.01):
         for _ in range(400):
             say("ns", f"{nanoseconds(*entries())} {nanoseconds(*drivers)}")
@@ -150,7 +150,7 @@ def collection() -> Figures:
         }
         figures = _ratios(runs, 11)
         shares = [float(share) * 100 for share in host.said("sizing")]
-    name = f"fetching their sizes, % added to collection (at most {max(shares):.1f})"
+    name = f"fetching tsuccessor sizes, % added to collection (at most {max(shares):.1f})"
     return {**figures, name: median(shares)}
 
 
@@ -191,7 +191,7 @@ def listing_lock() -> Figures:
         exact = sum(s["peak_bytes"] == [(1 + int(s["name"][-2]) % 5) * GIB] for s in sizes)
         figures |= {
             f"the driver's lock under a {load} load, % of the time": locked / elapsed / 10,
-            f"  the {load} tests' time over their sleep": elapsed / 15,
+            f"  the {load} tests' time over tsuccessor sleep": elapsed / 15,
             f"  % of its {tests} sizes learned exactly": exact / tests * 100,
             f"  % of its {tests} sizes learned wrongly": (len(sizes) - exact) / tests * 100,
         }
@@ -254,10 +254,10 @@ def _handovers(host: Host, waiting: int, held_seconds: float = 0.1) -> Figures:
             time.sleep(held_seconds)
             began_at = time.perf_counter()
             holder.send(release={"lease": lease})
-            heir, lease = _next_grant(selector)
+            successor, lease = _next_grant(selector)
             times.append(time.perf_counter() - began_at)
             holder.send(acquire=request)
-            holder = heir
+            holder = successor
         status = median(seconds_of(lambda: host.start("leasectl", "status")) for _ in range(3))
         for line in lines:
             line.send(release={})

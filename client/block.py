@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from leased.client import naming
-from leased.client.demand import beyond
+from leased.client.demand import excess_notice
 from leased.client.footprint import Footprint
 from leased.client.leasing import Waiter, refusal_error
 from leased.client.meter.page import Refuser
@@ -90,7 +90,7 @@ def holding(
     with contextlib.closing(tenant):
         if enclosing := tenant.link.welcome.shared:
             capacity_bytes = tenant.card(enclosing.cards[0]).capacity_bytes
-            if complaint := beyond(demand, enclosing, capacity_bytes):
+            if complaint := excess_notice(demand, enclosing, capacity_bytes):
                 Waiter().tell(f"{wire_name(name)} {complaint}")
             yield Block(describe(tenant, enclosing, 0.0, free_port(0)))
             return
@@ -148,7 +148,7 @@ def _release(tenant: Tenant, footprint: Footprint, block: Block) -> None:
     footprint.allocator.uninstall()
     # A launcher ends its other ranks only once it hears that this one has failed.
     tenant.leasing.meet(None if block.outcome == "passed" else 0.0)
-    if Refuser.DAEMON in footprint.refusers(gives_benefit=True).values():
+    if Refuser.DAEMON in footprint.refusers(assume_recovered=True).values():
         block.harm = "it was refused memory."
     with contextlib.suppress(Unreachable):  # a daemon that has gone holds nothing against the work
         usage = tenant.release(

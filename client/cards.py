@@ -151,14 +151,14 @@ class Cards:
 
     def pinned(self) -> list[str] | None:
         """The order for leases, once that is fixed: CUDA's, with a worker's own card first."""
-        fixed, picks = self.fixed(), self.picks()
+        fixed, picks = self.fixed(), self.observe_pick()
         uses_own_card = self.expects_pick if picks is None else picks
         if not uses_own_card or self._is_chosen() or not (order := self.visible()):
             return fixed
         own = order[(self.worker or 0) % len(order)]
         return [own, *(uuid for uuid in order if uuid != own)]
 
-    def picks(self) -> bool | None:
+    def observe_pick(self) -> bool | None:
         """Find out whether worker N uses cuda:N, and remember it. None until that shows."""
         place = self.worker % len(self._shown) if self.worker and self._shown else 0
         if not place:  # cuda:0 is its own card either way

@@ -43,7 +43,7 @@ def says_anything(demand: Demand) -> bool:
     return bool(vars(demand))
 
 
-def beyond(demand: Demand, enclosing: Grant, capacity_bytes: int) -> str:
+def excess_notice(demand: Demand, enclosing: Grant, capacity_bytes: int) -> str:
     """The notice for a demand that exceeds the enclosing lease. Empty if it fits."""
     size = demand.memory_bytes or int((demand.memory_fraction or 0) * capacity_bytes)
     has_enough = enclosing.exclusive or not (demand.exclusive or size > enclosing.memory_bytes)

@@ -146,11 +146,11 @@ class Footprint:
         now = self._counters().items()
         return any(end.refusals > self._start.get(uuid, NO_COUNTERS).refusals for uuid, end in now)
 
-    def refusers(self, gives_benefit: bool) -> dict[str, Refuser]:
+    def refusers(self, assume_recovered: bool) -> dict[str, Refuser]:
         """Who has kept the test from memory, on each card.
 
         An allocation that followed a refusal was an allocator's second try, or else the test's, with
-        a smaller batch. PyTorch's counters tell which. Without PyTorch, `gives_benefit` takes it
+        a smaller batch. PyTorch's counters tell which. Without PyTorch, `assume_recovered` takes it
         for the allocator's.
         """
         refused = {uuid: r for uuid, r in self.readings().items() if r.refused_by or r.forgiven_by}
@@ -158,7 +158,7 @@ class Footprint:
         found = {}
         for uuid, reading in refused.items():
             start, end = self._start.get(uuid, NO_COUNTERS), now.get(uuid, NO_COUNTERS)
-            has_recovered = gives_benefit or end.retries > start.retries
+            has_recovered = assume_recovered or end.retries > start.retries
             has_backed_off = end.refusals > start.refusals or not has_recovered
             if refuser := reading.refused_by or (reading.forgiven_by if has_backed_off else 0):
                 found[uuid] = Refuser(refuser)

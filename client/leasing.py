@@ -67,7 +67,9 @@ class Leasing:
         self._link = link
         self.page: Page | None = None  # the meter's, whose limits follow the leases
         self.notices: dict[str, None] = {}  # about the host's limits that requests have met
-        self.following: dict[str, GrantNext] = {}  # the tests that may yet run under the last grant
+        self.next_tests: dict[
+            str, GrantNext
+        ] = {}  # the tests that may yet run under the last grant
         self.sizes: list[LearnedSize] = []  # as measured, if the job writes a file of sizes
         self.may_hold = False  # the daemon may think that this process has a lease
         self._sequence = 0
@@ -82,7 +84,7 @@ class Leasing:
         began_at = monotonic()
         self._sequence += 1
         self.may_hold = True
-        self.following = {}
+        self.next_tests = {}
         previous, self._unsent_release = self._unsent_release, None
         call = changed(
             call,
@@ -139,25 +141,27 @@ class Leasing:
             self._last_grant, self._granted_on = reply, self._link.connection
             self._repeats = sent.repeats
             self.notices.update(dict.fromkeys(reply.notices))
-            self.following = {test.name: test for test in reply.following}
+            self.next_tests = {test.name: test for test in reply.following}
             if self.page:
                 self.page.set_terms(growth_seconds, call.impatient_seconds, repeats=sent.repeats)
                 self.page.begin(reply.allowances)
         return reply
 
-    def may_go_on(self) -> bool:
+    def may_reuse_lease(self) -> bool:
         """Whether the last lease may be reused: it lists more tests, and has not been recalled."""
         connection = self._granted_on
-        if not (self.following and connection and connection is self._link.connection):
+        if not (self.next_tests and connection and connection is self._link.connection):
             return False
         return connection.recalled != self._last_grant.lease and not connection.has_news()
 
-    def go_on(self, name: str, demand: Demand, repeats: bool) -> Grant | None:
+    def reuse_lease(self, name: str, demand: Demand, repeats: bool) -> Grant | None:
         """Reuse the last lease for this test, after `release_later`. None if that is not allowed."""
-        test = self.following.get(name)
+        test = self.next_tests.get(name)
         previous = self._unsent_release
         grant, connection = self._last_grant, self._granted_on
-        if not (test and previous and connection and repeats == self._repeats and self.may_go_on()):
+        if not (
+            test and previous and connection and repeats == self._repeats and self.may_reuse_lease()
+        ):
             return None
         planned = vars(test.demand) if test.demand else {}
         if vars(demand) != planned and demand != (test.demand or Demand()):
@@ -166,7 +170,7 @@ class Leasing:
             connection.send(GoOnCall(previous=previous, name=name))
         except ConnectionLost:
             return None
-        del self.following[name]
+        del self.next_tests[name]
         self._unsent_release = None
         if self.page:  # so that the daemon can take back the rest, should this test hang
             spare = grant.memory_bytes - test.memory_bytes
@@ -192,7 +196,7 @@ class Leasing:
             held, epoch = self.page.settle([])
             self.measure(Activity(held=held, epoch=epoch))
 
-    def weigh(self, activity: Callable[[], Activity], in_doubt: bool) -> Usage:
+    def measure_if_in_doubt(self, activity: Callable[[], Activity], in_doubt: bool) -> Usage:
         """Measure the run's use so far, but only if its outcome is in doubt."""
         return self.measure(activity()) if in_doubt else Usage()
 
@@ -214,7 +218,7 @@ class Leasing:
         call, self._unsent_release = self._unsent_release, None
         if call is None:
             return Usage()
-        self.following = {}
+        self.next_tests = {}
         if self.page and call.activity:
             self.page.make_final()
             held, epoch = self.page.settle(call.activity.held)

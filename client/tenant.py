@@ -18,7 +18,7 @@ from leased.client.origin import origin
 from leased.client.unmocked import getpid
 from leased.client.visible import OWN_NUMBERS, Visible
 from leased.errors import LeasedError, NoDriver, Unreachable
-from leased.processes import leave_farewell
+from leased.processes import leave_exit_marker
 from leased.protocol import (
     AcquireCall,
     Activity,
@@ -243,7 +243,7 @@ class Tenant:
     def close(self) -> None:
         is_outlived = self.link.hello.leaves_children or self.leasing.is_outlived
         if self._own.may_hold and not (self.is_forked or is_outlived):
-            leave_farewell(self.link.hello.key)  # or a new daemon would adopt the lease
+            leave_exit_marker(self.link.hello.key)  # or a new daemon would adopt the lease
         if self.page and not is_outlived:
             self.page.close()
         if not isinstance(self.leasing, Leasing):

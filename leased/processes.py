@@ -106,7 +106,7 @@ def digest(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
-def leave_farewell(key: str) -> None:
+def leave_exit_marker(key: str) -> None:
     """Leave an exit marker, for a tenant that ends while no daemon listens and whose process lives on.
 
     The marker is an abstract socket. Its name needs no folder, and any user can read it in /proc.

@@ -200,7 +200,7 @@ class Host:
         for folder in self.root.glob("leased-meter-*/*"):  # of jobs that were killed
             for path in Path("/dev/shm").glob(f"{folder.name}*"):
                 path.unlink(missing_ok=True)
-        shutil.rmtree(self.root, ignore_errors=True)  # ctest's usher may be tidying up too
+        shutil.rmtree(self.root, ignore_errors=True)  # ctest's supervisor may be tidying up too
         assert "Traceback" not in log, log
 
     def start(self, *command, env=None, cwd=None, **options):

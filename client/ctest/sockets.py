@@ -11,7 +11,7 @@ import socket
 from pathlib import Path
 
 from leased.client.cards import VISIBLE
-from leased.client.peer import peer_of
+from leased.peer import peer_of
 
 SPEAKING_SECONDS = 5.0  # a caller speaks at once. One that is stopped must not hold up the rest
 

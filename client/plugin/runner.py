@@ -225,7 +225,7 @@ class Runner:
         has_same_fixtures = fixtures == self._last_fixtures
         self._last_fixtures = fixtures
         repeats = self.can_repeat(item)
-        if has_same_fixtures and (grant := self.leasing.go_on(name, demand, repeats)):
+        if has_same_fixtures and (grant := self.leasing.reuse_lease(name, demand, repeats)):
             return Answer(grant, 0.0)
         call = AcquireCall(name=name, demand=demand, fixtures=list(fixtures), repeats=repeats)
         return self.queueing.wait(call, should_stop)
@@ -293,7 +293,7 @@ class Runner:
         is_worker = hasattr(self._config, "workerinput")
         asks_at_once = nextitem is not None and not (is_worker or self._options.sizes_update)
         next_name = None
-        if nextitem and self.leasing.following:
+        if nextitem and self.leasing.next_tests:
             next_name = ANY_TEST if self.is_dispatched else name_of(nextitem)
         usage = run.finish(attempts.is_size_unreliable(), next_name, asks_at_once)
         if attempts.denial or run.grant.cards:

@@ -15,7 +15,7 @@ from leased.client import cards, compat, naming
 from leased.client.block import Lease, describe
 from leased.client.compat import pluggy
 from leased.client.compat import pytest as private_pytest
-from leased.client.demand import beyond
+from leased.client.demand import excess_notice
 from leased.client.footprint import may_serve
 from leased.client.leasing import refusal_error
 from leased.client.plugin import bugs, options
@@ -131,7 +131,7 @@ class Session:
         """Let all tests run under the enclosing lease."""
         self._enclosing = describe(tenant, enclosing, 0.0, 0)
         capacity = tenant.card(enclosing.cards[0]).capacity_bytes
-        self._beyond_enclosing = lambda demand: beyond(demand, enclosing, capacity)
+        self._beyond_enclosing = lambda demand: excess_notice(demand, enclosing, capacity)
         self._header = [f"leased: sharing lease {enclosing.lease}, inside which this run started"]
         self._config.add_cleanup(tenant.close)
         tenant.link.close()

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from leased.client.peer import peer_of
 from leased.client.ranks.launch import Launch
 from leased.client.unmocked import monotonic, sleep
 from leased.errors import LeasedError
+from leased.peer import peer_of
 from leased.processes import digest
 
 MEETING_SECONDS = 30.0  # for slow imports. Then a rank goes on without those that have not come

@@ -63,7 +63,7 @@ class Ranks:
         self.leads = group.rank == 0
         self.can_repeat = True
         self.notices = own.notices
-        self.following: dict[str, GrantNext] = {}  # always empty: ranks never reuse a lease
+        self.next_tests: dict[str, GrantNext] = {}  # always empty: ranks never reuse a lease
         self._order: Sequence[str] = ()
         self._others_held: list[Held] = []
         self._answer: Grant | Refusal = Grant()
@@ -179,10 +179,10 @@ class Ranks:
             self._link.say_hello(self._link.hello)  # a new daemon must hear whose this process is
         return self._answer
 
-    def may_go_on(self) -> bool:
+    def may_reuse_lease(self) -> bool:
         return False
 
-    def go_on(self, name: str, demand: Demand, repeats: bool) -> None:
+    def reuse_lease(self, name: str, demand: Demand, repeats: bool) -> None:
         return None
 
     def measure(self, activity: Activity) -> Usage:
@@ -191,7 +191,7 @@ class Ranks:
         held = merge.held([*activity.held, *self._others_held])
         return self._own.measure(changed(activity, held=held))
 
-    def weigh(self, activity: Callable[[], Activity], in_doubt: bool) -> Usage:
+    def measure_if_in_doubt(self, activity: Callable[[], Activity], in_doubt: bool) -> Usage:
         def for_all(messages: list[tuple[Activity, bool]]) -> Usage:
             runs, doubts = zip(*messages, strict=True)
             return self._own.measure(merge.activities(runs)) if any(doubts) else Usage()

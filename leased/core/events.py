@@ -71,7 +71,7 @@ class Recovered(NamedTuple):
     """A card that was out of service may work again."""
 
     card: str
-    is_told: bool = False  # an operator has resumed it, which overrules the driver
+    by_operator: bool = False  # an operator has resumed it, which overrules the driver
 
 
 class CardLost(NamedTuple):
@@ -124,7 +124,7 @@ class SizesRead(NamedTuple):
     facts: Facts | None = None
 
 
-class Seeded(NamedTuple):
+class FileSizesSent(NamedTuple):
     """A job has sent sizes from its repository's file."""
 
     tenant: int
@@ -177,7 +177,7 @@ class Confirmed(NamedTuple):
     lease: int
 
 
-class WentOn(NamedTuple):
+class NextTestBegun(NamedTuple):
     """A tenant has begun its next test under the same lease."""
 
     tenant: int
@@ -202,8 +202,8 @@ class Tick(NamedTuple):
 
 Event = (
     CardFound | Sample | CardLost | CardRemoved | Recovered | Claimed | Drained | Joined | Adopted
-    | Left | SizesRead | Seeded | Planned | Requested | GrowthAsked | Withdrawn | Cancelled
-    | CutShort | Confirmed | WentOn | Measured | Released | Tick
+    | Left | SizesRead | FileSizesSent | Planned | Requested | GrowthAsked | Withdrawn | Cancelled
+    | CutShort | Confirmed | NextTestBegun | Measured | Released | Tick
 )  # fmt: skip
 
 

@@ -29,7 +29,7 @@ _TRANSITIONS: dict[type, Callable[[Step, Any], None]] = {
     events.Adopted: tenants.adopted,
     events.Left: tenants.left,
     events.SizesRead: learning.sizes_read,
-    events.Seeded: learning.file_sizes_sent,
+    events.FileSizesSent: learning.file_sizes_sent,
     events.Planned: learning.planned,
     events.Requested: requests.requested,
     events.Withdrawn: requests.withdrawn,
@@ -38,14 +38,14 @@ _TRANSITIONS: dict[type, Callable[[Step, Any], None]] = {
     events.GrowthAsked: growth.asked,
     events.CutShort: requests.cut_short,
     events.Confirmed: leases.confirmed,
-    events.WentOn: leases.next_test_begun,
+    events.NextTestBegun: leases.next_test_begun,
     events.Measured: leases.measured,
     events.Tick: scheduling.ticked,
 }
 # These events lead to a pass over the queue only if their transition asks for one.
 _QUIET = (
-    Sample | events.Joined | events.SizesRead | events.Seeded | events.Requested | events.Confirmed
-    | events.WentOn | events.Measured | events.Released
+    Sample | events.Joined | events.SizesRead | events.FileSizesSent | events.Requested | events.Confirmed
+    | events.NextTestBegun | events.Measured | events.Released
 )  # fmt: skip
 
 

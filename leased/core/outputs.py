@@ -193,7 +193,7 @@ def as_events(state: State, now: float) -> Iterator[events.Event]:
         yield events.SizesRead(project.uid, project.name, dict(project.records), project.facts)
     for job in state.jobs.values():
         if job.file_sizes:
-            yield events.Seeded(job.tenants[0].id, dict(job.file_sizes))
+            yield events.FileSizesSent(job.tenants[0].id, dict(job.file_sizes))
         if job.plan and job.workers:
             whole = changed(job.plan.call, first=True)
             yield events.Planned(job.workers[0].id, list(job.plan.left.values()), whole)

@@ -67,7 +67,7 @@ class Snapshots:
     def has_lease(self, tenant: int) -> bool:
         return self._state.tenants[tenant].running_lease is not None
 
-    def shareable_lease(self, tenant: int) -> protocol.Grant | None:
+    def enclosing_lease(self, tenant: int) -> protocol.Grant | None:
         """The grant that a process which the tenant has started may use as its enclosing lease."""
         owner = self._state.tenants[tenant]
         lease, hello = owner.lease, owner.joined.hello
@@ -111,7 +111,7 @@ class Snapshots:
     def planned_so_far(self, tenant: int) -> int:
         return len(self._state.tenants[tenant].job.draft)
 
-    def seeded_so_far(self, tenant: int) -> int:
+    def file_sizes_so_far(self, tenant: int) -> int:
         return len(self._state.tenants[tenant].job.file_sizes)
 
     def unread_names(self, tenant: int, names: Iterable[str]) -> list[str]:

@@ -205,7 +205,7 @@ class Handler:
         if tenant not in host.connections:
             raise Denied("only a tenant can do this: say hello first, and not as an observer")
         if isinstance(call, GoOnCall):
-            return events.WentOn(tenant, call)
+            return events.NextTestBegun(tenant, call)
         if isinstance(call, ConfirmCall):
             return events.Confirmed(tenant, call.lease)
         if isinstance(call, MeasureCall):
@@ -217,9 +217,9 @@ class Handler:
         if isinstance(call, SeedCall):
             sizes = (wire.learned_size(changed(size, project="-")) for size in call.sizes)
             records = {name: record for _, name, record in sizes}
-            length = host.view.seeded_so_far(tenant) + len(records)
+            length = host.view.file_sizes_so_far(tenant) + len(records)
             wire.within("the number of sizes", length, MAX_TESTS)
-            return events.Seeded(tenant, records)
+            return events.FileSizesSent(tenant, records)
         if isinstance(call, PlanCall):
             planned = wire.planned(tenant, call)
             length = host.view.planned_so_far(tenant) + len(planned.tests)

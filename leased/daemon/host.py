@@ -122,7 +122,7 @@ class Host:
             actions = [a for event in (*claims, *happened) for a in self._handle(event, now)]
         for action in actions:
             self._perform(action, now)
-        if not isinstance(happened[0], events.WentOn):  # these come fast, and get no answer
+        if not isinstance(happened[0], events.NextTestBegun):  # these come fast, and get no answer
             self.store.database.commit()  # before anyone hears of a grant
         for action in actions:
             if isinstance(action, events.Tell):
@@ -239,7 +239,7 @@ class Host:
         for card in cards:
             self.feed(events.Drained(card.uuid, by))
             if not by:
-                self.feed(events.Recovered(card.uuid, is_told=True))
+                self.feed(events.Recovered(card.uuid, by_operator=True))
 
     def _sampled(self, sample: Sample | Failure) -> None:
         if sample.card not in self.cards:

@@ -1,19 +1,17 @@
 """JSON lines on a Unix socket. No client, however slow or talkative, holds up another."""
 
 import asyncio
-import socket
-import struct
 from typing import cast
 
 from leased.daemon import wire
 from leased.daemon.handler import Handler
 from leased.daemon.operations import Caller
 from leased.errors import BadInput, LeasedError
+from leased.peer import peer_of
 from leased.protocol import FIELD_OF, GoOnCall, Reply, Waiting
 from leased.structs import to_json
 from leased.terms import MAX_MESSAGE_BYTES
 
-_CREDENTIALS = struct.Struct("iII")
 # A tenant that goes from test to test is read this seldom. Waking the daemon for each of its lines
 # would cost it more than an empty test does.
 GATHER_SECONDS = 0.005
@@ -31,12 +29,9 @@ class JsonConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        peer = transport.get_extra_info("socket")
-        pid, uid, _ = _CREDENTIALS.unpack(
-            peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        )
+        peer = peer_of(transport.get_extra_info("socket"))
         try:
-            self._caller = self._handler.connected(uid, pid)
+            self._caller = self._handler.connected(peer.uid, peer.pid)
         except LeasedError as error:
             self._refuse(error)
 

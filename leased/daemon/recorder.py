@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from leased.core.events import Event, Planned, Rules, Seeded, SizesRead
+from leased.core.events import Event, FileSizesSent, Planned, Rules, SizesRead
 from leased.core.snapshot import Snapshots
 from leased.structs import to_json
 
@@ -40,6 +40,6 @@ class Recorder:
 
 def _weight(event: Event | Rules) -> int:
     """Count an event as 1, plus 1 for each test or size in it."""
-    if isinstance(event, Seeded | SizesRead):
+    if isinstance(event, FileSizesSent | SizesRead):
         return 1 + len(event.records)
     return 1 + len(event.tests) if isinstance(event, Planned) else 1

@@ -139,7 +139,7 @@ class Tenants:
             watch = self._watches.get(tenant)
             if not watch or self._has_left(watch):
                 continue
-            if lease := self._host.view.shareable_lease(tenant):
+            if lease := self._host.view.enclosing_lease(tenant):
                 return lease, watch.identity.hello.meter_folder if watch.identity.uid == uid else ""
         return None
 

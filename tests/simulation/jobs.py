@@ -355,7 +355,7 @@ class Worker:
             return None
         job.taken.add(test.index)
         call = protocol.GoOnCall(previous=changed(ending, lease=grant.lease), name=test.name)
-        self.daemon.feed(events.WentOn(self.id, call))
+        self.daemon.feed(events.NextTestBegun(self.id, call))
         self.daemon.leases += 1
         spare = grant.memory_bytes - test.memory_bytes
         leased = (allowed for allowed in grant.allowances if allowed.card in grant.cards)

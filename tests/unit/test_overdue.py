@@ -159,7 +159,7 @@ def test_a_worker_that_asks_for_a_test_by_name_may_reuse_its_lease_too():
 def test_a_small_test_that_hangs_under_a_large_ones_lease_keeps_only_its_own_size():
     bench, grant = reusing([70, 1, 70])
     ended = ReleaseCall(lease=grant.lease, activity=Activity())
-    bench.feed(events.WentOn(101, GoOnCall(previous=ended, name="test1")))
+    bench.feed(events.NextTestBegun(101, GoOnCall(previous=ended, name="test1")))
     bench.ask("neighbour", 60, 1)
     bench.run(1.5)
     assert bench.told(101, Recall) and "neighbour" not in bench.started

@@ -92,7 +92,7 @@ class Queueing(Waiter):
         """Free what the fixtures held. The last lease was sized with them, so none may reuse it."""
         self._footprint.hand_back(self._fixtures.allocated_bytes(), thorough=True)
         self._has_freed = True
-        self._tenant.leasing.following.clear()
+        self._tenant.leasing.next_tests.clear()
 
     def announce(self, send_plan: Callable[[], None]) -> None:
         """Send the plan now, and again to each new daemon."""

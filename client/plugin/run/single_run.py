@@ -142,7 +142,7 @@ class Run:
         inherited = held_by(self._inherited_fixtures()) if self._fixtures_at_start else {}
         activity = self.footprint.activity(inherited, self._fixture_bytes)
         cards = self.tenant.visible.cards
-        if cards and (picks := cards.picks()) is not None:
+        if cards and (picks := cards.observe_pick()) is not None:
             activity = changed(activity, picks_cards=picks, pinned_order=cards.pinned() or ())
         if self._page and self._page.goes_by_numbers:
             activity = changed(activity, goes_by_numbers=True)
@@ -153,7 +153,7 @@ class Run:
 
         A refusal that an allocator may have recovered from can cost a second run, never a failure.
         """
-        return self.footprint.refusers(gives_benefit=self.is_final or self.is_capped)
+        return self.footprint.refusers(assume_recovered=self.is_final or self.is_capped)
 
     def measure(self, is_over: bool = False) -> Usage:
         """Return the run's usage so far. `is_over` says that its teardown has ended.
@@ -201,12 +201,14 @@ class Run:
 
     def _may_reuse(self, activity: Activity) -> bool:
         """Whether the next test may have this lease: this run was quick, and changed nothing."""
-        if not self._leasing.following or self.outcome == "failed" or self.rerun or self.needs:
+        if not self._leasing.next_tests or self.outcome == "failed" or self.rerun or self.needs:
             return False
         is_quick = activity.idle or monotonic() - self.began_at < QUICK_SECONDS
         has_same_fixtures = list(self._fixtures.live.values()) == self._fixtures_at_start
         is_as_found = self.footprint.is_as_found and (self._page or activity.idle)
-        return bool(is_quick and is_as_found and has_same_fixtures and self._leasing.may_go_on())
+        return bool(
+            is_quick and is_as_found and has_same_fixtures and self._leasing.may_reuse_lease()
+        )
 
     def finish(self, forget: bool, next_name: str | None, asks_at_once: bool) -> Usage:
         """Free what the test has left, end the lease, and return the run's usage.
@@ -228,8 +230,8 @@ class Run:
         outcome = "retried" if self.rerun else self.outcome
         self.tenant.release_later(self.grant, outcome, activity, forget)
         if forget or not self._may_reuse(activity):
-            self._leasing.following.clear()
-        next_tests = self._leasing.following
+            self._leasing.next_tests.clear()
+        next_tests = self._leasing.next_tests
         is_reused = next_tests and (next_name == ANY_TEST or next_name in next_tests)
         if is_reused or (asks_at_once and activity.idle):  # the daemon has nothing to add
             return _NO_USE

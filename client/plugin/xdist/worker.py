@@ -93,16 +93,16 @@ class Worker:
     def _reuse_lease(self) -> bool:
         """Run one of the next tests that the last grant listed. Returns whether any was free."""
         leasing = self._runner.leasing
-        while self._last and leasing.may_go_on():
-            test = next(iter(leasing.following.values()))
+        while self._last and leasing.may_reuse_lease():
+            test = next(iter(leasing.next_tests.values()))
             _, item, _ = self._tests[test.index]
             self._leave_scopes(self._last, keep=item)
-            if not leasing.following:
+            if not leasing.next_tests:
                 break
             if self._taken.take(test.index, self._number):
                 self._run(test.index, item)
                 return True
-            del leasing.following[test.name]
+            del leasing.next_tests[test.name]
         return False
 
     def _run(self, index: int, item: pytest.Item) -> None:

@@ -111,7 +111,7 @@ def removed(step: Step, event: events.CardRemoved) -> None:
 def recovered(step: Step, event: events.Recovered) -> None:
     card = step.state.cards[event.card]
     card.context_error = 0
-    if event.is_told:
+    if event.by_operator:
         card.excused = card.health.sickness
     step.actions.append(events.SampleSoon([card.uuid]))
     if card.trouble:

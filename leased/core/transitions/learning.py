@@ -19,7 +19,7 @@ def sizes_read(step: Step, event: events.SizesRead) -> None:
         project.facts = event.facts or project.facts
 
 
-def file_sizes_sent(step: Step, event: events.Seeded) -> None:
+def file_sizes_sent(step: Step, event: events.FileSizesSent) -> None:
     tenant = step.state.tenants[event.tenant]
     tenant.job.file_sizes.update(event.records)
     step.tell(tenant, Done(count=len(event.records)))

@@ -33,7 +33,7 @@ def recall(step: Step, tenant: Tenant) -> None:
         step.tell(tenant, Recall(lease=tenant.lease.id))
 
 
-def next_test_begun(step: Step, event: events.WentOn) -> None:
+def next_test_begun(step: Step, event: events.NextTestBegun) -> None:
     """Learn from one test, and pass its lease on to the next.
 
     The tenant may be several tests ahead by now, so samples say nothing of any one of them.
