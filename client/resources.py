@@ -10,11 +10,11 @@ GROUPS, OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def peak_ram_bytes() -> int:
-    """The most RAM that this process has had so far, plus that of its largest child."""
+    """The most RAM that this process or a child has had. A child's figure starts at its parent's."""
     import resource  # not on Windows, where the plugin loads and does nothing
 
     usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_maxrss for usage in usages) * 1024
+    return max(usage.ru_maxrss for usage in usages) * 1024
 
 
 def available_ram_bytes() -> float:

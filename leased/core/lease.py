@@ -20,7 +20,7 @@ from leased.terms import PORTS_PER_LEASE
 
 PORTS = range(12000, 32000, PORTS_PER_LEASE)  # below Linux's ephemeral ports
 PYTORCH_DEFAULT_PORT = 29500
-LONG_SECONDS = 30.0  # nobody waits for a card to empty of a lease this old, if there is another way
+LONG_SECONDS = 30.0  # no lease is overdue before this, however short its test has been
 # A test on a shared card runs slower than it was learned, so it is overdue only well after that.
 OVERDUE_FACTOR = 1.25
 OVERDUE_GRACE_SECONDS = 5.0

@@ -67,6 +67,9 @@ class Record(NamedTuple):
         last_runs = Most(peak_bytes=max(self.peak_bytes), cards=max(self.counts))
         return Most._make(map(max, last_runs, self.this_week, self.week_before))
 
+    def _gpu_peaks(self) -> list[int]:
+        return [peak for peak, cards in zip(self.peak_bytes, self.counts, strict=True) if cards]
+
     def expected(self, is_metered: bool = True, can_repeat: bool = True) -> Most:
         """What the next run is expected to need: more, where a wrong guess costs more.
 
@@ -74,8 +77,7 @@ class Record(NamedTuple):
         If a refused growth would fail the test, it gets the largest of the last runs. If the meter
         does not see all that it takes, it gets the largest of the last weeks.
         """
-        most = self.most()
-        peaks = [peak for peak, cards in zip(self.peak_bytes, self.counts, strict=True) if cards]
+        most, peaks = self.most(), self._gpu_peaks()
         if not (peaks and is_metered and self.is_counted):
             return most
         pick = median_high if can_repeat else max
@@ -86,7 +88,7 @@ class Record(NamedTuple):
     def need(self, is_metered: bool = True, can_repeat: bool = True) -> Need:
         """The expected run, with a margin that is as wide as its runs have differed."""
         run = self.expected(is_metered, can_repeat)
-        spread = max(run.peak_bytes, *self.peak_bytes) - min(self.peak_bytes)
+        spread = max(run.peak_bytes, *self.peak_bytes) - min(self._gpu_peaks(), default=0)
         margin = min(max(spread, run.peak_bytes * LEAST_MARGIN), run.peak_bytes * MOST_MARGIN)
         return Need(
             bytes=run.peak_bytes + int(margin),
@@ -144,22 +146,29 @@ class Record(NamedTuple):
     def followed_by(self, run: "Record") -> "Record":
         """Add one more run, which is given as a record of its own."""
         seconds, most = run.seconds, self.most()
+        [peak], [cards] = run.peak_bytes, run.counts
         if self.seconds is not None:
-            is_covered = run.peak_bytes[0] <= most.peak_bytes and run.counts[0] <= most.cards
+            is_covered = peak <= most.peak_bytes and cards <= most.cards
             if seconds is None and is_covered:  # it may have stopped short
                 return self
+            if seconds is None:  # it has used more cards, which says nothing against the usual size
+                peak = max(peak, self.expected().peak_bytes)
             seconds = self.seconds if seconds is None else (self.seconds + seconds) / 2
         if run.week == self.week:
             this_week, week_before = self.this_week.join(run.this_week), self.week_before
         else:
             this_week, week_before = run.this_week, self.this_week if self.week else most
         # A leg that stays on the CPU says nothing of how the others use a card.
-        habits = self if most.cards and not run.counts[0] else run._replace(seconds=seconds)
+        habits = self if most.cards and not cards else run._replace(seconds=seconds)
+        runs = list(zip(self.peak_bytes, self.counts, strict=True))
+        if not cards and (this_week.cards or week_before.cards):  # nor does it push their runs out
+            runs = [(size, count) for size, count in runs if count]
+        peaks, counts = zip(*[*runs, (peak, cards)][-RUNS_KEPT:], strict=True)
         since = self.needs_since or run.week
         needs = self.needs if run.week - since <= NEEDS_WEEKS else 0
         return habits._replace(
-            peak_bytes=(self.peak_bytes + run.peak_bytes)[-RUNS_KEPT:],
-            counts=(self.counts + run.counts)[-RUNS_KEPT:],
+            peak_bytes=peaks,
+            counts=counts,
             week=run.week,
             this_week=this_week,
             week_before=week_before,

@@ -87,6 +87,24 @@ def test_legs_that_stay_on_the_cpu_do_not_lower_the_usual_run(legs):
     assert gib_and_cards(counted((5, 1), *[(0, 0)] * legs).need()) == (5, 1)
 
 
+def test_legs_that_stay_on_the_cpu_change_neither_the_usual_run_nor_its_margin():
+    runs = (1, 1), (1, 1), (1, 1), (20, 1)
+    assert counted(*runs, *[(0, 0)] * 9).need().bytes == counted(*runs).need().bytes
+    assert counted((10, 1), (0, 0), (10, 1)).need().bytes == counted((10, 1)).need().bytes
+
+
+def test_a_test_that_has_left_the_gpu_for_two_weeks_needs_no_card():
+    assert after(run(5, 100), (0, 101), (0, 101)).need().count == 1
+    assert after(run(5, 100), (0, 101), *[(0, 102)] * 5).need().count == 0
+
+
+def test_a_failed_run_on_more_cards_lowers_no_size():
+    record = counted((10, 1))
+    for cards in (2, 3):
+        record = record.followed_by(Record((GIB,), (cards,), None, is_counted=True, week=1))
+    assert record.need().bytes // GIB == 10
+
+
 def test_a_size_that_is_imported_raises_the_usual_run_and_never_lowers_it():
     small, large = counted(*[(1, 1)] * 5), counted((5, 2))
     assert gib_and_cards(small.merged(large).need()) == (5, 2)

@@ -186,3 +186,9 @@ def test_a_huge_file_is_refused_before_it_is_read(tmp_path):
         file.truncate(257 * MIB)
     with pytest.raises(BadInput, match="at most 256 MiB"):
         sizes_file.read(tmp_path / "f", may_be_missing=False)
+
+
+def test_a_test_on_the_cpu_can_need_its_turn_at_a_port(tmp_path):
+    size = LearnedSize(name="a", peak_bytes=(0,), counts=(0,), seconds=0.1, needs="port")
+    sizes_update.update(tmp_path / "f", [size], HOST)
+    assert entries(tmp_path / "f") == ["a = no GPU, 0.1s, needs port"]

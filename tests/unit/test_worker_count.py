@@ -1,5 +1,7 @@
 """What `-n auto` comes to, within a container's limits."""
 
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -67,3 +69,15 @@ def test_the_cards_hold_a_context_and_the_usual_test_for_each_worker(groups):
     assert limits()[-1] == 12
     assert limits(size(20, 1, 1), size(0, 0, 9))[-1] == 10
     assert limits(size(20, 2, 1), cards=4)[-1] == 3
+
+
+def test_cpu_legs_and_a_test_that_never_passed_still_count_as_gpu_tests(groups):
+    groups("0::/", {})
+    legs = LearnedSize(peak_bytes=[14 * GIB, 0, 0], counts=[1, 0, 0], seconds=1)
+    assert limits(legs)[-1] == limits(size(14, 1, None))[-1] == 2
+
+
+def test_a_child_does_not_double_the_ram_that_a_process_is_taken_to_need():
+    code = "import subprocess; from leased.client.resources import peak_ram_bytes as peak\n"
+    code += "held = b'x' * 2**27; before = peak(); subprocess.run('true'); print(peak() / before)"
+    assert float(subprocess.check_output([sys.executable, "-c", code])) < 1.1

@@ -115,8 +115,9 @@ def _updated(old: LearnedSize | None, new: LearnedSize) -> LearnedSize:
     if old and old.counts[0] and not count:  # a leg of a matrix that stays on the CPU
         return old
     seconds = _steady_seconds(was.seconds, new.seconds or 0)
+    needs = new.needs or was.needs  # a run that is given what it needs does not show it again
     if not count:
-        return changed(was, name=new.name, seconds=seconds, allocator_only=True)
+        return changed(was, name=new.name, seconds=seconds, needs=needs, allocator_only=True)
     peak = _steady(was.peak_bytes[0], new.peak_bytes[-1]) if old else _rounded(new.peak_bytes[-1])
     figures = {name: _steady(getattr(was, name), getattr(new, name)) for name in FIGURES.values()}
     if peak == was.peak_bytes[0]:  # the other figures depend on which tests came before
@@ -124,7 +125,7 @@ def _updated(old: LearnedSize | None, new: LearnedSize) -> LearnedSize:
     return changed(
         LearnedSize(name=new.name, peak_bytes=(peak,), counts=(count,), seconds=seconds),
         allocator_only=True,
-        needs=new.needs or was.needs,  # a run that is given what it needs does not show it again
+        needs=needs,
         **figures,
     )
 

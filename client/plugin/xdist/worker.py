@@ -32,11 +32,16 @@ class Worker:
         self._stopping = False
         self._last: pytest.Item | None = None  # the last test that this worker has run
         self._last_index = 0
+        self._tests: list[Planned] = []
+        self._taken: Taken  # open while the loop runs
         # The tests inside each collector, last first. Those that are taken are popped as found.
         self._indexes_in: dict[object, list[int]] = defaultdict(list)
 
     def volunteer(self) -> None:
-        """Tell the controller that workers take their tests from the daemon, by filling its file."""
+        """Tell the controller that workers take their tests from the daemon.
+
+        Opening the shared file gives it a length, which is what the controller looks for.
+        """
         Taken(self._taken_path, 0).close()
 
     def _on_command(self, stop: bool) -> None:
@@ -73,24 +78,24 @@ class Worker:
         runner = self._runner
         if self._last:
             self._leave_scopes(self._last, keep=self._nearest_free(self._last))
-        if self._reuse_lease():
+        if self._run_under_last_lease():
             return None
         call = AcquireCall(from_plan=True, repeats=runner.can_repeat())
         answer = runner.queueing.wait(call, should_stop=lambda: self._stopping)
         index = answer.reply.index
-        if index is None:  # the daemon has no test left, or is new
+        if index is None:  # the daemon has no test left, or has restarted and lost the plan
             free = [test for test in self._tests if self._taken.is_free(test[0])]
             return send_plan(runner.tenant, lambda: free, runner.fixtures, self.keep_order)
         _, item, demand = self._tests[index]
         # A lease that was sized around fixtures which have now gone no longer serves.
-        outdated = self._last and self._leave_scopes(self._last, keep=item)
+        has_freed = self._last and self._leave_scopes(self._last, keep=item)
         if self._stopping or not self._taken.take(index, self._number):
             return runner.give_back(answer)
-        outdated = outdated or runner.can_repeat(item) != call.repeats
+        outdated = has_freed or runner.can_repeat(item) != call.repeats
         runner.prepare(item, answer, planned=None if outdated else demand)
         return self._run(index, item)
 
-    def _reuse_lease(self) -> bool:
+    def _run_under_last_lease(self) -> bool:
         """Run one of the next tests that the last grant listed. Returns whether any was free."""
         leasing = self._runner.leasing
         while self._last and leasing.may_reuse_lease():
@@ -125,10 +130,10 @@ class Worker:
     def _leave_scopes(self, last: pytest.Item, keep: pytest.Item | None) -> bool:
         """End the scopes that `keep` is not in. Returns whether that freed GPU memory."""
         fixtures = self._runner.fixtures
-        holders = sum(bool(live.total) for live in fixtures.live.values())
+        on_cards = sum(bool(live.total) for live in fixtures.live.values())
         with self._taken.reopened(self._last_index):
             fixtures.leave_scopes(last, keep)
-        if holders == sum(bool(live.total) for live in fixtures.live.values()):
+        if on_cards == sum(bool(live.total) for live in fixtures.live.values()):
             return False
         self._runner.queueing.note_fixtures_ended()
         return True

@@ -61,7 +61,8 @@ class WorkerCount:
         limits[f"for {format_size(ram)} of RAM at {format_size(each)} each"] = ram / each
 
         capacities = [self._tenant.card(uuid).capacity_bytes for uuid in welcome.order]
-        sizes = {s.name: s for s in (*self._file_sizes, *self._tenant.link.converse(self._learned))}
+        known = sorted([*self._file_sizes, *self._tenant.link.converse(self._learned)], key=_bytes)
+        sizes = {size.name: size for size in known}  # the larger, where both have the test
         mean = _mean_bytes(sizes.values()) if sizes else max(capacities) * STARTING_SHARE
         if mean and all(capacities):
             each = int(welcome.context_bytes + mean)
@@ -80,10 +81,17 @@ class WorkerCount:
         return [size for page in pages for size in page.sizes]
 
 
+def _bytes(size: LearnedSize) -> int:
+    """What a test usually holds on all its cards, in the runs that use any."""
+    runs = zip(size.peak_bytes, size.counts, strict=True)
+    return median_high([peak * cards for peak, cards in runs if cards] or [0])
+
+
 def _mean_bytes(sizes: Iterable[LearnedSize]) -> float:
-    """What a worker's test holds on all its cards, on average over the time of the suite."""
+    """What a worker's test holds, on average over the time of the suite."""
     byte_seconds = seconds = 0.0
     for size in sizes:
-        byte_seconds += median_high(size.peak_bytes) * max(size.counts) * (size.seconds or 0)
-        seconds += size.seconds or 0
-    return byte_seconds / seconds if seconds else 0
+        length = size.seconds or 1  # as the daemon ranks a test that has never passed
+        byte_seconds += _bytes(size) * length
+        seconds += length
+    return byte_seconds / seconds

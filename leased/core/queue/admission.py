@@ -15,17 +15,17 @@ from leased.core.state import Card, Holding, Request, State, Tenant
 # A lease that adds less to what stays is not checked, since figures differ so much from run to run.
 NOTABLE_BYTES = 2 * NOISE_BYTES
 
-Bytes = dict[Card, int]
+BytesByCard = dict[Card, int]
 
 
 class AdmissionCheck:
-    """Admits a lease or a growth only if every job can still finish.
+    """Admits a lease or a growth only if its tenant can still finish, and so free what it holds.
 
     Answers are cached, so make a new one after each grant. A pessimistic check leaves room for the
     worst case, in which a new suite has a test of nearly a whole card.
     """
 
-    def __init__(self, state: State, outside: Bytes, is_pessimistic: bool) -> None:
+    def __init__(self, state: State, outside: BytesByCard, is_pessimistic: bool) -> None:
         cards = state.cards.values()
         self._is_pessimistic = is_pessimistic
         self._holders = {h.tenant for card in cards for h in card.holdings.values()}
@@ -33,30 +33,30 @@ class AdmissionCheck:
         self._answers: dict[object, bool] = {}
 
     @functools.cached_property
-    def _staying(self) -> dict[Tenant, Bytes]:
-        return {holder: _staying(holder) for holder in self._holders if not holder.gone}
+    def _staying(self) -> dict[Tenant, BytesByCard]:
+        return {holder: _staying_bytes(holder) for holder in self._holders if not holder.gone}
 
     @functools.cached_property
-    def _ahead(self) -> dict[Tenant, Bytes]:
+    def _ahead(self) -> dict[Tenant, BytesByCard]:
         return {t: self._most_ahead(t, t.order, self._staying) for t in self._staying}
 
     def may_admit(self, request: Request, need: Need, cards: list[Card]) -> bool:
-        """Whether everyone can still finish, in some order, with what this lease leaves behind."""
+        """Whether the tenants can finish in some order as far as this one, after this lease."""
         tenant, job, test = request.tenant, request.tenant.job, request.test
         if self._holders <= {tenant}:
             return True
-        if test and not test.kind.is_work and any(map(_staying, job.tenants)):
+        if test and not test.kind.is_work and any(map(_staying_bytes, job.tenants)):
             return True  # xdist runs nothing until every worker has collected
         if (after := _staying_after(request, need, cards)) is None:
             return True
         order = tenant.order if request.growth else placement.order_after(tenant, cards)
         ahead = self._most_ahead(tenant, order, self._staying)
-        # Newcomers that are alike get the same answer.
-        is_known = not self._holders.isdisjoint(job.tenants)
-        key = is_known and tenant, *after.items(), None, *ahead.items()
+        # Tenants of jobs that hold nothing yet get the same answer if their figures are the same.
+        job_holds_memory = not self._holders.isdisjoint(job.tenants)
+        key = tenant if job_holds_memory else None, tuple(after.items()), tuple(ahead.items())
         if key not in self._answers:
             staying = self._staying | {tenant: after}
-            # The job's other workers may gain it as one more that could exit for them.
+            # This worker could exit for the job's others, so what they may need is worked out again.
             others = {
                 t: self._most_ahead(t, t.order, staying)
                 for t in job.workers
@@ -69,15 +69,15 @@ class AdmissionCheck:
         return self._answers[key]
 
     def _most_ahead(
-        self, tenant: Tenant, order: Sequence[Card], staying: dict[Tenant, Bytes]
-    ) -> Bytes:
+        self, tenant: Tenant, order: Sequence[Card], staying: dict[Tenant, BytesByCard]
+    ) -> BytesByCard:
         """The most that the tenant may yet be charged on each card."""
         needs = list(tenant.job.needs_ahead())
-        if tenant.can_shed and not tenant.job.plan:  # a suite, and not collected yet
+        if tenant.can_shed and not tenant.job.plan:  # only suites shed, and this has yet to collect
             needs.append(Need(tenant.project.facts.largest_bytes or 0, count=1, source="learned"))
         if tenant.request and tenant.request.test:
             needs += [need for _, need in tenant.request.candidates if need.source != "estimate"]
-        most: Bytes = {}
+        most: BytesByCard = {}
         for need in needs:
             for card in order[: need.count]:
                 if placement.holds(card, need):
@@ -90,10 +90,10 @@ class AdmissionCheck:
         return most
 
 
-def _staying_after(request: Request, need: Need, cards: list[Card]) -> Bytes | None:
+def _staying_after(request: Request, need: Need, cards: list[Card]) -> BytesByCard | None:
     """What the tenant would keep on each card after this lease. None if that is hardly more."""
     tenant = request.tenant
-    before = _staying(tenant)
+    before = _staying_bytes(tenant)
     after = dict(before)
     found = max(need.total_bytes - need.bytes, 0)  # what earlier tests have left before it
     for card in cards:
@@ -114,7 +114,7 @@ def _may_keep_growth(tenant: Tenant) -> bool:
     return not (tenant.lease and tenant.lease.need.seconds is not None)
 
 
-def _staying(tenant: Tenant) -> Bytes:
+def _staying_bytes(tenant: Tenant) -> BytesByCard:
     """What the tenant will keep on each card once its lease has ended."""
 
     def staying_on(holding: Holding) -> int:
@@ -124,14 +124,14 @@ def _staying(tenant: Tenant) -> Bytes:
     return {h.card: size for h in tenant.holdings.values() if (size := staying_on(h))}
 
 
-def _in_spare_workers(tenant: Tenant, card: Card, staying: dict[Tenant, Bytes]) -> int:
+def _in_spare_workers(tenant: Tenant, card: Card, staying: dict[Tenant, BytesByCard]) -> int:
     """What the job's other workers would free by leaving their tests to this one."""
     spare = tenant.other_workers() if tenant.job.is_dispatched else ()
     return sum(staying.get(other, {}).get(card, 0) for other in spare)
 
 
 def _unfinished(
-    staying: dict[Tenant, Bytes], ahead: dict[Tenant, Bytes], ceiling: Bytes
+    staying: dict[Tenant, BytesByCard], ahead: dict[Tenant, BytesByCard], ceiling: BytesByCard
 ) -> set[Tenant]:
     """Let each tenant that can finish do so and free its memory. Return those that are left."""
     free = {card: size + ledger.WHOLE_CARD_SLACK_BYTES for card, size in ceiling.items()}

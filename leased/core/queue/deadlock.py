@@ -5,7 +5,7 @@ from enum import IntEnum, auto
 
 from leased.core import ledger, placement
 from leased.core.needs import Need, Test
-from leased.core.queue.admission import Bytes
+from leased.core.queue.admission import BytesByCard
 from leased.core.state import Blocked, Card, Request, State, Tenant
 from leased.terms import Shed
 
@@ -18,7 +18,7 @@ class _Loss(IntEnum):
     A_RUNNING_TEST = auto()
 
 
-def stuck(state: State, requests: list[Request], outside: Bytes | None) -> list[Request]:
+def stuck(state: State, requests: list[Request], outside: BytesByCard | None) -> list[Request]:
     """Find the waiters that could not start even if all the other tenants left, youngest first.
 
     Without `outside`, only memory that is certainly a tenant's counts, which is sure enough to fail
@@ -57,7 +57,7 @@ def _seniority(request: Request) -> tuple[int, float, int]:
 
 
 def _fits_beside(
-    state: State, request: Request, blockers: Iterable[Tenant], outside: Bytes | None
+    state: State, request: Request, blockers: Iterable[Tenant], outside: BytesByCard | None
 ) -> bool:
     """Whether any of a request's candidates would fit if only the `blockers` stayed."""
     tenant = request.tenant
@@ -92,7 +92,7 @@ def _fits_beside(
     )
 
 
-def shedding_may_help(state: State, request: Request, outside: Bytes) -> bool:
+def shedding_may_help(state: State, request: Request, outside: BytesByCard) -> bool:
     return _has_unnamed(request.tenant) or _fits_beside(state, request, [], outside)
 
 

@@ -8,7 +8,7 @@ from leased.core.state import Blocked, Card, Request, State, Tenant
 
 CLIMB_SECONDS = 2.0  # a lease that has grown this recently is probably not done
 TIGHT_SHARE = 0.5  # of a card. With more free, two tests that grow at once can hardly fill it
-_RESERVING = (Blocked.MEMORY, Blocked.RESIDENTS, Blocked.TURN, Blocked.CARD_LIMIT)
+_HAS_RESERVED = (Blocked.MEMORY, Blocked.RESIDENTS, Blocked.TURN, Blocked.CARD_LIMIT)
 
 
 def in_order(queue: list[Request]) -> list[Request]:
@@ -28,7 +28,7 @@ def in_order(queue: list[Request]) -> list[Request]:
 
 
 def _has_reserved(waiter: Request, growth: Request) -> bool:
-    if waiter.blocked not in _RESERVING or waiter.arrived_at > growth.arrived_at:
+    if waiter.blocked not in _HAS_RESERVED or waiter.arrived_at > growth.arrived_at:
         return False
     return any(card.uuid in growth.need.grows_on for card in placement.wanted_cards(waiter))
 

@@ -1,8 +1,8 @@
-"""Decides when one lease is reused for many short tests, as with an NFS delegation.
+"""Decides when one lease is reused for many short tests.
 
 A grant lists the next tests that fit it. The tenant runs them without waiting for an answer, and
-says which one it has begun. The lease is recalled when a waiter's turn has come, when it grows, or
-when the samples show more than the meter has counted.
+says which one it has begun. `to_recall` says when waiters end that. So does a growth, and a sample
+that `shows_too_much`.
 """
 
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,8 @@ FIRST_WITHOUT_CARD = 8  # tests that use no card hold nobody up, so they need no
 MOST_FOLLOWING = 256  # beyond this, the round trip costs each test next to nothing
 # A test of unknown length follows only if it leaves little of the lease unused.
 SIMILAR_SHARE = 0.8
-RECALL_SECONDS = 2.0  # a test this long is not quick, and a recall this old has been heard
+RECALL_SECONDS = 2.0  # a test this long may hang, so its lease is recalled if anyone waits
+HEARD_SECONDS = 2.0  # after a recall, the tenant has begun its last test by then
 _FOR_ROOM = (
     Blocked.MEMORY, Blocked.TURN, Blocked.OVERDUE, Blocked.RESIDENTS, Blocked.OUTSIDE,
     Blocked.CARD_LIMIT, Blocked.USER_LIMIT,
@@ -113,8 +114,15 @@ def oversized(state: State, now: float) -> Iterator[tuple[Holding, int]]:
     """
     for lease in state.leases.values():
         tenant = state.tenants[lease.tenant]
-        is_last = not tenant.reuse.is_allowed and now - tenant.reuse.recalled_at > RECALL_SECONDS
-        if lease.is_kept and lease.is_running and is_last and tenant.reuse.following is not None:
+        runs_last_test = (
+            not tenant.reuse.is_allowed and now - tenant.reuse.recalled_at > HEARD_SECONDS
+        )
+        if (
+            lease.is_kept
+            and lease.is_running
+            and runs_last_test
+            and tenant.reuse.following is not None
+        ):
             for uuid in lease.cards:
                 holding = tenant.holdings[uuid]
                 base = ledger.grown_context_bytes(tenant, holding.card) + lease.kept_bytes(uuid)
