@@ -192,3 +192,9 @@ def test_a_test_on_the_cpu_can_need_its_turn_at_a_port(tmp_path):
     size = LearnedSize(name="a", peak_bytes=(0,), counts=(0,), seconds=0.1, needs="port")
     sizes_update.update(tmp_path / "f", [size], HOST)
     assert entries(tmp_path / "f") == ["a = no GPU, 0.1s, needs port"]
+
+
+def test_the_header_is_read_whatever_its_spaces(tmp_path):
+    sizes_update.update(tmp_path / "f", [], HOST)
+    (tmp_path / "f").write_text((tmp_path / "f").read_text().replace(" ", "\xa0 "), "utf-8")
+    assert sizes_file.read(tmp_path / "f", may_be_missing=False).largest_host == HOST

@@ -88,7 +88,7 @@ def _parse(path: Path, lines: Iterable[str]) -> SizesFile:
         try:
             if not (line := typed.strip()).isascii() and re.search("[\udc80-\udcff]", line):
                 raise BadInput("it is not UTF-8 text: save it as UTF-8")
-            if header := _HEADER_LINE.fullmatch(line):
+            if header := _HEADER_LINE.fullmatch(" ".join(line.split())):
                 host = (
                     HostCards(int(header[1]), _parse_bytes(header[2])) if header[1] else HostCards()
                 )
