@@ -84,9 +84,10 @@ def _base_folder() -> Path:
     Nobody else may write there, since a folder's name outlives it in children's variables.
     """
     place = tempfile.gettempdir()
-    if os.statvfs(place).f_flag & os.ST_NOEXEC or any(mark in place for mark in ":;$"):
-        return own_folder(user_cache_dir())
-    return own_folder(Path(place, f"{PREFIX}{os.getuid()}"))
+    if not (os.statvfs(place).f_flag & os.ST_NOEXEC or any(mark in place for mark in ":;$")):
+        with contextlib.suppress(Denied):  # another user may have the name, as a container's root
+            return own_folder(Path(place, f"{PREFIX}{os.getuid()}"))
+    return own_folder(user_cache_dir())
 
 
 def remove(files: Files) -> None:

@@ -138,3 +138,10 @@ def test_a_path_that_would_overwrite_the_library_is_refused():
     assert len(install._with_paths(library, "x" * 999, "page")) == 3000
     with pytest.raises(install.Unmetered, match="over 1000 bytes"):
         install._with_paths(library, "x" * 1000, "page")
+
+
+def test_the_meter_has_a_folder_though_its_usual_name_is_taken(tmp_path, monkeypatch):
+    monkeypatch.setattr(install.tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (tmp_path / f"leased-meter-{os.getuid()}").symlink_to(tmp_path)
+    assert install._base_folder() == tmp_path / "cache" / "leased"
