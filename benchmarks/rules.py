@@ -100,5 +100,7 @@ def rules() -> dict[str, float]:
                 ratios = pool.starmap(_run, [(load, rule, seed) for seed in SEEDS], 1)
                 losses = [ratio - base for ratio, base in zip(ratios, usual, strict=True)]
                 error = stdev(losses) / len(losses) ** 0.5
-                figures[f"  more without {rule} (standard error {error:.2f})"] = mean(losses)
+                figures[f"  {load}: more without {rule} (standard error {error:.2f})"] = mean(
+                    losses
+                )
     return figures
