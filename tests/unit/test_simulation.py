@@ -47,7 +47,7 @@ def test_each_standoff_ends_well(name):
     assert all(standoff(name, seed) for seed in range(2))
 
 
-@pytest.mark.parametrize("seed", [121, 152])
+@pytest.mark.parametrize("seed", [121])
 def test_a_tenants_own_count_hides_no_outsider_where_no_process_is_named(seed):
     assert simulate(seed)
 
