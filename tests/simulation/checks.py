@@ -110,7 +110,11 @@ class Judge:
             kept = worker.resident(card.uuid, case.fixture)
             wanted = DEFAULT_CONTEXT_BYTES + kept + max(case.memory, case.said_memory)
         contexts = sum(DEFAULT_CONTEXT_BYTES - other.memory.context for other in waiting)
-        taken = sum(card.holds(other.id) for other in waiting) + contexts
+        # One that waits to grow on another card may still take all that its meter allows here.
+        allowed = {other: card.entitled.get(other.id, 0) for other in growing}
+        taken = (
+            sum(max(card.holds(other.id), allowed.get(other, 0)) for other in waiting) + contexts
+        )
         return wanted + taken + MARGIN > card.capacity or bool(
             growing and not worker.job.is_metered
         )

@@ -6,7 +6,7 @@ from leased.core import events
 from leased.core.needs import Test as Named
 from leased.core.records import Record
 from leased.core.state import Blocked
-from leased.protocol import Demand, Held, PlanCall
+from leased.protocol import Demand, GrowCall, Held, PlanCall, Refusal
 from leased.units import GIB
 
 FIRST, SECOND = 1001, 1002
@@ -76,3 +76,14 @@ def test_a_small_card_is_no_home_while_the_large_one_is_drained():
     bench.feed(events.Drained("c0", "root"))
     job(bench, [FIRST, SECOND], small=(8, 1, 300), large=(40, 1, 2))
     assert asks(bench, FIRST).request.blocked is Blocked.DRAINED
+
+
+def test_two_that_each_grow_into_the_others_unused_lease_are_found_deadlocked():
+    bench = host(24, 24)
+    tenants = [bench.ask(name, 3, 1e9, count=2, metered=True) for name in ("one", "other")]
+    for tenant, card in zip(tenants, ("c0", "c1"), strict=True):
+        held = Held(card=card, context=True)
+        call = GrowCall(epoch=1, held=held, wanted_bytes=22 * GIB, timeout_ms=10**6, repeats=True)
+        bench.feed(events.GrowthAsked(tenant, 100 + tenant, call))
+    bench.run(5)
+    assert [refusal.cause for t in tenants for refusal in bench.told(t, Refusal)] == ["deadlock"]

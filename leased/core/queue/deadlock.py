@@ -6,7 +6,7 @@ from enum import IntEnum, auto
 from leased.core import ledger, placement
 from leased.core.needs import Need, Test
 from leased.core.queue.admission import BytesByCard
-from leased.core.state import Blocked, Card, Request, State, Tenant
+from leased.core.state import Blocked, Card, Holding, Request, State, Tenant
 from leased.terms import Shed
 
 
@@ -76,7 +76,7 @@ def _fits_beside(
         if leases >= most_leases or any(h.is_exclusive and h.tenant.growths for h in holdings):
             return False
         if outside is None:
-            taken = sum(h.floor_bytes or h.use.least_bytes for h in holdings)
+            taken = sum(map(_certain_bytes, holdings))
         else:
             taken = outside.get(card, 0) + sum(holding.charged_bytes for holding in holdings)
         # Between two users' daemons, the one whose wait began later gives way.
@@ -90,6 +90,12 @@ def _fits_beside(
         sum(fits(card, test, need) for card in placement.possible_cards(tenant, need)) >= need.count
         for test, need in request.candidates
     )
+
+
+def _certain_bytes(holding: Holding) -> int:
+    """What a waiter surely keeps. One that waits to grow keeps its lease on its other cards."""
+    leased = holding.promised_bytes if holding.tenant.growths else 0
+    return max(leased, holding.floor_bytes or holding.use.least_bytes)
 
 
 def shedding_may_help(state: State, request: Request, outside: BytesByCard) -> bool:
