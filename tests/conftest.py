@@ -13,6 +13,7 @@ from harness import GIB, Host, real_card_bytes  # noqa: E402
 
 # One at a time, since each has a daemon of its own and expects the card to be empty.
 ON_THE_REAL_CARD = pytest.mark.real_card, pytest.mark.xdist_group("real card")
+HOSTS = pytest.StashKey[list]()
 LIKE_AN_H200 = (
     "--capability=9.0", "--context-mib=518", "--library-mib=92", "--handle-mib=66",
     "--unlisted-mib=6", "--list-ms=0.3",
@@ -38,6 +39,15 @@ def pytest_collection_modifyitems(items):
             seen.add(item.function)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Show the hosts of a test that has failed, since a wait that ran out says nothing of why."""
+    report = yield
+    if report.failed and report.when == "call":
+        report.sections += [("host", host.describe()) for host in item.stash.get(HOSTS, ())]
+    return report
+
+
 @pytest.fixture(scope="session")
 def checked_meter(tmp_path_factory):
     """A cache folder in which the meter has passed its check, as on a runner that has had a job."""
@@ -51,8 +61,14 @@ def make_host(request, checked_meter):
     """Half of the tests' jobs write JUnit XML. `TEST_JUNIT=other` makes that the other half."""
     is_odd = zlib.crc32(request.node.name.encode()) % 2 == 1
     usual = {"cache": checked_meter, "junit": is_odd != (os.environ.get("TEST_JUNIT") == "other")}
-    with contextlib.ExitStack() as hosts:
-        yield lambda *arguments, **options: hosts.enter_context(Host(*arguments, **usual | options))
+    hosts = request.node.stash[HOSTS] = []
+    with contextlib.ExitStack() as stack:
+
+        def make(*arguments, **options):
+            hosts.append(stack.enter_context(Host(*arguments, **usual | options)))
+            return hosts[-1]
+
+        yield make
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "junit"])

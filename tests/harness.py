@@ -203,6 +203,19 @@ class Host:
         shutil.rmtree(self.root, ignore_errors=True)  # ctest's supervisor may be tidying up too
         assert "Traceback" not in log, log
 
+    def describe(self):
+        """What the daemon says now, and what each process has printed: for a test that has failed."""
+        parts = []
+        with contextlib.suppress(OSError, KeyError), self.connect() as line:
+            line.socket.settimeout(5)  # it may have been stopped
+            parts.append(f"status: {line.ask(status={})['status']}")
+        for process in self._processes:
+            command = " ".join(process.popen.args)[-100:]
+            parts.append(f"{command} ({process.popen.poll()}):\n{process.output[-1500:]}")
+        signals = [path.name for path in self.signals.iterdir() if path.suffix != ".xml"]
+        parts += [f"{name}: {self.said(name)[-10:]}" for name in signals]
+        return "\n".join(parts)
+
     def start(self, *command, env=None, cwd=None, **options):
         environment = {k: str(v) for k, v in {**self.env, **(env or {})}.items() if v is not None}
         log = self.root / f"output-{len(self._processes)}"

@@ -132,33 +132,34 @@ def test_a_new_test_that_takes_a_second_card_waits_for_it_and_for_no_third(make_
     host = make_host("3x24GiB")
     host.write(
         test_it="""
-        def test_two_cards(gpu_lease):
-            say("tried", gpu_lease.cards)
+        def test_two_cards():
+            say("tried", os.environ["CUDA_VISIBLE_DEVICES"])
             hear("neighbours")
             weights = tensor(1), tensor(10, device=1)
     """
     )
     job = host.pytest()
-    host.hears("tried")
+    _, second, third = host.hears("tried")[0].split(",")  # a card that answers late is not first
     neighbours = [
         host.python(
-            """
+            f"""
             import leased.client
-            with leased.client.lease("20GiB") as lease:
-                say("leased", lease.cards); hear("go")
-                with raw(20): say("in"); hear(f"release {lease.cards[0]}")
-            """
+            with leased.client.lease("20GiB"):
+                say("leased"); hear("go")
+                with raw(20): say("in"); hear("release {name}")
+            """,
+            env={"CUDA_VISIBLE_DEVICES": card},
         )
-        for _ in range(2)
+        for name, card in (("second", second), ("third", third))
     ]
     host.hears("leased", 2)
     host.say("neighbours")
     assert host.waits("test_two_cards")["grows"]
     host.say("go")
     host.hears("in", 2)
-    host.say("release 1")
+    host.say("release second")
     job.has(passed=1)
-    host.say("release 2")
+    host.say("release third")
     for neighbour in neighbours:
         neighbour.ends()
     assert host.refused() == 0
