@@ -274,6 +274,7 @@ class Card(Message):
     outside: Sequence[Process] = ()
     names_processes: bool = False
     slice: int | None = None
+    parent: str = ""
     other_uuids: Sequence[str] = ()
     finishing: int = 0
 

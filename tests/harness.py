@@ -76,7 +76,8 @@ def real_card_bytes():
         ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
         return 0
-    from leased.driver import Nvml, ReadFailed
+    from leased.driver import ReadFailed
+    from leased.driver.nvidia import Nvml
 
     try:
         driver = Nvml()

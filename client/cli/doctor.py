@@ -8,12 +8,12 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from leased import nvml
 from leased.client import cards
 from leased.client.cli import output
 from leased.client.cli.remote import connect
 from leased.client.discovery import Daemon
 from leased.client.meter import check, install
+from leased.driver import bindings
 from leased.errors import Denied, LeasedError, NoDriver
 from leased.protocol import Status, StatusCall, Welcome
 from leased.rpc import paths
@@ -67,7 +67,7 @@ def _driver() -> list[Finding]:
 
 def _ask_driver() -> Iterator[Finding]:
     try:
-        pynvml = nvml.load()
+        pynvml = bindings.load()
     except LeasedError as error:
         yield Finding("FAIL", f"NVML cannot be loaded: {error}")
         return

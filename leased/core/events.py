@@ -11,6 +11,7 @@ from leased.core.records import Facts, Record
 from leased.core.saved import Saved
 from leased.protocol import (
     AcquireCall,
+    Card,
     GoOnCall,
     GrowCall,
     HelloCall,
@@ -50,6 +51,19 @@ class CardFound(NamedTuple):
     slice: int | None = None
     parent: str = ""
     other_uuids: Sequence[str] = ()
+
+    @classmethod
+    def shown_as(cls, card: Card) -> "CardFound":
+        """The card that a status describes, as far as that says."""
+        return cls(
+            uuid=card.uuid,
+            number=card.index,
+            name=card.name,
+            capacity_bytes=card.capacity_bytes,
+            slice=card.slice,
+            parent=card.parent,
+            other_uuids=card.other_uuids,
+        )
 
     @property
     def label(self) -> str:

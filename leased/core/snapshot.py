@@ -259,6 +259,7 @@ def _card(state: State, card: Card, now: float, fresh_after: float) -> protocol.
         uuid=card.uuid,
         index=card.number,
         slice=card.slice,
+        parent=card.parent,
         other_uuids=card.other_uuids,
         name=card.name,
         state=condition,

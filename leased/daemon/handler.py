@@ -169,6 +169,7 @@ class Handler:
                     name=c.name,
                     capacity_bytes=c.capacity_bytes,
                     slice=c.slice,
+                    parent=c.parent,
                     other_uuids=c.other_uuids,
                 )
                 for c in host.cards.values()

@@ -7,8 +7,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Final, TypeVar
 
+from leased.card_names import find_cards, is_named
 from leased.core.events import CardFound
-from leased.driver import Driver, ReadFailed, find_cards, is_named, no_driver
+from leased.driver import Driver, ReadFailed, no_driver
 from leased.errors import BadInput, NoDriver
 from leased.settings import Settings
 from leased.units import format_size

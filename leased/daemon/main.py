@@ -53,7 +53,8 @@ def main(
         # These load gRPC, which must not come before the fork.
         from leased.daemon.evictions import drop_capabilities
         from leased.daemon.serve import Options, serve
-        from leased.driver import Nvml, Simulated
+        from leased.driver.nvidia import Nvml
+        from leased.driver.simulated import Simulated
 
         if not settings.limits.ends_processes:
             drop_capabilities()

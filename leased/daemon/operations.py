@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from leased import protocol, structs
+from leased.card_names import find_cards, is_named
 from leased.core import events
 from leased.daemon import wire
 from leased.daemon.host import Host
@@ -19,7 +20,6 @@ from leased.daemon.store import SIZES_AT_ONCE
 from leased.daemon.tenants import Tenants
 from leased.daemon.users import user_name
 from leased.daemon.wire import NamedSize
-from leased.driver import find_cards, is_named
 from leased.errors import BadInput, Denied, LeasedError
 from leased.processes import ticks_ago
 from leased.protocol import Done, Sizes

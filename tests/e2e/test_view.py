@@ -76,7 +76,7 @@ def test_pytorch_finds_an_empty_card_at_import_and_afterwards(host):
 def test_a_daemon_that_starts_inside_a_lease_sees_the_truth(host):
     host.holding("neighbour", "7GiB", holds=7)
     code = """
-        from leased.driver import Nvml
+        from leased.driver.nvidia import Nvml
         driver = Nvml(); driver.start()
         assert driver.used_bytes(driver.describe(0)[0]) > 7 << 30
     """

@@ -19,7 +19,7 @@ from leased.daemon.operations import Caller
 from leased.daemon.owners import Owners
 from leased.daemon.sampler import Failure
 from leased.daemon.store import Store
-from leased.driver import Simulated
+from leased.driver.simulated import Simulated
 from leased.errors import Denied, NoDriver
 from leased.processes import Process, digest
 from leased.protocol import AcquireCall, Demand, GrowCall, Held, HelloCall

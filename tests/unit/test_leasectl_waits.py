@@ -4,17 +4,10 @@ from unittest.mock import Mock
 
 import pytest
 
-from leased.client.cards import Local
 from leased.client.cli import cancel, drain, status
 from leased.errors import LeasedError
 from leased.protocol import Card, Holder, Status
 from leased.units import GIB, MIB
-
-SPLIT = Local(
-    cards=["GPU-aa", "MIG-b1", "MIG-b2", "MIG-b3"],
-    numbers=[0, 1, 1, 1],
-    parents=["GPU-aa", "GPU-bb", "GPU-bb", "GPU-bb"],
-)
 
 
 class Clock:
@@ -31,34 +24,26 @@ class Clock:
 def split_host(finishing):
     slice_2 = Card(
         uuid="MIG-b2",
+        parent="GPU-bb",
         other_uuids=["MIG-b3"],
         index=1,
         slice=2,
         state="drained",
         finishing=finishing,
     )
-    slice_1 = Card(uuid="MIG-b1", index=1, slice=1, state="drained")
+    slice_1 = Card(uuid="MIG-b1", parent="GPU-bb", index=1, slice=1, state="drained")
     return Status(cards=[Card(uuid="GPU-aa", state="ok"), slice_1, slice_2])
 
 
-@pytest.fixture
-def probe(monkeypatch):
+@pytest.mark.parametrize("name", ["1", "1:2", "MIG-b2", "MIG-b3", "GPU-bb", "gpu-b"])
+def test_a_drain_waits_for_a_split_card_under_each_of_its_names(monkeypatch, name):
     monkeypatch.setattr(drain, "time", Clock())
-    monkeypatch.setattr(drain, "probe", Mock(return_value=SPLIT))
-    return drain.probe
-
-
-@pytest.mark.parametrize(
-    ("name", "probes"),
-    [("1", 0), ("1:2", 0), ("MIG-b2", 0), ("MIG-b3", 0), ("GPU-bb", 1), ("gpu-b", 1)],
-)
-def test_a_drain_waits_for_a_split_card_under_each_of_its_names(probe, name, probes):
     fetch = Mock(side_effect=[split_host(finishing) for finishing in (2, 1, 0)])
     drain.await_empty(fetch, name)
-    assert (fetch.call_count, probe.call_count) == (3, probes)
+    assert fetch.call_count == 3
 
 
-def test_a_drain_does_not_wait_for_a_card_that_is_gone(probe):
+def test_a_drain_does_not_wait_for_a_card_that_is_gone():
     with pytest.raises(LeasedError, match="card GPU-cc is gone"):
         drain.await_empty(lambda: split_host(1), "GPU-cc")
 

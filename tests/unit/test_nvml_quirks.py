@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from fake_clock import FakeClock
 
-from leased import driver
+from leased.driver import nvidia
 from leased.units import GIB, MIB
 
 
@@ -20,7 +20,7 @@ def library(monkeypatch):
     library.nvmlDeviceGetMemoryInfo.return_value = SimpleNamespace(total=GIB, reserved=0, free=GIB)
     library.nvmlDeviceGetFieldValues.return_value = None
     library.nvmlDeviceGetRemappedRows.return_value = 0, 0, False, False
-    monkeypatch.setattr(driver.nvml, "load", lambda: library)
+    monkeypatch.setattr(nvidia.bindings, "load", lambda: library)
     return library
 
 
@@ -29,22 +29,35 @@ def library(monkeypatch):
 )
 def test_newer_cards_are_charged_for_libraries(library, major, workspace_mib, context_mib):
     library.nvmlDeviceGetCudaComputeCapability.return_value = major, 0
-    [card] = driver.Nvml().describe(0)
+    [card] = nvidia.Nvml().describe(0)
     assert card.workspace_bytes == workspace_mib * MIB
     assert card.least_context_bytes == context_mib * MIB
 
 
 @pytest.mark.parametrize(("used_mib", "pids"), [(116, [1]), (117, [1, 2])])
 def test_graphics_are_listed_only_if_over_16_mib_is_unexplained(library, used_mib, pids):
-    nvml = driver.Nvml()
+    nvml = nvidia.Nvml()
     nvml._list = lambda handle, kind: {1: 100 * MIB} if kind == "Compute" else {2: MIB}
     assert list(nvml.processes(nvml.describe(0)[0], used_mib * MIB)) == pids
 
 
 def test_a_cards_sickness_is_asked_for_twice_a_second(library, monkeypatch):
-    clock, nvml = FakeClock(monkeypatch, driver), driver.Nvml()
+    clock, nvml = FakeClock(monkeypatch, nvidia), nvidia.Nvml()
     [card] = nvml.describe(0)
     assert not nvml.health(card).sickness
     library.nvmlDeviceGetRemappedRows.return_value = 0, 1, True, False
     for clock.now, is_sick in ((0.4, False), (0.6, True)):
         assert bool(nvml.health(card).sickness) == is_sick
+
+
+def test_a_pid_that_mpss_server_once_had_is_not_taken_for_it(library, monkeypatch):
+    nvml, commands = nvidia.Nvml(), {}
+    [card] = nvml.describe(0)
+    library.nvmlDeviceGetComputeMode.return_value = library.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    monkeypatch.setattr(nvidia, "read_process", lambda pid: SimpleNamespace(command=commands[pid]))
+    nvml._list = lambda handle, kind: dict.fromkeys(commands, MIB) if kind == "Compute" else {}
+    for listed, is_shared in (({7: "nvidia-cuda-mps"}, True), ({}, False), ({7: "python"}, False)):
+        commands.clear()
+        commands.update(listed)
+        nvml.processes(card, 0)
+        assert nvml.health(card).takes_one_process != is_shared

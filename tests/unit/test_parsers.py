@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from leased.daemon import wire
-from leased.driver import Simulated
+from leased.driver.simulated import Simulated
 from leased.errors import BadInput
 from leased.protocol import AcquireCall, PlanCall
 from leased.rpc import leased_pb2 as pb

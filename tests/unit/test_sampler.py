@@ -9,7 +9,7 @@ from leased.daemon import sampler
 from leased.daemon.budget import SAVED_SECONDS, ListingBudget
 from leased.daemon.owners import Owners
 from leased.daemon.sampler import Samplers
-from leased.driver import Simulated
+from leased.driver.simulated import Simulated
 
 
 class FailsOnce(Simulated):

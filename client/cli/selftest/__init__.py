@@ -9,14 +9,16 @@ import textwrap
 import threading
 from collections.abc import Sequence
 
-from leased import __version__, nvml
+from leased import __version__
+from leased.card_names import find_cards
 from leased.client import cards
 from leased.client.block import mode
 from leased.client.cli import output
 from leased.client.cli.selftest.checks import Checks, Finding
 from leased.client.tenant import Tenant
 from leased.core.events import CardFound
-from leased.driver import Nvml, ReadFailed, find_cards
+from leased.driver import ReadFailed, bindings
+from leased.driver.nvidia import Nvml
 from leased.errors import BadInput, NoDriver
 from leased.protocol import Card, HelloCall, Status, StatusCall
 from leased.text import card_label
@@ -49,7 +51,7 @@ def examine(card_name: str, timeout_seconds: float, as_json: bool) -> int:
     versions = {
         "leased": __version__,
         "daemon": status.version,
-        "driver": nvml.load().nvmlSystemGetDriverVersion(),
+        "driver": bindings.load().nvmlSystemGetDriverVersion(),
         "kernel": platform.release(),
         "python": platform.python_version(),
     }
@@ -74,7 +76,7 @@ def _choose(status: Status, allowed: list[str], name: str) -> list[Card]:
     """The emptiest usable card of each model, since a context's size goes with the model."""
     usable = [c for c in status.cards if c.uuid in allowed and c.state in ("ok", "unmetered")]
     if name:
-        known = [CardFound(c.uuid, c.index, c.name, 0, slice=c.slice) for c in status.cards]
+        known = [CardFound.shown_as(card) for card in status.cards]
         named = {found.uuid for found in find_cards(known, name)}
         usable = [card for card in usable if card.uuid in named]
     by_model = {card.name: card for card in sorted(usable, key=lambda card: card.free_bytes)}

@@ -1,7 +1,4 @@
-"""The cards, through NVML or simulated. Every driver quirk lives here.
-
-Any call may hang, so the daemon's loop makes none. An error never becomes a zero.
-"""
+"""The `Driver` for NVIDIA's cards, through NVML. Every quirk of that library lives here."""
 
 import contextlib
 import ctypes
@@ -10,16 +7,14 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Collection
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from leased import nvml
 from leased.core.events import CardFound
 from leased.core.figures import Health
-from leased.errors import BadInput, NoDriver
+from leased.driver import CardIsLost, Listing, ReadFailed, bindings, no_driver
 from leased.processes import read_process
 from leased.terms import MPS_COMMAND
-from leased.units import MIB, parse_cards
+from leased.units import MIB
 
 # Listings are slow, so graphics processes are asked for only if this much is unaccounted for.
 UNLISTED_BYTES = 16 * MIB
@@ -31,7 +26,6 @@ WORKSPACES_CAPABILITY = 9
 # cuSOLVER it is 934. Compute capability 12 is that of smaller cards, which have not been measured.
 LARGE_CONTEXT_BYTES = 950 * MIB
 LARGE_CAPABILITIES = range(9, 12)
-USUAL_LISTING_SECONDS = 0.0045  # assumed until a card's listings have been timed
 SICKNESS_SECONDS = 0.5  # the answer about a card's recovery is reused, to keep polls quick
 CONTEXT_SECONDS = 60.0  # a trial context that takes longer than this hangs
 _OPEN_CONTEXT = """
@@ -46,40 +40,6 @@ _RECOVERIES = {1: "a reset", 2: "a reboot", 3: "an end to peer traffic", 4: "a d
 _FURTHER_THAN_ANY_LINK = 100  # PCIe's own distances go up to 50
 _MOST_PROCESSES = 4096  # on one card. Room for so many lets one call list them all
 _NO_SIZE = 2**64 - 1  # NVML_VALUE_NOT_AVAILABLE
-
-Listing = dict[int, int | None]  # by pid, or by thread id on some drivers. None: no size is given
-
-
-class ReadFailed(Exception):
-    """The driver has given an error. It may answer later."""
-
-
-class CardIsLost(ReadFailed):
-    """The driver says that the card is lost."""
-
-
-class Driver(Protocol):
-    """All that leased asks about cards. A call that fails raises `ReadFailed`."""
-
-    simulated: bool
-
-    def start(self) -> int:
-        """Return the number of cards. Raise `NoDriver`, or `ReadFailed` if the driver may yet load."""
-
-    def describe(self, number: int) -> list[CardFound]:
-        """Return the card, or its slices if it is split."""
-
-    def distance(self, one: CardFound, other: CardFound) -> int:
-        """Return how far apart two whole cards are. The least is the closest."""
-
-    def health(self, card: CardFound) -> Health: ...
-
-    def try_context(self, card: CardFound) -> bool:
-        """Try to create a context on the card, in a child process. Return whether that worked."""
-
-    def used_bytes(self, card: CardFound) -> int: ...
-
-    def processes(self, card: CardFound, used_bytes: int) -> Listing: ...
 
 
 class _Memory(NamedTuple):
@@ -96,16 +56,15 @@ class _Process(ctypes.Structure):
 
 
 class Nvml:
-    """The `Driver` for NVIDIA's cards."""
-
     simulated = False
 
     def __init__(self) -> None:
-        self._nvml = nvml.load()
+        self._nvml = bindings.load()
         self._handles: dict[str, Any] = {}
         self._sickness: dict[str, tuple[float, str]] = {}  # with when it was asked for
-        self._under_mps: set[str] = set()
-        self._is_server: dict[int, bool] = {}
+        self._is_mps_server: dict[
+            str, dict[int, bool]
+        ] = {}  # by card, for each pid of its last list
         self._unsupported = (
             self._nvml.NVML_ERROR_NOT_FOUND,
             self._nvml.NVML_ERROR_NOT_SUPPORTED,
@@ -193,11 +152,12 @@ class Nvml:
             whole_card = card._replace(uuid=card.parent or card.uuid)
             sickness = self._ask(whole_card, self._needed_recovery)
             self._sickness[card.uuid] = time.monotonic(), sickness
+        is_under_mps = any(self._is_mps_server.get(card.uuid, {}).values())
         is_exclusive = mode == library.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
         return Health(
             sickness=sickness,
             is_prohibited=mode == library.NVML_COMPUTEMODE_PROHIBITED,
-            takes_one_process=is_exclusive and card.uuid not in self._under_mps,
+            takes_one_process=is_exclusive and not is_under_mps,
         )
 
     def _needed_recovery(self, handle: Any) -> str:
@@ -236,28 +196,23 @@ class Nvml:
         if card.unmetered:
             return {}
         listed: Listing = self._ask(card, self._list, "Compute") or {}
-        if server := next(filter(self._look_up_mps_server, listed), None):
+        if server := self._find_mps_server(card, listed):
             # The server's size includes its clients'.
             clients: Listing = self._ask(card, self._list, "MPSCompute") or {}
             own = (listed[server] or 0) - sum(filter(None, clients.values()))
             listed |= clients | {server: own if own > 0 else None}
-            self._under_mps.add(card.uuid)
-        else:
-            self._under_mps.discard(card.uuid)
         if used_bytes - sum(filter(None, listed.values())) > UNLISTED_BYTES:
             for pid, size in (self._ask(card, self._list, "Graphics") or {}).items():
                 # Each of the two lists gives the process's total.
                 listed[pid] = max(listed.get(pid) or 0, size or 0) or None
         return listed
 
-    def _look_up_mps_server(self, pid: int) -> bool:
-        """Return whether the process is MPS's server. Cached, since /proc would slow every listing."""
-        if pid not in self._is_server:
-            if len(self._is_server) > _MOST_PROCESSES:
-                self._is_server = {}
-            process = read_process(pid)
-            self._is_server[pid] = bool(process and process.command.startswith(MPS_COMMAND))
-        return self._is_server.get(pid, False)
+    def _find_mps_server(self, card: CardFound, listed: Listing) -> int | None:
+        """Find MPS's server in a card's list. Only new pids are looked up, since /proc is slow."""
+        known = self._is_mps_server.get(card.uuid, {})
+        found = {pid: known[pid] if pid in known else _is_mps(pid) for pid in listed}
+        self._is_mps_server[card.uuid] = found
+        return next(filter(found.__getitem__, found), None)
 
     def _list(self, handle: Any, kind: str) -> Listing | None:
         """List the processes of one kind in one call. pynvml makes two, each under the driver's lock."""
@@ -300,54 +255,6 @@ class Nvml:
             raise
 
 
-def no_driver(cause: str) -> NoDriver:
-    return NoDriver(
-        f"the NVIDIA driver is not usable ({cause}). Check that `nvidia-smi` works, "
-        "or try leased without a GPU: leased --simulate 2x24GiB"
-    )
-
-
-class Simulated:
-    """The `Driver` for `--simulate`: imaginary cards that are always empty."""
-
-    simulated = True
-
-    def __init__(self, text: str) -> None:
-        self._sizes = parse_cards(text)
-
-    def start(self) -> int:
-        return len(self._sizes)
-
-    def describe(self, number: int) -> list[CardFound]:
-        return [CardFound(f"SIMULATED-{number}", number, "simulated card", self._sizes[number])]
-
-    def distance(self, one: CardFound, other: CardFound) -> int:
-        return 0
-
-    def health(self, card: CardFound) -> Health:
-        return Health()
-
-    def try_context(self, card: CardFound) -> bool:
-        return True
-
-    def used_bytes(self, card: CardFound) -> int:
-        return 0
-
-    def processes(self, card: CardFound, used_bytes: int) -> Listing:
-        return {}
-
-
-def is_named(card: CardFound, name: str) -> bool:
-    """Whether `name` is the card's label or begins its UUID. A card's name covers its slices too."""
-    wanted, uuids = name.strip().lower(), (card.uuid, card.parent, *card.other_uuids)
-    is_uuid = len(wanted) > len("gpu-") and any(uuid.lower().startswith(wanted) for uuid in uuids)
-    return is_uuid or wanted in (str(card.number), card.label)
-
-
-def find_cards(cards: Collection[CardFound], name: str) -> list[CardFound]:
-    """Return what `name` stands for: one card or slice, or all of one card's slices."""
-    found = [card for card in cards if is_named(card, name)]
-    if len({card.number for card in found}) != 1:
-        known = ", ".join(f"{card.label} ({card.uuid})" for card in cards)
-        raise BadInput(f"{name!r} does not name one card. The cards are {known}")
-    return found
+def _is_mps(pid: int) -> bool:
+    process = read_process(pid)
+    return bool(process and process.command.startswith(MPS_COMMAND))
