@@ -31,7 +31,8 @@ class Visible:
 
     def show(self, tenant: int, order: Sequence[str]) -> None:
         """Set the variables that last for life. Each lease does, since a test may have cleared them."""
-        if self._shown == (tenant, order, self.page) and self.environment.is_as_written():
+        is_intact = self.environment.is_as_written() and all(map(os.getenv, NO_PREALLOCATION))
+        if is_intact and self._shown == (tenant, order, self.page):
             return
         self._shown = tenant, order, self.page
         if self.cards:

@@ -45,8 +45,8 @@ def need(test: Test, record: Record | None, asker: Asker) -> Need:
     needs, turn = NEEDS[record.needs] if record else "", test.demand.port_turn
     sized = NO_CARD if test.demand.count == 0 else _sized(test, record, asker)
     if turn or needs == "port":
-        return sized._replace(port_turn=max(turn, PortTurn.AFTER_ALIKE.value))
-    if needs and test.demand.count != 0:
+        sized = sized._replace(port_turn=max(turn, PortTurn.AFTER_ALIKE.value))
+    if needs in ("card", "alone") and test.demand.count != 0:
         alone = sized.alone or needs == "alone"
         return sized._replace(count=sized.count or 1, exclusive=True, alone=alone, or_rest=False)
     return sized
