@@ -9,7 +9,7 @@ from contextvars import ContextVar
 
 from leased.client.block import Lease, hello_for, holding
 from leased.client.demand import demand_of
-from leased.client.leasing import Waiter
+from leased.client.leasing import WhileWaiting
 from leased.errors import LeasedError
 from leased.text import wire_name
 from leased.units import parse_duration
@@ -41,7 +41,7 @@ def lease(
         with holding(name, demand, parse_duration(timeout), hello_for()) as block:
             yield block.lease
     if block.overrun:
-        Waiter().tell(f"{wire_name(name)} {block.overrun}")
+        WhileWaiting().tell(f"{wire_name(name)} {block.overrun}")
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 from leased.client import naming
 from leased.client.demand import excess_notice
 from leased.client.footprint import Footprint
-from leased.client.leasing import Waiter, refusal_error
+from leased.client.leasing import WhileWaiting, refusal_error
 from leased.client.meter.page import Refuser
 from leased.client.ports import free_port
 from leased.client.ranks.launch import Launch
@@ -91,20 +91,20 @@ def holding(
         if enclosing := tenant.link.welcome.shared:
             capacity_bytes = tenant.card(enclosing.cards[0]).capacity_bytes
             if complaint := excess_notice(demand, enclosing, capacity_bytes):
-                Waiter().tell(f"{wire_name(name)} {complaint}")
+                WhileWaiting().tell(f"{wire_name(name)} {complaint}")
             yield Block(describe(tenant, enclosing, 0.0, free_port(0)))
             return
         call = AcquireCall(name=wire_name(name), demand=changed(demand, count=demand.count or 1))
-        with leased(tenant, call, timeout_seconds, Waiter(), only_leased=for_child) as block:
+        with leased(tenant, call, timeout_seconds, WhileWaiting(), only_leased=for_child) as block:
             yield block
         if for_child:
             tenant.leave_children()
 
 
-class _Completing(Waiter):
+class _Completing(WhileWaiting):
     """Adds what the process holds to a request. It tells `own` only that the wait goes on."""
 
-    def __init__(self, tenant: Tenant, footprint: Footprint, own: Waiter) -> None:
+    def __init__(self, tenant: Tenant, footprint: Footprint, own: WhileWaiting) -> None:
         self._tenant, self._footprint, self._own = tenant, footprint, own
 
     def complete(self, call: AcquireCall) -> AcquireCall:
@@ -117,7 +117,11 @@ class _Completing(Waiter):
 
 @contextlib.contextmanager
 def leased(
-    tenant: Tenant, call: AcquireCall, timeout_seconds: float, waiter: Waiter, only_leased: bool
+    tenant: Tenant,
+    call: AcquireCall,
+    timeout_seconds: float,
+    waiter: WhileWaiting,
+    only_leased: bool,
 ) -> Iterator[Block]:
     """Wait for a lease, and after the block release it with what the work has used."""
     footprint = Footprint(tenant)

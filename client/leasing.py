@@ -35,7 +35,7 @@ T = TypeVar("T")
 LEAST_TIMEOUT_SECONDS = 1e-3  # to the daemon, a limit of 0 would mean an hour
 
 
-class Waiter:
+class WhileWaiting:
     """What a process does while its request waits. The plugin's subclass does more."""
 
     growth_seconds = math.inf  # the longest that a growth may wait, besides the request's own limit
@@ -67,9 +67,7 @@ class Leasing:
         self._link = link
         self.page: Page | None = None  # the meter's, whose limits follow the leases
         self.notices: dict[str, None] = {}  # about the host's limits that requests have met
-        self.next_tests: dict[
-            str, GrantNext
-        ] = {}  # the tests that may yet run under the last grant
+        self.next_tests: dict[str, GrantNext] = {}  # that may yet run under the last grant
         self.sizes: list[LearnedSize] = []  # as measured, if the job writes a file of sizes
         self.may_hold = False  # the daemon may think that this process has a lease
         self._sequence = 0
@@ -78,7 +76,9 @@ class Leasing:
         self._granted_on: Connection | None = None  # a restarted daemon allows no reuse
         self._repeats = False  # as in the call for that grant
 
-    def acquire(self, call: AcquireCall, timeout_seconds: float, waiter: Waiter) -> Grant | Refusal:
+    def acquire(
+        self, call: AcquireCall, timeout_seconds: float, waiter: WhileWaiting
+    ) -> Grant | Refusal:
         """Wait for a lease. The request carries any release that has not been sent."""
         self._link.hurry(False)  # a second run follows what seemed to be the last release
         began_at = monotonic()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from leased.client import cards
 from leased.client.cuda import Cuda, CudaError
 from leased.client.discovery import LEAST_SILENCE_SECONDS, Daemon
-from leased.client.leasing import Leasing, Waiter
+from leased.client.leasing import Leasing, WhileWaiting
 from leased.client.link import Link
 from leased.client.meter import check, install
 from leased.client.meter.install import Files, Unmetered
@@ -200,7 +200,7 @@ class Tenant:
     @contextlib.contextmanager
     def _borrow_card(self) -> Iterator[str]:
         """Lease room for the meter's check. Yields the card, or "" if none has room at once."""
-        grant = self._own.acquire(_CHECK, check.PROBE_SECONDS, Waiter())
+        grant = self._own.acquire(_CHECK, check.PROBE_SECONDS, WhileWaiting())
         try:
             card = grant.cards[0] if isinstance(grant, Grant) and grant.cards else ""
             yield self._cuda_names().get(card, card)

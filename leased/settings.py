@@ -34,7 +34,7 @@ Keys = Mapping[str, tuple[str, Callable[[Any], Any]]]  # by key: its field and i
 
 @dataclass(frozen=True)
 class Settings:
-    """The config's values. docs/reference.md describes each key."""
+    """The config's values. examples/config.toml describes each key."""
 
     cards: tuple[str, ...] = ()  # indexes or UUIDs; none means all
     headroom_bytes: int = 256 * MIB

@@ -19,8 +19,8 @@ from leased.client.block import hello_for, leased, mode
 from leased.client.ctest import running
 from leased.client.ctest.running import RunningTest
 from leased.client.ctest.sockets import Caller, listen_at
-from leased.client.ctest.tenant import LOOK_SECONDS, CtestTenant, Run, await_caller
-from leased.client.leasing import Waiter
+from leased.client.ctest.tenant import LOOK_SECONDS, CtestRun, CtestTenant, await_caller
+from leased.client.leasing import WhileWaiting
 from leased.client.meter import install
 from leased.client.tenant import NoGpu, Tenant
 from leased.client.visible import NO_PREALLOCATION
@@ -62,7 +62,7 @@ def _fork(work: Callable[[], None]) -> None:
         os._exit(0)
 
 
-class _Supervisor(Waiter):
+class _Supervisor(WhileWaiting):
     def __init__(self, ctest: Process, ready: int) -> None:
         self._ctest = ctest
         self._ready = ready  # a pipe that is closed once the recipe has its settings
@@ -94,7 +94,7 @@ class _Supervisor(Waiter):
                 tenant.visible.close()
                 os.environ["LEASED_TENANT"] = str(tenant.link.welcome.tenant)
                 local = tenant.local._replace(is_checked=True)
-                self._supervise(Run(hello, local, timeout_seconds, self._ctest))
+                self._supervise(CtestRun(hello, local, timeout_seconds, self._ctest))
         except NoGpu:
             self._tell_recipe("aside")
         except LeasedError as error:
@@ -132,7 +132,7 @@ class _Supervisor(Waiter):
             while lives(self._ctest):
                 time.sleep(LOOK_SECONDS)
 
-    def _supervise(self, run: Run) -> None:
+    def _supervise(self, run: CtestRun) -> None:
         """Put a meter in the tests' way, and answer its calls until ctest ends."""
         files = install.write(run.local.driver, run.local.nvml, socket_suffix=_SOCKET_SUFFIX)
         path = files.page + _SOCKET_SUFFIX
@@ -164,7 +164,9 @@ class _Supervisor(Waiter):
                 found = re.search(r"^TimeOut: *([\d.]+)", text, re.M)
         return found[1] if found else ""
 
-    def _redirect_caller(self, own_listener: socket.socket, files: install.Files, run: Run) -> None:
+    def _redirect_caller(
+        self, own_listener: socket.socket, files: install.Files, run: CtestRun
+    ) -> None:
         """Send the next caller on to its test's tenant, which is forked if need be."""
         caller = Caller(own_listener)
         ancestry = list(lineage(caller.pid))

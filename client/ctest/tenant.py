@@ -13,7 +13,7 @@ from leased.client.block import leased
 from leased.client.cards import VISIBLE, Local
 from leased.client.ctest.running import RunningTest
 from leased.client.ctest.sockets import Caller
-from leased.client.leasing import Waiter
+from leased.client.leasing import WhileWaiting
 from leased.client.meter.page import Page
 from leased.client.tenant import Tenant
 from leased.errors import LeasedError, Refused
@@ -26,7 +26,7 @@ LOOK_SECONDS = 0.05  # how late a test's end or its TIMEOUT may be noticed
 _GPU_RESOURCE = re.compile(r"CTEST_RESOURCE_GROUP_\d+_\w*(GPU|CUDA)\w*")
 
 
-class Run(NamedTuple):
+class CtestRun(NamedTuple):
     """What all the tests of a run have in common."""
 
     hello: HelloCall
@@ -35,7 +35,7 @@ class Run(NamedTuple):
     ctest: Process
 
 
-def await_caller(test: RunningTest, listener: socket.socket, run: Run) -> bool:
+def await_caller(test: RunningTest, listener: socket.socket, run: CtestRun) -> bool:
     """Wait for the caller that the supervisor has sent on. It may be killed on its way here.
 
     Returns False if the test ends first.
@@ -47,10 +47,10 @@ def await_caller(test: RunningTest, listener: socket.socket, run: Run) -> bool:
     return True
 
 
-class CtestTenant(Waiter):
+class CtestTenant(WhileWaiting):
     """Holds one test's lease, in a process of its own, and tells the test's meters of their page."""
 
-    def __init__(self, test: RunningTest, listener: socket.socket, run: Run) -> None:
+    def __init__(self, test: RunningTest, listener: socket.socket, run: CtestRun) -> None:
         self._test, self._listener, self._run = test, listener, run
         self._began_at = time.monotonic()
         self._inherited = os.environ.get(VISIBLE)  # as ctest has it
@@ -135,7 +135,7 @@ class CtestTenant(Waiter):
                 daemon = tenant.link.connection
 
 
-def _needs_tenant(test: RunningTest, run: Run) -> bool:
+def _needs_tenant(test: RunningTest, run: CtestRun) -> bool:
     """Whether the test is still running. A detached process has a tenant only until ctest ends."""
     return test.lives() and (not test.is_detached or lives(run.ctest))
 

@@ -10,7 +10,7 @@ import pytest
 
 from leased.client import compat
 from leased.client.footprint import Footprint
-from leased.client.leasing import Waiter
+from leased.client.leasing import WhileWaiting
 from leased.client.plugin import bugs
 from leased.client.plugin.declare.declarations import NO_GPU, Declarations, name_of
 from leased.client.plugin.judge.attempts import Attempts
@@ -267,7 +267,7 @@ class Runner:
             demand=Demand(exclusive=True, count=count),
             pinned_order=self.tenant.pinned_order(),
         )
-        reply = self.leasing.acquire(call, self._options.timeout, Waiter())
+        reply = self.leasing.acquire(call, self._options.timeout, WhileWaiting())
         if isinstance(reply, Refusal):
             return attempts.note_refusal(reply.message, reply.cause)
         self.tenant.enter(reply)

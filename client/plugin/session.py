@@ -96,7 +96,7 @@ class Session:
         file_sizes = [] if inherited else self._read_file_sizes()
         hello = self._hello(project, is_worker=bool(inherited))
         ranks = None if inherited or self._is_controller else launch.find()
-        local = cards.Local(*inherited["local"]) if inherited else None
+        local = cards.Local(**inherited["local"]) if inherited else None
         tenant = Tenant(hello, self._options.timeout, self._options.mode == "require", local, ranks)
         if inherited and tenant.page:
             tenant.page.note_job(inherited["pid"])
@@ -237,7 +237,7 @@ class Session:
             from leased.client.plugin.xdist.controller import Controller
 
             local = runner.tenant.local._replace(is_checked=True, fallback=runner.tenant.fallback)
-            inherited = {"job_id": self._job_id, "local": local, "pid": os.getpid()}
+            inherited = {"job_id": self._job_id, "local": local._asdict(), "pid": os.getpid()}
             runner.tenant.visible.environment.set(_FROM_CONTROLLER, json.dumps(inherited))
             config.pluginmanager.register(Controller(config, runner.summary, runner.tenant))
 

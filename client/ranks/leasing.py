@@ -7,7 +7,7 @@ their own ways, under one lease that lasts until the last of them has exited.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from leased.client.leasing import Leasing, Waiter
+from leased.client.leasing import Leasing, WhileWaiting
 from leased.client.link import Link
 from leased.client.ranks import merge
 from leased.client.ranks.group import Group, OutOfStep
@@ -38,10 +38,10 @@ class _Request(NamedTuple):
     is_fixed: bool  # that order can no longer change
 
 
-class _ForAll(Waiter):
+class _ForAll(WhileWaiting):
     """Rank 0's waiter for the merged request, which its own holdings must not overwrite."""
 
-    def __init__(self, own: Waiter) -> None:
+    def __init__(self, own: WhileWaiting) -> None:
         self._own = own
         self.growth_seconds = own.growth_seconds
 
@@ -144,7 +144,7 @@ class Ranks:
                 startup=False,
                 pinned_order=self._order or getattr(self._answer, "order", ()),
             )
-            self._answer = self._own.acquire(call, self._timeout_seconds, Waiter())
+            self._answer = self._own.acquire(call, self._timeout_seconds, WhileWaiting())
             group.tell("apart", self._answer)
         elif isinstance(last_message, Grant | Refusal):
             self._answer = last_message
@@ -155,7 +155,9 @@ class Ranks:
         else:
             group.tell("apart", None)
 
-    def acquire(self, call: AcquireCall, timeout_seconds: float, waiter: Waiter) -> Grant | Refusal:
+    def acquire(
+        self, call: AcquireCall, timeout_seconds: float, waiter: WhileWaiting
+    ) -> Grant | Refusal:
         def for_all(requests: list[_Request]) -> Grant | Refusal:
             calls = [request.call for request in requests]
             if any(request.is_fixed for request in requests):

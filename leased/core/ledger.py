@@ -189,6 +189,21 @@ def is_exclusive(state: State, card: Card, need: Need, wanted: int) -> bool:
     return need.exclusive or bool(card.unmetered) or wanted == whole_card_bytes(state, card)
 
 
+def is_barred(
+    state: State, card: Card, takes_whole: bool, others: Sequence[Holding], busy: Sequence[Holding]
+) -> bool:
+    """Whether other holders would keep a lease off the card, however much memory were free.
+
+    `busy` are those of them whose leases would go on.
+    """
+    most_leases = 1 if takes_whole else state.rules.limits.max_leases
+    return (
+        sum(holding.has_work for holding in busy) >= most_leases
+        or any(holding.is_exclusive for holding in busy)
+        or (card.health.takes_one_process and bool(others))
+    )
+
+
 def terms(
     state: State, tenant: Tenant, test: Test, need: Need, cards: Sequence[Card], now: float
 ) -> Terms:

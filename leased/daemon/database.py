@@ -6,7 +6,7 @@ A file that cannot be read is never taken for empty: that would forget grants, a
 import logging
 import sqlite3
 import time
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,6 @@ RETRY_SECONDS = 2.0  # after a failed write. Trying at each event would slow eve
 MAX_UNWRITTEN_HISTORY = 100_000  # rows kept in memory while the disk is full
 _LIVE_TABLES = "facts", "tenants"  # written again when a damaged file is replaced
 
-HISTORY_VALUES = f"VALUES (NULL{', ?' * 20})"
 
 Statement = tuple[str, Sequence[Any]]
 
@@ -95,11 +94,11 @@ class Database:
         elif table in _LIVE_TABLES:
             self._live[table, key] = sql, parameters
 
-    def append_history(self, sql: str, *parameters: Any) -> None:
-        """Queue a new row of the history for the next `commit`, unless too many are queued."""
+    def append_history(self, table: str, row: Mapping[str, object]) -> None:
+        """Queue a new row of `history` or `stays` for the next `commit`, unless too many are queued."""
         statements = self._unwritten.setdefault("history", {})
         if len(statements) < MAX_UNWRITTEN_HISTORY:
-            statements[len(statements)] = sql, parameters
+            statements[len(statements)] = insertion(table, row)
 
     def unwritten(self, table: str, keys: Iterable[Hashable] | None = None) -> list[Sequence[Any]]:
         """Return the table's queued rows, or only those with these keys."""
@@ -174,28 +173,28 @@ class Database:
         log.error("%s", self.damage)
 
 
-def history_row(ended: Ended) -> tuple[object, ...]:
-    """Return the values for `HISTORY_VALUES`, in the columns' order. `ended_at` must be Unix time."""
-    owner = ended.owner
-    return (
-        ended.ended_at,
-        ended.seconds,
-        ended.waited_seconds,
-        owner.uid,
-        owner.project,
-        owner.job,
-        ended.name,
-        ",".join(ended.cards),
-        ended.wanted_cards,
-        ended.memory_bytes,
-        ended.peak_bytes,
-        ended.declared,
-        ended.overrun,
-        ended.outcome,
-        owner.origin,
-        owner.job_number,
-        ended.tenant,
-        ended.priority,
-        ended.exclusive,
-        ended.workers,
-    )
+def insertion(table: str, row: Mapping[str, object]) -> Statement:
+    places = ", ".join("?" * len(row))
+    return f"INSERT INTO {table} ({', '.join(row)}) VALUES ({places})", tuple(row.values())
+
+
+def history_row(ended: Ended) -> dict[str, object]:
+    """Return a row of `history`, by column. `ended_at` must be Unix time."""
+    return {
+        **ended.owner._asdict(),
+        "ended": ended.ended_at,
+        "seconds": ended.seconds,
+        "waited": ended.waited_seconds,
+        "name": ended.name,
+        "cards": ",".join(ended.cards),
+        "count": ended.wanted_cards,
+        "memory_bytes": ended.memory_bytes,
+        "peak_bytes": ended.peak_bytes,
+        "declared": ended.declared,
+        "overrun": ended.overrun,
+        "outcome": ended.outcome,
+        "tenant": ended.tenant,
+        "priority": ended.priority,
+        "exclusive": ended.exclusive,
+        "workers": ended.workers,
+    }

@@ -13,7 +13,7 @@ from leased.core import events
 from leased.core.events import CardFound
 from leased.core.figures import Claim, Sample
 from leased.core.machine import Machine
-from leased.core.snapshot import Waiter
+from leased.core.snapshot import Wait
 from leased.daemon.claims import Claims
 from leased.daemon.intervals import Intervals
 from leased.daemon.job_logs import JobLogs
@@ -262,7 +262,7 @@ class Host:
         for waiter in self.view.waiters():
             self._explain_wait(waiter, now)
 
-    def _explain_wait(self, waiter: Waiter, now: float) -> None:
+    def _explain_wait(self, waiter: Wait, now: float) -> None:
         """Say why a request waits: once in the daemon's log, and regularly to the client."""
         connection = self.growths[waiter.id] if waiter.grows else self.connections[waiter.tenant]
         if connection.logged_request != waiter.id and waiter.is_held_up:

@@ -10,7 +10,7 @@ from leased.commands import without_arguments
 from leased.core.events import Ended, Learned, Owner
 from leased.core.records import Facts, Most, Record
 from leased.core.saved import Saved
-from leased.daemon.database import HISTORY_VALUES, Database, Statement, history_row
+from leased.daemon.database import Database, Statement, history_row
 from leased.daemon.wire import NamedSize, checked_record
 from leased.protocol import Origin
 from leased.units import DAY_SECONDS
@@ -178,14 +178,13 @@ class Store:
             yield
 
     def put_history(self, ended: Ended) -> None:
-        self.database.append_history(f"INSERT INTO history {HISTORY_VALUES}", *history_row(ended))
+        self.database.append_history("history", history_row(ended))
 
     def put_interval(
         self, card: str, owner: Owner | None, size_bytes: int, seconds: float, ended: float
     ) -> None:
-        sql = f"INSERT INTO stays VALUES (NULL{', ?' * 9})"
-        whose = owner or [None] * len(Owner._fields)
-        self.database.append_history(sql, ended, seconds, card, size_bytes, *whose)
+        row = {"ended": ended, "seconds": seconds, "cards": card, "memory_bytes": size_bytes}
+        self.database.append_history("stays", row | (owner._asdict() if owner else {}))
 
     def put_origin(self, number: int, origin: Origin) -> None:
         sql = "INSERT OR REPLACE INTO origins VALUES (?, ?, ?, ?, ?, ?, ?)"

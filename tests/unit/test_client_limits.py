@@ -10,7 +10,7 @@ import pytest
 from leased.client import cards, discovery, link, tenant
 from leased.client.connection import ConnectionLost
 from leased.client.environment import Environment
-from leased.client.leasing import Leasing, Waiter
+from leased.client.leasing import Leasing, WhileWaiting
 from leased.client.meter import install
 from leased.client.ranks import group, launch
 from leased.errors import Unreachable
@@ -91,7 +91,7 @@ def test_restarts_add_up_unless_the_daemon_works_in_between(clock, lasts_seconds
 def test_a_time_limit_of_zero_is_not_sent_as_the_default_of_an_hour(limit, sent):
     connection = Mock(receive=Refusal)
     own = Mock(connection=connection, converse=lambda exchange: exchange(connection))
-    Leasing(own).acquire(AcquireCall(), limit, Waiter())
+    Leasing(own).acquire(AcquireCall(), limit, WhileWaiting())
     assert connection.send.call_args.args[0].timeout_seconds == sent
 
 

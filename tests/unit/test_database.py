@@ -107,7 +107,7 @@ def test_a_failed_write_is_tried_again_after_two_seconds(tmp_path, monkeypatch):
 def test_at_most_100_000_rows_of_history_wait_for_the_disk(tmp_path):
     opened = Database(tmp_path / "no such folder" / "db")
     for _ in range(100_001):
-        opened.append_history("INSERT")
+        opened.append_history("history", {"name": "t"})
     assert len(opened.unwritten("history")) == 100_000
 
 

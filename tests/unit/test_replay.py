@@ -11,7 +11,7 @@ from leased.units import GIB
 def job(asked_at, uid=0, priority=0, workers=0):
     """Two tests of 10 s in one process. No other fits beside either."""
     steps = [
-        replay.Step(
+        replay.RecordedLease(
             process=1,
             asked_at=asked_at + 10 * test,
             seconds=10,
@@ -23,7 +23,7 @@ def job(asked_at, uid=0, priority=0, workers=0):
         )
         for test in range(2)
     ]
-    return replay.Job(
+    return replay.RecordedJob(
         uid=uid,
         user=f"u{uid}",
         priority=priority,

@@ -3,7 +3,7 @@
 import pytest
 
 from leased.core.events import CardFound, Ended, Owner, Rules
-from leased.daemon.database import HISTORY_VALUES, history_row
+from leased.daemon.database import history_row, insertion
 from leased.daemon.reports import Question, timeline
 from leased.daemon.reports.__main__ import answer
 from leased.daemon.schema import open_for_use
@@ -40,7 +40,8 @@ def database(tmp_path):
 
 def store(database, leases):
     with database:
-        database.executemany(f"INSERT INTO history {HISTORY_VALUES}", map(history_row, leases))
+        for lease in leases:
+            database.execute(*insertion("history", history_row(lease)))
 
 
 def report(database, running=(), **call):

@@ -198,9 +198,8 @@ class Attempts:
         leasing = self._tenant.leasing
         lack = shortage.find(run, error, self._options.wordings)
         in_doubt = bool(lack) and not self._tenant.is_forked
-        usage = leasing.measure_if_in_doubt(
-            run.activity, in_doubt
-        )  # ranks all take this step, doubt or none
+        # Ranks all take this step, in doubt or not.
+        usage = leasing.measure_if_in_doubt(run.activity, in_doubt)
         if self.cancellation or not lack:
             return None
         denial = usage.denial if lack.cause is Cause.REFUSED else None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from leased.client.footprint import Footprint, may_serve
-from leased.client.leasing import Waiter
+from leased.client.leasing import WhileWaiting
 from leased.client.plugin.queue.timers import Timers
 from leased.client.plugin.run.fixtures import SharedFixtures
 from leased.client.tenant import Tenant
@@ -30,8 +30,8 @@ class Answer(NamedTuple):
     waited_seconds: float
 
 
-class Queueing(Waiter):
-    """Waits for leases. `Leasing.acquire` calls back the methods of `Waiter`, from `complete` on."""
+class Queueing(WhileWaiting):
+    """Waits for leases. `Leasing.acquire` calls back the methods of `WhileWaiting`, from `complete` on."""
 
     def __init__(
         self,

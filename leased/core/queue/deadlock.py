@@ -61,20 +61,16 @@ def _fits_beside(
 ) -> bool:
     """Whether any of a request's candidates would fit if only the `blockers` stayed."""
     tenant = request.tenant
-    others = [other for other in blockers if other is not tenant]
+    others = set(blockers) - {tenant}
 
     def fits(card: Card, test: Test, need: Need) -> bool:
-        holdings = [t.holdings[card.uuid] for t in others if card.uuid in t.holdings]
-        holdings = [holding for holding in holdings if holding.charged_bytes or holding.lease]
-        if card.health.takes_one_process and holdings:
+        holdings = [h for h in card.occupants() if h.tenant in others]
+        growing = [holding for holding in holdings if holding.tenant.growths]
+        if ledger.is_barred(state, card, need.exclusive, holdings, busy=growing):
             return False
         if need.alone and any(h.tenant not in tenant.job.supervisors for h in holdings):
             return False
         wanted = ledger.wanted_bytes(state, tenant, card, test, need)
-        leases = sum(h.has_work for h in holdings if h.tenant.growths)
-        most_leases = 1 if need.exclusive else state.rules.limits.max_leases
-        if leases >= most_leases or any(h.is_exclusive and h.tenant.growths for h in holdings):
-            return False
         if outside is None:
             taken = sum(map(_certain_bytes, holdings))
         else:

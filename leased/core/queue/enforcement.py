@@ -80,19 +80,15 @@ def _in_the_way(state: State, request: Request, card: Card, now: float) -> list[
     room = ledger.without_own_lease(ledger.room_on(state, card), tenant)
     wanted = ledger.wanted_bytes(state, tenant, card, test, need)
     is_exclusive = ledger.is_exclusive(state, card, need, wanted)
-    others = [holding for holding in card.holdings.values() if holding.tenant is not tenant]
+    others = [holding for holding in card.occupants() if holding.tenant is not tenant]
 
     def starts_without(ended: list[Holding]) -> bool:
         left = [holding for holding in others if holding not in ended]
         # Where the driver names no processes, what looks like outside memory may be theirs.
         freed = sum(h.charged_bytes + min(h.charged_bytes, card.use.unnamed_bytes) for h in ended)
-        leases = sum(holding.has_work for holding in left)
-        has_process = any(holding.charged_bytes for holding in left)
         return (
             wanted - ledger.charged_bytes(tenant, card) <= room.free_bytes + freed
-            and leases < (1 if is_exclusive else state.rules.limits.max_leases)
-            and not any(holding.is_exclusive for holding in left)
-            and not (card.health.takes_one_process and has_process)
+            and not ledger.is_barred(state, card, is_exclusive, left, busy=left)
             and not (request.blocked is Blocked.ADMISSION and any(map(_has_tests_ahead, left)))
         )
 

@@ -19,7 +19,7 @@ DRIFT_BYTES = 8 * MIB  # the driver's own tables move the total this much, which
 
 def found(step: Step, event: events.CardFound) -> None:
     size = MAX_BYTES if event.unmetered else max(event.capacity_bytes, 1)
-    card = step.state.cards.setdefault(event.uuid, Card(*event, size))
+    card = step.state.cards.setdefault(event.uuid, Card(**event._asdict(), size_bytes=size))
     for name, value in event._asdict().items():
         setattr(card, name, value)
     card.size_bytes, card.is_removed = size, False

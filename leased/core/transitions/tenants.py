@@ -25,7 +25,8 @@ def joined(step: Step, event: events.Joined) -> None:
 
 def _new_tenant(state: State, event: events.Joined, now: float) -> Tenant:
     hello, key = event.hello, (event.uid, event.hello.project)
-    project = state.projects.setdefault(key, Project(*key, event.facts, state.rules.context_bytes))
+    new = Project(event.uid, hello.project, event.facts, state.rules.context_bytes)
+    project = state.projects.setdefault(key, new)
     job = _find_or_add_job(state, event)
     present = (card for card in state.cards.values() if not card.is_removed)
     tenant = Tenant(

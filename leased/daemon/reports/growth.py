@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from sqlite3 import Connection
 from typing import NamedTuple
 
-from leased.daemon.reports.totals import Test, Totals
+from leased.daemon.reports.totals import TestTotals, Totals
 from leased.daemon.reports.views import HAS_PASSED, Scope
 from leased.daemon.users import user_name
 from leased.protocol import ReportGrowth
@@ -32,7 +32,7 @@ class Rise(NamedTuple):
     first_run: int  # the number of the first run that was well above `before_bytes`
 
 
-def select_tests(database: Connection, scope: Scope, condition: str) -> list[Test]:
+def select_tests(database: Connection, scope: Scope, condition: str) -> list[TestTotals]:
     """Read each test's passes up to its last that meets an SQL condition, if it has one."""
     database.execute(
         "CREATE TEMP TABLE last_runs (uid, project, name, id, PRIMARY KEY (name, project, uid))"
@@ -50,7 +50,7 @@ def select_tests(database: Connection, scope: Scope, condition: str) -> list[Tes
     return totals.tests()
 
 
-def grown(database: Connection, tests: Iterable[Test], start: float) -> list[ReportGrowth]:
+def grown(database: Connection, tests: Iterable[TestTotals], start: float) -> list[ReportGrowth]:
     """List the tests that have grown most since `start`."""
     sources: dict[int, Source] = defaultdict(Source)
     sql = "SELECT id, commit_id, pull_request, branch FROM origins"

@@ -5,7 +5,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from leased.daemon.reports.totals import Group, Test
+from leased.daemon.reports.totals import Group, TestTotals
 from leased.daemon.users import user_name
 from leased.protocol import ReportGroup, ReportTest
 from leased.units import GIB
@@ -56,15 +56,15 @@ def percentile(ordered: Sequence[float], share: float) -> float:
     return ordered[math.ceil(len(ordered) * share) - 1] if ordered else 0.0
 
 
-def largest(tests: Iterable[Test]) -> list[ReportTest]:
+def largest(tests: Iterable[TestTotals]) -> list[ReportTest]:
     found = _top((test for test in tests if test.peak_bytes), lambda test: [-test.peak_bytes])
     return [_row(test, test.memory_bytes, test.runs) for test in found]
 
 
-def oversized(tests: Iterable[Test]) -> list[ReportTest]:
+def oversized(tests: Iterable[TestTotals]) -> list[ReportTest]:
     """List the tests that are declared furthest above their peak."""
 
-    def is_oversized(test: Test) -> bool:
+    def is_oversized(test: TestTotals) -> bool:
         peak = test.peak_bytes
         return test.declared_bytes >= max(peak * OVERSIZED_RATIO, peak + OVERSIZED_BYTES)
 
@@ -72,20 +72,20 @@ def oversized(tests: Iterable[Test]) -> list[ReportTest]:
     return [_row(test, test.declared_bytes, test.runs) for test in found]
 
 
-def overruns(tests: Iterable[Test]) -> list[ReportTest]:
+def overruns(tests: Iterable[TestTotals]) -> list[ReportTest]:
     """List the tests that have outgrown their lease most often."""
     overran = (test for test in tests if test.overruns)
     found = _top(overran, lambda test: [-test.overruns, -test.peak_bytes])
     return [_row(test, test.overrun_bytes, test.overruns) for test in found]
 
 
-def _top(tests: Iterable[Test], rank: Callable[[Test], list[int]]) -> list[Test]:
+def _top(tests: Iterable[TestTotals], rank: Callable[[TestTotals], list[int]]) -> list[TestTotals]:
     return heapq.nsmallest(
         TESTS_LISTED, tests, key=lambda test: (rank(test), test.name, test.project, test.uid)
     )
 
 
-def _row(test: Test, memory_bytes: int, runs: int) -> ReportTest:
+def _row(test: TestTotals, memory_bytes: int, runs: int) -> ReportTest:
     return ReportTest(
         user=user_name(test.uid),
         project=test.project,

@@ -34,7 +34,7 @@ LONGEST_TICK_SECONDS = 10.0
 NEWCOMERS_PER_CARD = 8
 
 
-class Step(NamedTuple):
+class RecordedLease(NamedTuple):
     """One recorded lease."""
 
     process: int
@@ -47,7 +47,7 @@ class Step(NamedTuple):
     exclusive: bool
 
 
-class Job(NamedTuple):
+class RecordedJob(NamedTuple):
     """One recorded job, with its leases in the order in which it asked for them."""
 
     uid: int
@@ -55,7 +55,7 @@ class Job(NamedTuple):
     priority: int
     context_bytes: int
     workers: int  # if any of them could have run any step, and otherwise 0
-    steps: Sequence[Step]
+    steps: Sequence[RecordedLease]
 
 
 @dataclass
@@ -82,7 +82,7 @@ class _Line:
 class _Run:
     """A job as it is replayed."""
 
-    job: Job
+    job: RecordedJob
     line: _Line
     result: Result = field(default_factory=Result)
     processes: list["_Process"] = field(default_factory=list)
@@ -121,7 +121,7 @@ class Replay:
             self._feed(card)
             self._feed(Sample(card.uuid, math.inf))  # never stale: tenants tell all that they hold
 
-    def run(self, jobs: Sequence[Job]) -> list[Result]:
+    def run(self, jobs: Sequence[RecordedJob]) -> list[Result]:
         lines: dict[tuple[int, int], _Line] = defaultdict(_Line)
         runs = [_Run(job, lines[job.uid, job.priority]) for job in jobs]
         for run in runs:
@@ -153,7 +153,7 @@ class Replay:
                 case events.Tell(tenant, Grant() | Refusal() | protocol.Shed() as reply):
                     self._at(self._now, partial(self._hear, self._processes[tenant], reply))
 
-    def _demand(self, step: Step) -> Demand:
+    def _demand(self, step: RecordedLease) -> Demand:
         exclusive = step.exclusive or step.memory_bytes > self._largest_bytes
         size = step.least_bytes if exclusive else step.memory_bytes
         return Demand(memory_bytes=size, count=step.cards, exclusive=exclusive)
@@ -255,7 +255,7 @@ class Replay:
         process.contexts = max(process.contexts, len(reply.cards))
         return self._at(self._now + step.seconds, partial(self._release, process, step))
 
-    def _release(self, process: _Process, step: Step) -> None:
+    def _release(self, process: _Process, step: RecordedLease) -> None:
         self._running -= 1
         process.run.result.seconds = self._now - process.run.job.steps[0].asked_at
         call = protocol.ReleaseCall(activity=Activity(held=process.held()))

@@ -22,7 +22,7 @@ _PASS = struct.Struct("dqq")
 
 
 @dataclass(slots=True)
-class Test:
+class TestTotals:
     """What the runs of one test add up to. The sizes are the largest."""
 
     uid: int
@@ -56,7 +56,7 @@ class Group:
     outcome: str
     is_declared: bool
     is_overrun: bool
-    tests: dict[str, Test]  # of its project, by name
+    tests: dict[str, TestTotals]  # of its project, by name
     timelines: list[Timeline]  # of its cards
     waits: MutableSequence[float] = field(default_factory=lambda: array("d"))
     first_asked_at: float = math.inf
@@ -72,10 +72,10 @@ class Totals:
 
     def __init__(self, database: Connection, scope: views.Scope) -> None:
         self._database, self._scope = database, scope
-        self._projects: dict[tuple[int, str], dict[str, Test]] = defaultdict(dict)
+        self._projects: dict[tuple[int, str], dict[str, TestTotals]] = defaultdict(dict)
         self.groups: list[Group] = []
 
-    def tests(self) -> list[Test]:
+    def tests(self) -> list[TestTotals]:
         return [test for tests in self._projects.values() for test in tests.values()]
 
     def add_passes(self, condition: str) -> None:
@@ -85,7 +85,7 @@ class Totals:
         for uid, project, name, ended, peak, origin in self._database.execute(sql):
             tests = self._projects[uid, project]
             if not (test := tests.get(name)):
-                test = tests[name] = Test(uid, project, name)
+                test = tests[name] = TestTotals(uid, project, name)
             test.packed_passes += _PASS.pack(ended, peak, origin)
 
     def add_leases(
@@ -118,7 +118,7 @@ class Totals:
             if group.outcome == "running" or not group.is_shown:
                 continue
             if not (test := group.tests.get(name)):
-                test = group.tests[name] = Test(group.uid, group.project, name)
+                test = group.tests[name] = TestTotals(group.uid, group.project, name)
             test.runs += 1
             if peak > test.peak_bytes:
                 test.peak_bytes = peak

@@ -8,7 +8,7 @@ time in the period began, and `inside` is how long it lasted.
 from sqlite3 import Connection, Cursor, Row
 from typing import NamedTuple
 
-from leased.daemon.database import HISTORY_VALUES, history_row
+from leased.daemon.database import history_row, insertion
 from leased.daemon.reports import Question
 
 HAS_PASSED = "outcome = 'passed' AND peak_bytes IS NOT NULL"
@@ -25,9 +25,8 @@ class Scope(NamedTuple):
 def create(database: Connection, question: Question) -> Scope:
     """Create the table `running`, and the views `past`, `ever` and `ever_kept`."""
     database.execute("CREATE TEMP TABLE running AS SELECT * FROM history WHERE 0")
-    database.executemany(
-        f"INSERT INTO running {HISTORY_VALUES}", map(history_row, question.running)
-    )
+    for ended in question.running:
+        database.execute(*insertion("running", history_row(ended)))
     scope = _scope(database, question)
 
     def masked(table: str) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from leased.core.events import CardFound
 from leased.daemon.reports import Question, views
 from leased.daemon.reports.outcomes import GROUPS_LISTED, percentile
-from leased.daemon.reports.replay import Job, Replay, Result, Step
+from leased.daemon.reports.replay import RecordedJob, RecordedLease, Replay, Result
 from leased.daemon.users import user_name
 from leased.protocol import ReportForecast, ReportTiming, ReportWhatIf
 from leased.structs import changed
@@ -103,7 +103,7 @@ def _timing(results: Sequence[Result]) -> ReportTiming:
     )
 
 
-def _recorded(database: Connection) -> Iterator[tuple[_Name, Job, Result]]:
+def _recorded(database: Connection) -> Iterator[tuple[_Name, RecordedJob, Result]]:
     """Yield each job of the latest leases, with how it really fared."""
     sql = f"""
         SELECT latest.*, context_bytes, ended - seconds - waited AS asked_at FROM (
@@ -113,7 +113,7 @@ def _recorded(database: Connection) -> Iterator[tuple[_Name, Job, Result]]:
     for _, group in itertools.groupby(views.named_rows(database, sql), lambda r: r["job_number"]):
         rows = list(group)
         first = rows[0]
-        job = Job(
+        job = RecordedJob(
             uid=first["uid"],
             user=user_name(first["uid"]),
             priority=first["priority"],
@@ -126,11 +126,11 @@ def _recorded(database: Connection) -> Iterator[tuple[_Name, Job, Result]]:
         yield _Name(first["job"], first["project"], first["uid"]), job, result
 
 
-def _steps(rows: Sequence[Row]) -> list[Step]:
+def _steps(rows: Sequence[Row]) -> list[RecordedLease]:
     steps = []
     asks_next_at: dict[int, float] = {}  # by tenant
     for row in reversed(rows):
-        step = Step(
+        step = RecordedLease(
             process=row["tenant"],
             asked_at=row["asked_at"],
             seconds=row["seconds"],
