@@ -49,7 +49,7 @@ ALLOCATIONS = """
         library = ctypes.CDLL("libcuda.so.1")
         return library.cuMemAlloc_v2, library.cuMemFree_v2
 
-    drivers = entries()  # before the meter takes tsuccessor place
+    drivers = entries()  # before the meter takes their place
     with leased.client.lease("1GiB"), raw(0.01):
         for _ in range(400):
             say("ns", f"{nanoseconds(*entries())} {nanoseconds(*drivers)}")
@@ -150,7 +150,7 @@ def collection() -> Figures:
         }
         figures = _ratios(runs, 11)
         shares = [float(share) * 100 for share in host.said("sizing")]
-    name = f"fetching tsuccessor sizes, % added to collection (at most {max(shares):.1f})"
+    name = f"fetching their sizes, % added to collection (at most {max(shares):.1f})"
     return {**figures, name: median(shares)}
 
 
@@ -191,7 +191,7 @@ def listing_lock() -> Figures:
         exact = sum(s["peak_bytes"] == [(1 + int(s["name"][-2]) % 5) * GIB] for s in sizes)
         figures |= {
             f"the driver's lock under a {load} load, % of the time": locked / elapsed / 10,
-            f"  the {load} tests' time over tsuccessor sleep": elapsed / 15,
+            f"  the {load} tests' time over their sleep": elapsed / 15,
             f"  % of its {tests} sizes learned exactly": exact / tests * 100,
             f"  % of its {tests} sizes learned wrongly": (len(sizes) - exact) / tests * 100,
         }
