@@ -32,6 +32,8 @@ def demand_of(
             fields[name] = bool(value)
     if alone:
         fields["exclusive"] = True
+    elif fields.get("exclusive") is False:  # which also outranks a farther alone=True
+        fields["alone"] = False
     return changed(Demand(), **fields)
 
 

@@ -21,8 +21,14 @@ MARKERS = (
     "multi_gpu(count): the test needs several GPUs: two, unless this or something else gives the count",
 )
 UNDECLARED, NO_GPU = Demand(), Demand(count=0)
-_SOME_GPU = Demand(exclusive=False)  # gives no figure, but outranks a farther no_gpu
+_SOME_GPU = Demand(if_used=False)  # gives no figure, but outranks a farther no_gpu
 _ARGUMENTS = ("memory", "count", "exclusive", "alone")
+_BESIDE_A_SIZE = (
+    "count",
+    "all_cards",
+    "exclusive",
+    "alone",
+)  # which a closer size does not replace
 _COUNT_KEYWORDS = ("gpu_num", "num_gpus", "gpus", "count", "n")
 _SHORT_PARAMETERS = 9  # characters. Most tests have no more, which is too few to hold an address
 # An object's address: in hexadecimal, or as `id()` gives one of Linux's heap or mappings.
@@ -118,10 +124,11 @@ class Declarations:
         rule = next((demand for pattern, demand in self._rules if pattern.match(item.nodeid)), None)
         if not (answer or rule) or marks.declaration.error:
             return marks.declaration
-        said = [marks.own, answer or UNDECLARED, rule or UNDECLARED]
-        return marks.declaration._replace(
-            demand=_merge([*said, marks.inferred]), explicit=_merge(said)
-        )
+        said = _merge([marks.own, answer or UNDECLARED])
+        if rule and rule.exclusive and has_size(said):  # there, `card` and `host` stand for a size
+            rule = Demand(**{k: v for k, v in vars(rule).items() if k != "exclusive"})
+        said = _merge([said, rule or UNDECLARED])
+        return marks.declaration._replace(demand=_merge([said, marks.inferred]), explicit=said)
 
 
 def _from_hook(answer: object) -> Demand | None:
@@ -140,14 +147,12 @@ def _of_arguments(arguments: Mapping[str, object]) -> Demand:
 
 
 def _merge(sources: Iterable[Demand]) -> Demand:
-    """Take the size and the count each from the first source that gives one."""
+    """Take the size, the count and a card to itself each from the first source that gives it."""
     merged = UNDECLARED
     for source in sources:
         if source.count != 0:
             sized = has_size(merged)
-            given = {
-                k: v for k, v in vars(source).items() if k in ("count", "all_cards") or not sized
-            }
+            given = {k: v for k, v in vars(source).items() if k in _BESIDE_A_SIZE or not sized}
             if says_anything(merged):  # a closer source has said that it uses a GPU
                 given.pop("if_used", None)
             merged = changed(merged, **{**given, **vars(merged)})
