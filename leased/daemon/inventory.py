@@ -95,18 +95,21 @@ class Inventory:
                 self._unanswered[number] = str(error)
             time.sleep(RETRY_SECONDS)
 
-    def wait(self) -> None:
-        """Wait until there is a card to serve, and the others have had their chance to answer."""
+    def wait(self, ever_had: Sequence[CardFound] = ()) -> None:
+        """Wait until there is a card to serve, and the others have had their chance to answer.
+
+        A name in the config that fits no card is a slip, unless the host has `ever_had` such a card.
+        """
         while True:
             unanswered, now = dict(self._unanswered), time.monotonic()
             self.check()
             if not unanswered:
-                self._check_names()
+                self._check_config(ever_had)
             all_heard = _DRIVER not in unanswered and all(unanswered.values())
             if self.managed() and (all_heard or now > self._heard_at + STRAGGLER_SECONDS):
                 return
             if not unanswered or now > self._began_at + DRIVER_SECONDS:
-                raise _no_card(unanswered)
+                raise _no_card(unanswered, bool(self.cards()))
             time.sleep(POLL_SECONDS)
 
     def check(self) -> None:
@@ -114,14 +117,23 @@ class Inventory:
         if self._fatal:
             raise self._fatal
         if self._unanswered.get(_DRIVER) and time.monotonic() > self._began_at + DRIVER_SECONDS:
-            raise _no_card(self._unanswered)
+            raise _no_card(self._unanswered, has_others=False)
 
-    def _check_names(self) -> None:
-        try:
-            for name in self._settings.cards:
+    def _check_config(self, ever_had: Sequence[CardFound]) -> None:
+        for name in self._settings.cards:
+            try:
                 find_cards(self.cards(), name)
-        except BadInput as error:
-            raise BadInput(f"the config's cards: {error}") from None
+            except BadInput as error:
+                is_ambiguous = any(is_named(card, name) for card in self.cards())
+                if is_ambiguous or not any(is_named(card, name) for card in ever_had):
+                    raise BadInput(f"the config's cards: {error}") from None
+                log.error("the config names card %s, which is no longer there", name)
+        for card in filter(self._is_too_small, self._selected()):
+            size = format_size(self._settings.headroom_bytes)
+            problem = f"a headroom of {size} is over half of card {card.label}"
+            if not card.parent:
+                raise BadInput(f"{problem}: lower `headroom` in the config")
+            log.error("%s, so that slice is left out", problem)
 
     def cards(self) -> list[CardFound]:
         """Return all cards. One that has yet to answer is as the last daemon described it."""
@@ -142,16 +154,15 @@ class Inventory:
         return not may_yet_answer and card.uuid not in self.described
 
     def managed(self) -> list[CardFound]:
-        """Return the cards that the config selects."""
-        names, headroom = self._settings.cards, self._settings.headroom_bytes
-        cards = [c for c in self.cards() if not names or any(is_named(c, n) for n in names)]
-        for card in cards:
-            if 0 < card.capacity_bytes < 2 * headroom:
-                raise BadInput(
-                    f"a headroom of {format_size(headroom)} is over half of card "
-                    f"{card.label}: lower `headroom` in the config"
-                )
-        return cards
+        """Return the cards to serve. A repartition may make slices that are too small for that."""
+        return [card for card in self._selected() if not self._is_too_small(card)]
+
+    def _selected(self) -> list[CardFound]:
+        names = self._settings.cards
+        return [c for c in self.cards() if not names or any(is_named(c, n) for n in names)]
+
+    def _is_too_small(self, card: CardFound) -> bool:
+        return 0 < card.capacity_bytes < 2 * self._settings.headroom_bytes
 
     def missing(self) -> dict[int, str]:
         """Return the cards that have never answered and that the config may select, with their errors."""
@@ -165,7 +176,9 @@ class Inventory:
         }
 
 
-def _no_card(errors: dict[int | None, str]) -> NoDriver:
+def _no_card(errors: dict[int | None, str], has_others: bool) -> NoDriver:
+    if has_others and not errors:
+        return NoDriver("the host has no card that the config allows: see `nvidia-smi -L`")
     if not errors:
         return NoDriver("the NVIDIA driver has no GPU: see `nvidia-smi`")
     return no_driver(next(filter(None, errors.values()), "it does not answer"))

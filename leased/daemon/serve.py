@@ -69,7 +69,7 @@ async def serve(options: Options) -> None:
     boot, known = store.fact("cards", _KnownCards) or ("", ())
     known = [c for c in known if boot == boot_id() and (c.capacity_bytes or c.unmetered)]
     inventory = Inventory(options.driver, settings, known)
-    inventory.wait()
+    inventory.wait(ever_had=store.fact("places", Sequence[CardFound]) or ())
     samplers = Samplers(options.driver, owners, settings.listing_share)
     rules = Rules(
         headroom_bytes=settings.headroom_bytes,
