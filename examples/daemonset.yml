@@ -21,7 +21,7 @@ spec:
           command: [leased, --socket, /run/leased/leased.sock, --state-dir, /var/lib/leased]
           env: # sees every card, and claims none from the device plugin
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
-            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"} # it tries sick cards with CUDA
           volumeMounts:
             - {name: socket, mountPath: /run/leased}
             - {name: state, mountPath: /var/lib/leased}

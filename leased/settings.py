@@ -154,6 +154,8 @@ def _parse_like(parse: Callable[[Any], T], value: Any, example: str) -> T:
 
 
 def _days(value: Any) -> float:
+    if re.search(r"\d\s*M\b", str(value)):  # read as minutes, it would delete nearly everything
+        raise BadInput(f'{value!r} could be months or minutes: write it like "180d" or "30min"')
     return _parse_like(parse_duration, value, "90d")
 
 

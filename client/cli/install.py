@@ -29,7 +29,9 @@ def install_unit(root: Path, metrics: str | None) -> str:
     command = f"ExecStart={_quoted(sys.executable)} -m leased.daemon"
     unit = files("leased.systemd").joinpath("leased.service").read_text()
     unit = unit.replace("ExecStart=/usr/local/bin/leased", command)
-    if metrics:
+    if metrics is None:  # as for an upgrade, which must not turn them off
+        metrics = _metrics_in(root / UNIT)
+    if metrics.strip().lower() not in ("", "off"):
         parse_address(metrics)
         unit = unit.replace(command, f"{command} --metrics {_quoted(metrics.strip())}")
     texts = {UNIT: unit, USERS: 'u leased - "GPU lease daemon"\n'}
@@ -55,6 +57,14 @@ def install_unit(root: Path, metrics: str | None) -> str:
         "Before NVIDIA's container toolkit 1.18, daemon-reload can cut running containers off their "
         "cards. So wait until none runs."
     )
+
+
+def _metrics_in(unit: Path) -> str:
+    """The address at which an installed unit serves metrics. Empty if there is none."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r'^ExecStart=.* --metrics[ =]"?([^\s"]+)', unit.read_text(), re.M):
+            return found[1].replace("%%", "%")
+    return ""
 
 
 def unreadable() -> str:

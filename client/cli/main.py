@@ -18,8 +18,19 @@ R = TypeVar("R")
 _LEAST_SINCE_SECONDS = 1e-3  # to the daemon, 0 would mean all of its history
 _FILE = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-_project = click.option("--project", default="", help="Only this project.")
 _user = click.option("--user", default="", help="Another user's sizes. For root.")
+
+
+def _project_named(context: object, option: object, text: str) -> str:
+    return naming.project_name(Path.cwd()) if text.strip() == "." else wire_name(text.strip())
+
+
+_project = click.option(
+    "--project",
+    default="",
+    callback=_project_named,
+    help="Only this project. `.` is this folder's.",
+)
 
 
 class _Leasectl(click.Group):
@@ -152,7 +163,7 @@ def forget(pattern: str | None, project: str, user: str) -> None:
         raise BadInput(
             "say what to forget: a pattern such as 'tests/test_big.py::*', --project, or '*'"
         )
-    pattern, project, user = (wire_name(text.strip()) for text in (pattern or "*", project, user))
+    pattern, user = (wire_name(text.strip()) for text in (pattern or "*", user))
     done = _call(
         protocol.ForgetCall(pattern=pattern, project=project, user=user), protocol.Done, start=True
     )
@@ -165,7 +176,7 @@ def forget(pattern: str | None, project: str, user: str) -> None:
 @click.option("--html", "page", type=_FILE, help="Write one page, with a timeline for each card.")
 @click.option("--run", "run_id", metavar="ID", help="Where this CI run's time went.")
 @click.option("--what-if", metavar="CARDS", help="Replay the load on other cards, such as 4x80GiB.")
-@click.option("--project", default="", help="Only this project. `.` is this folder's.")
+@_project
 @click.option("--user", default="", help="Only this user.")
 def report(
     since: str,
@@ -186,9 +197,7 @@ def report(
     call = protocol.ReportCall(
         since_seconds=max(parse_duration(since), _LEAST_SINCE_SECONDS),
         timeline=bool(page),
-        project=wire_name(
-            naming.project_name(Path.cwd()) if project.strip() == "." else project.strip()
-        ),
+        project=project,
         user=wire_name(user.strip()),
         run_id=wire_name((run_id or "").strip()),
         what_if=" ".join((what_if or "").split()),
@@ -209,9 +218,8 @@ def drain(card: str, wait: bool) -> None:
     """Take CARD out of service. The jobs that are tied to it finish first."""
     name = printable(card.strip())
     finishing = _call(protocol.DrainCall(card=wire_name(card)), protocol.Done).count
-    click.echo(
-        f"Card {name} takes no new leases, but for {plural(finishing, 'job')} still running."
-    )
+    rest = f", but for {plural(finishing, 'job')} still running" if finishing else ""
+    click.echo(f"Card {name} takes no new leases{rest}.")
     if wait:
         from leased.client.cli.drain import await_empty
 
@@ -269,7 +277,9 @@ def selftest(card: str, timeout: str, as_json: bool) -> None:
     default="/",
     help="Write below this folder.",
 )
-@click.option("--metrics", metavar="HOST:PORT", help="Have the service serve Prometheus metrics.")
+@click.option(
+    "--metrics", metavar="HOST:PORT|off", help="Serve Prometheus metrics. Default: as before."
+)
 def install(root: Path, metrics: str | None) -> None:
     """Write the systemd unit for this installation."""
     from leased.client.cli.install import install_unit

@@ -29,7 +29,7 @@ _FIELDS = {field.name for field in pb.LearnedSize.DESCRIPTOR.fields}
 
 def fetch(project: str, user: str) -> list[LearnedSize]:
     with connect(start=True) as remote:
-        pages = remote.replies(SizesCall(project=wire_name(project.strip()), user=wire_name(user)))
+        pages = remote.replies(SizesCall(project=project, user=wire_name(user)))
         return [size for page in pages for size in page.sizes]
 
 

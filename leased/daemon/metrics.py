@@ -20,6 +20,7 @@ from leased.daemon.sampler import IDLE_SECONDS
 from leased.daemon.status import status_of
 from leased.daemon.wire import OUTCOMES
 from leased.errors import CannotStart
+from leased.protocol import Refusal
 from leased.text import card_label
 
 WAIT_BUCKETS = (0.01, 0.1, 1, 5, 15, 60, 300, 900, 1800, 3600)
@@ -58,6 +59,8 @@ def serve_metrics(host: Host, address: str, port: int) -> None:
                 gpus = "multi" if len(lease.cards) > 1 else "single"
                 waits.labels(gpus).observe(lease.waited_seconds)
             case events.Ended(outcome=cause) if cause in REFUSALS:
+                refusals.labels(cause).inc()
+            case events.Tell(reply=Refusal(cause=cause)) if action.growth:
                 refusals.labels(cause).inc()
             case events.Ended():
                 ended.labels(action.outcome).inc(1 if action.cards else 0)

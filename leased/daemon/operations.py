@@ -21,7 +21,7 @@ from leased.daemon.tenants import Tenants
 from leased.daemon.users import user_name
 from leased.daemon.wire import NamedSize
 from leased.errors import BadInput, Denied, LeasedError
-from leased.processes import ticks_ago
+from leased.processes import shares_our_pids, ticks_ago
 from leased.protocol import Done, Sizes
 from leased.terms import MAX_TESTS
 from leased.text import name_pattern, printable
@@ -102,6 +102,8 @@ class Operations:
         if any(waiter.id == call.id for waiter in self._host.view.waiters()):
             self._host.feed(events.Cancelled(call.id, by, reason))
             yield Done(count=1)
+        elif not (self._tenants.processes(tenant) and shares_our_pids(caller.pid)):
+            raise Denied(f"the holder of {call.id} cannot be seen from here: run this on the host")
         else:
             yield await self._cut_short(tenant, call.id, f"cancelled by {by}", reason)
 

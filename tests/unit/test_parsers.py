@@ -170,6 +170,8 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path):
         ),
         pytest.param(f"cards = [0x{'9' * 5000}]", "cards: the value is far too large", id="card"),
         ('keep_sizes = "0d"', "would forget every size"),
+        ('keep_sizes = "6M"', "keep_sizes: '6M' could be months or minutes"),
+        ('history = "1 M"', "could be months or minutes"),
         ("cards = 0", "cards: write a list"),
         ("history = true", "history: True is not a duration"),
         ('[multi_gpu_environment]\nhistory = "1d"', "move it above"),
