@@ -10,7 +10,6 @@ from leased.client import naming
 from leased.client.demand import excess_notice
 from leased.client.footprint import Footprint
 from leased.client.leasing import WhileWaiting, refusal_error
-from leased.client.meter.page import Refuser
 from leased.client.ports import free_port
 from leased.client.ranks.launch import Launch
 from leased.client.tenant import Tenant
@@ -152,7 +151,7 @@ def _release(tenant: Tenant, footprint: Footprint, block: Block) -> None:
     footprint.allocator.uninstall()
     # A launcher ends its other ranks only once it hears that this one has failed.
     tenant.leasing.meet(None if block.outcome == "passed" else 0.0)
-    if Refuser.DAEMON in footprint.refusers(assume_recovered=True).values():
+    if footprint.was_denied():
         block.harm = "it was refused memory."
     with contextlib.suppress(Unreachable):  # a daemon that has gone holds nothing against the work
         usage = tenant.release(

@@ -80,6 +80,17 @@ class Footprint:
         """What PyTorch holds on each card. `Page.settle` adds the meter's figures to this."""
         return [_held(uuid, counters) for uuid, counters in self._counters().items()]
 
+    def gained_bytes(self) -> dict[str, int]:
+        """How much more the meter counts on each card than at `begin`."""
+        counted, before = (
+            Counter({uuid: r.as_held(Held()).counted_bytes for uuid, r in readings.items()})
+            for readings in (self.readings(), self._start_readings)
+        )
+        return counted - before
+
+    def child_contexts(self) -> int:
+        return sum(reading.child_contexts for reading in self.readings().values())
+
     def begin(self, grant: Grant) -> None:
         """Start to measure a test, and fit PyTorch's cache to its lease."""
         self.is_blind = bool(self.fault)
@@ -163,6 +174,16 @@ class Footprint:
             if refuser := reading.refused_by or (reading.forgiven_by if has_backed_off else 0):
                 found[uuid] = Refuser(refuser)
         return found
+
+    def was_denied(self) -> bool:
+        """Whether the daemon has refused a growth, with nothing as large granted since."""
+        return Refuser.DAEMON in self.refusers(assume_recovered=True).values()
+
+    def may_have_lacked(self) -> bool:
+        """Whether the test has been kept from memory that it might have had alone."""
+        refusers = self.refusers(assume_recovered=False).values()
+        met_cap = not self._page and self.has_pytorch_run_out()
+        return met_cap or Refuser.DAEMON in refusers or Refuser.DRIVER in refusers
 
     def activity(self, fixtures: Bytes, fixture_bytes: int = 0) -> Activity:
         """Make the tenant's report on the test so far, and set `is_as_found`.

@@ -39,6 +39,7 @@ class WhileWaiting:
     """What a process does while its request waits. The plugin's subclass does more."""
 
     growth_seconds = math.inf  # the longest that a growth may wait, besides the request's own limit
+    is_within_test = False  # a running test has given up its lease, and wants it back
 
     def complete(self, call: AcquireCall) -> AcquireCall:
         """Add what the process holds now to the call. This runs each time that the call is sent."""
@@ -144,7 +145,9 @@ class Leasing:
             self.next_tests = {test.name: test for test in reply.following}
             if self.page:
                 self.page.set_terms(growth_seconds, call.impatient_seconds, repeats=sent.repeats)
-                self.page.begin(reply.allowances)
+                if not waiter.is_within_test:
+                    self.page.begin_test()
+                self.page.allow(reply.allowances)
         return reply
 
     def may_reuse_lease(self) -> bool:
@@ -175,7 +178,8 @@ class Leasing:
         if self.page:  # so that the daemon can take back the rest, should this test hang
             spare = grant.memory_bytes - test.memory_bytes
             leased = (allowed for allowed in grant.allowances if allowed.card in grant.cards)
-            self.page.begin(changed(a, limit_bytes=a.limit_bytes - spare) for a in leased)
+            self.page.begin_test()
+            self.page.allow(changed(a, limit_bytes=a.limit_bytes - spare) for a in leased)
         return changed(
             grant,
             cards=() if test.no_card else grant.cards,

@@ -17,7 +17,7 @@
 
 /* LOOK_MS is how late a wait notices Ctrl-C, freed memory, or a daemon that has come back. */
 enum { LOOK_MS = 50, LINE_BYTES = 512, PROTOCOL = 1 /* as in leased/terms.py */ };
-enum Answer { UNANSWERED, GROWN, REFUSED, TOO_BIG, OUTDATED };
+enum Answer { UNANSWERED, GROWN, REFUSED, TOO_BIG, TIMED_OUT, OUTDATED };
 
 /* One request to grow. It has copies of what it needs from the page, which it reads only with the lock. */
 typedef struct {
@@ -147,6 +147,7 @@ static enum Answer read_reply(Growth *growth, const char *reply) {
                &growth->epoch) == 2)
         return GROWN;
     if (strstr(reply, "{\"refusal\": {\"cause\": \"too_big\"") == reply) return TOO_BIG;
+    if (strstr(reply, "{\"refusal\": {\"cause\": \"timeout\"") == reply) return TIMED_OUT;
     return strstr(reply, "{\"waiting\"") == reply ? UNANSWERED : REFUSED;
 }
 
@@ -219,6 +220,8 @@ bool ask(int device, uint64_t more_bytes, uint64_t began_at_ms) {
     lock();
     unwatch_signals();
     if (answer == OUTDATED || card != card_of(device) || !page->is_guarded) return true;
+    /* It has waited for all of its time, and no later allocation makes up for that. */
+    if (answer == TIMED_OUT && !page->has_given_up) card->refused_bytes = NO_LIMIT;
     if (answer == GROWN)
         set_limit(card, growth.epoch, growth.limit_bytes);
     else

@@ -107,4 +107,11 @@ EXPORT uint32_t leased_meter_read(Reading *readings, bool lowers) {
 }
 
 EXPORT uint64_t leased_meter_asks(void) { return page->asks; }
-EXPORT uint64_t leased_meter_waited_ms(void) { return page->waited_ms; }
+
+/* A process inside a lease may ask this before it has used a card, and so opened the page. */
+EXPORT uint64_t leased_meter_waited_ms(void) {
+    lock();
+    uint64_t waited_ms = find_page() ? page->waited_ms : 0;
+    unlock();
+    return waited_ms;
+}

@@ -53,7 +53,7 @@ static enum Fit fit(const Card *card, uint64_t more_data_bytes, uint64_t more_co
     Held held = held_on(card);
     held.data_bytes += more_data_bytes;
     held.contexts += more_contexts;
-    if (held.data_bytes > card->capacity_bytes) return OVER_CARD;
+    if (held.data_bytes >= card->capacity_bytes) return OVER_CARD; /* a context takes some too */
     if (held.data_bytes > card->cap_bytes) return OVER_CAP;
     return total_bytes(card, held) > limit_bytes(card) ? OVER_LIMIT : FITS;
 }

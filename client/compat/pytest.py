@@ -2,12 +2,21 @@
 
 import contextlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import pytest
 
 from leased.client.compat import Feature, probe, works
+
+# The plugins that end a teardown which hangs, or fail one that warns or loses an exception.
+_WATCHERS = (
+    "pytest_timeout",
+    "_pytest.faulthandler",
+    "_pytest.warnings",
+    "_pytest.threadexception",
+    "_pytest.unraisableexception",
+)
 
 
 def probe_all(session: pytest.Session, items: Sequence[pytest.Item]) -> None:
@@ -113,9 +122,30 @@ def capturing_teardown(item: pytest.Item) -> contextlib.AbstractContextManager[N
     return capture.item_capture("teardown", item) if capture else contextlib.nullcontext()
 
 
+def run_as_teardown(item: pytest.Item, finish: Callable[[], None]) -> pytest.CallInfo[None]:
+    """Run `finish` with a test's time limits and filters for warnings, though that test is over.
+
+    Other plugins are left out, since they expect one teardown for each test.
+    """
+    manager = item.config.pluginmanager
+    others = [p for p in manager.get_plugins() if getattr(p, "__name__", "") not in _WATCHERS]
+
+    def teardown() -> None:
+        hook = manager.subset_hook_caller("pytest_runtest_teardown", others)
+        hook.call_extra([lambda: finish()], {"item": item, "nextitem": None})
+
+    def protocol() -> pytest.CallInfo[None]:
+        return pytest.CallInfo.from_call(teardown, "teardown", KeyboardInterrupt)
+
+    hook = manager.subset_hook_caller("pytest_runtest_protocol", others)
+    call: pytest.CallInfo[None] = hook.call_extra([protocol], {"item": item, "nextitem": None})
+    return call
+
+
 def forget_run(item: pytest.Item) -> None:
-    """Clear a run's captured output, and its count of failed subtests."""
+    """Clear a run's captured output, its unreported errors, and its count of failed subtests."""
     item._report_sections.clear()
+    vars(item).pop("_excinfo", None)
     if key := getattr(sys.modules.get("_pytest.subtests"), "failed_subtests_key", None):
         failed: dict[object, int] = item.config.stash.get(key, {})
         for name in (item.nodeid, getattr(item, "id", None)):

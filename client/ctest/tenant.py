@@ -14,6 +14,7 @@ from leased.client.cards import VISIBLE, Local
 from leased.client.ctest.running import RunningTest
 from leased.client.ctest.sockets import Caller
 from leased.client.leasing import WhileWaiting
+from leased.client.meter import install
 from leased.client.meter.page import Page
 from leased.client.tenant import Tenant
 from leased.errors import LeasedError, Refused
@@ -129,7 +130,7 @@ class CtestTenant(WhileWaiting):
         while _needs_tenant(self._test, self._run):
             if self._listener.fileno() in select.select(awaited, [], [], LOOK_SECONDS)[0]:
                 Caller(self._listener).answer(*answer)
-            self._test.enforce_timeout(waited_seconds + page.all_waits_seconds)
+            self._test.enforce_timeout(waited_seconds + install.waited_seconds())
             if not daemon or daemon.has_news():  # it has gone
                 tenant.link.revive_daemon()
                 daemon = tenant.link.connection

@@ -129,6 +129,14 @@ def load(files: Files) -> ctypes.CDLL:
     return _loaded[0]
 
 
+def waited_seconds() -> float:
+    """How long all growths have waited so far, of this process's tenant or of the enclosing one."""
+    if not _loaded:
+        return 0.0
+    _loaded[0].leased_meter_waited_ms.restype = ctypes.c_uint64
+    return float(_loaded[0].leased_meter_waited_ms() / 1000)
+
+
 def _load_by_path(files: Files) -> ctypes.CDLL:
     """Load the meter under both its names. The loader read LD_LIBRARY_PATH too early to find it."""
     try:

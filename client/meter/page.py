@@ -75,7 +75,7 @@ class Page:
         self._earlier_waits_seconds = 0.0
         self._native = native = install.load(files)
         native.leased_meter_use_page.restype = c_bool
-        native.leased_meter_asks.restype = native.leased_meter_waited_ms.restype = c_uint64
+        native.leased_meter_asks.restype = c_uint64
         native.leased_meter_read.restype = c_uint32
         if not native.leased_meter_use_page(os.fsencode(files.page), is_new):
             raise Unmetered(f"its page {files.page} cannot be used")
@@ -135,10 +135,12 @@ class Page:
                 self.cap(card, MAX_BYTES)
             self._capped.clear()
 
-    def begin(self, allowances: Iterable[Allowance]) -> None:
-        """Reset the peaks and refusals for a new test, and set its limits."""
+    def begin_test(self) -> None:
+        """Reset the peaks, the refusals and the waits."""
         self._native.leased_meter_begin()
-        self._earlier_waits_seconds = self.all_waits_seconds
+        self._earlier_waits_seconds = install.waited_seconds()
+
+    def allow(self, allowances: Iterable[Allowance]) -> None:
         for allowed in allowances:
             sizes = allowed.limit_bytes, allowed.context_bytes, allowed.outside_bytes
             place = self._places[allowed.card]
@@ -179,11 +181,7 @@ class Page:
     @property
     def waited_seconds(self) -> float:
         """How long the test has waited to grow, so far."""
-        return self.all_waits_seconds - self._earlier_waits_seconds
-
-    @property
-    def all_waits_seconds(self) -> float:
-        return float(self._native.leased_meter_waited_ms() / 1000)
+        return install.waited_seconds() - self._earlier_waits_seconds
 
     def close(self) -> None:
         """Stop guarding, so that what lives on is refused nothing, and return to any earlier page."""

@@ -78,7 +78,8 @@ def _starts(runtime: str) -> bool:
 
 def _check_memory(page: Page, card: str, allocate: Any, free: Any, route: str) -> None:
     """Check that an allocation is counted, refused above a cap, and given back when freed."""
-    page.begin([Allowance(card=card, limit_bytes=1024 * SIZE_BYTES)])
+    page.begin_test()
+    page.allow([Allowance(card=card, limit_bytes=1024 * SIZE_BYTES)])
     before = page.read()[card].data_bytes
     pointer = c_void_p()
     if error := allocate(byref(pointer), c_size_t(SIZE_BYTES)):

@@ -55,7 +55,7 @@ class Runner:
         self.tenant, self.leasing = tenant, tenant.leasing
         self.footprint = Footprint(tenant)
         self.fixtures = SharedFixtures(self.footprint, self._sampled_bytes)
-        self.timers = Timers(tenant.page)
+        self.timers = Timers()
         self.summary = Summary(options.report, tenant.leasing.notices)
         self.queueing = Queueing(
             config,

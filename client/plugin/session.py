@@ -28,13 +28,14 @@ from leased.client.plugin.queue.plan import (
     send_file_sizes,
     send_plan,
 )
+from leased.client.plugin.queue.timers import Timers
 from leased.client.plugin.report.per_test import warn
 from leased.client.plugin.run import interrupt
 from leased.client.plugin.runner import HeldLease, Runner
 from leased.client.ports import free_port
 from leased.client.ranks import launch
 from leased.client.tenant import NoGpu, Tenant
-from leased.errors import LeasedError
+from leased.errors import LeasedError, Refused
 from leased.protocol import AcquireCall, Demand, Grant, HelloCall, LearnedSize, Refusal
 from leased.structs import changed
 from leased.terms import PRIORITIES
@@ -133,6 +134,7 @@ class Session:
         capacity = tenant.card(enclosing.cards[0]).capacity_bytes
         self._beyond_enclosing = lambda demand: excess_notice(demand, enclosing, capacity)
         self._header = [f"leased: sharing lease {enclosing.lease}, inside which this run started"]
+        self._config.pluginmanager.register(Timers())
         self._config.add_cleanup(tenant.close)
         tenant.link.close()
 
@@ -197,7 +199,15 @@ class Session:
             footprint.hand_back()
             runner.leasing.meet()
             runner.summary.note_fault("collection", footprint.fault)
-            runner.tenant.release(grant, outcome, footprint.activity({}), footprint.is_blind)
+            was_denied = footprint.was_denied()
+            usage = runner.tenant.release(
+                grant, outcome, footprint.activity({}), footprint.is_blind
+            )
+            denial = usage.denial or Refusal(message="See the daemon's log for the cause.")
+            if (
+                was_denied and denial.cause != "too_big"
+            ):  # a probe may have caught that, and skipped
+                raise Refused(f"the suite was refused memory as it was collected. {denial.message}")
 
     def _leave(self) -> None:
         if self.runner:
@@ -263,9 +273,12 @@ class Session:
     # Not tryfirst: after the conftests have added their marks, and before -m reads them.
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         self._collected += items
+        # An inferred count adds the marker only for -m. The suite's hooks, or -k, might drop the test.
+        marks_inferred = "multi_gpu" in self._config.getoption("markexpr", "")
         for item, declaration in zip(items, self._declarations.of_each(items), strict=True):
             self._declared[id(item)] = declaration
-            if (declaration.demand.count or 1) > 1 and not item.get_closest_marker("multi_gpu"):
+            count = (declaration.demand if marks_inferred else declaration.explicit).count
+            if (count or 1) > 1 and not item.get_closest_marker("multi_gpu"):
                 item.add_marker("multi_gpu")
             if declaration.warning:
                 warn(item, declaration.warning)

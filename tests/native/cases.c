@@ -57,7 +57,7 @@ static void plain_and_pitched_memory_is_rounded_as_the_driver_does(void) {
 
 static void what_no_card_could_hold_is_refused_without_asking(void) {
     allow(100);
-    assert(is_refused(SIZE_MAX) && is_refused(CARD_BYTES + 1));
+    assert(is_refused(SIZE_MAX) && is_refused(CARD_BYTES + 1) && is_refused(CARD_BYTES));
     assert(cuMemAllocPitch_v2(&(Address){0}, &(size_t){0}, SIZE_MAX / 2, SIZE_MAX / 2, 4) == OUT_OF_MEMORY);
     assert(card->refused_by == BY_CARD && page->asks == 0 && held().data_bytes == 0);
 }
@@ -245,6 +245,13 @@ static void a_limit_of_an_earlier_epoch_is_not_taken(void) {
     assert(card->refused_by == BY_DAEMON && page->has_given_up && limit_bytes(card) == 0);
 }
 
+static void a_growth_that_has_waited_out_its_time_is_never_forgiven(void) {
+    assert(!grows(mib(200), (const char *[]){"{\"refusal\": {\"cause\": \"timeout\"}}\n", NULL}));
+    page->is_guarded = false;
+    must_have(mib(200));
+    assert(card->refused_by == BY_DAEMON);
+}
+
 static void without_a_daemon_the_limit_stands_until_the_tenant_ends(void) {
     allow(100);
     assert(is_refused(mib(200)) && held().data_bytes == 0);
@@ -300,6 +307,7 @@ static const struct {
     CASE(threads_never_pass_the_limit_together),
     CASE(a_growth_outlasts_long_notices_and_a_restart),
     CASE(a_limit_of_an_earlier_epoch_is_not_taken),
+    CASE(a_growth_that_has_waited_out_its_time_is_never_forgiven),
     CASE(without_a_daemon_the_limit_stands_until_the_tenant_ends),
     CASE(killed_processes_never_pass_the_limit_and_leave_nothing),
     CASE(a_child_that_closes_every_file_stays_counted),

@@ -71,7 +71,7 @@ def test_after_three_timeouts_in_a_row_a_test_waits_for_a_second():
 
 @pytest.mark.parametrize(("waited", "extension"), [(0.01, 0), (0.03, 0.25), (3, 3)])
 def test_a_wait_extends_a_timer_unless_it_was_only_an_answers_time(waited, extension):
-    clocks = timers.Timers(page=None)
+    clocks = timers.Timers()
     owed_seconds = clocks._new_account()
     clocks.give_back(waited)
     assert [owed_seconds(), owed_seconds()] == [extension, 0]

@@ -16,6 +16,7 @@ from leased.client.plugin.report.summary import Summary
 from leased.client.plugin.run.single_run import Run
 from leased.client.tenant import Tenant
 from leased.protocol import Demand, Refusal, Usage
+from leased.terms import TOLERANCE_BYTES
 from leased.units import format_duration
 
 # A rank whose test has failed waits only this long for the others. They may be stuck in a
@@ -108,11 +109,13 @@ class Attempts:
     def _is_decisive(self, run: Run, when: str | None, has_passed: bool) -> bool:
         """Whether a result bears on the verdict: the body's does, and any that is not a pass.
 
-        A teardown's counts only if the run had passed until then.
+        A teardown's counts only if the run had passed until then. It may have caught a refusal.
         """
         if when == "call" and self.phase != "call":
             return True
-        return not has_passed and (when != "teardown" or run.outcome == "passed")
+        if when != "teardown":
+            return not has_passed
+        return run.outcome == "passed" and (not has_passed or run.was_refused())
 
     def judge(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
         """Amend a report that has just been made, by what leased has done to the test."""
@@ -200,6 +203,8 @@ class Attempts:
         in_doubt = bool(lack) and not self._tenant.is_forked
         # Ranks all take this step, in doubt or not.
         usage = leasing.measure_if_in_doubt(run.activity, in_doubt)
+        if isinstance(error, pytest.skip.Exception) and not lack and self._stopped_short(run):
+            self.denial = Refusal(message="Its second run skipped itself without trying again.")
         if self.cancellation or not lack:
             return None
         denial = usage.denial if lack.cause is Cause.REFUSED else None
@@ -216,6 +221,15 @@ class Attempts:
         elif rerun and isinstance(error, pytest.skip.Exception):
             self.denial = Refusal(message="It skipped itself, and could not be run again.")
         return None
+
+    def _stopped_short(self, run: Run) -> bool:
+        """Whether a second run never came to what the first was refused. A cached probe does that."""
+        first = self._runs[0].rerun
+        if not (first and first.cause is Cause.REFUSED and self._tenant.page):
+            return False
+        peak_bytes = max((held.peak_bytes for held in run.activity().held), default=0)
+        has_tried = peak_bytes + TOLERANCE_BYTES >= (first.demand.memory_bytes or 0)
+        return not (has_tried or run.refusers())
 
     def _amend(self, run: Run, report: pytest.TestReport) -> None:
         """Make the report tell what leased has done to the run."""

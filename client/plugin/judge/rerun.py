@@ -8,7 +8,7 @@ import pytest
 from leased.client.compat import pluggy
 from leased.client.compat.pytest import forget_run, function_and_instance, has_fixture_with_request
 
-_BEFORE_TEARDOWN = ("setup", "subtest", "call")
+_BEFORE_TEARDOWN = ("setup", "subtest", "failed subtest", "call")
 # Prefixes of modules: the only plugins that see a discarded run's report being made, and those
 # that are not shown a stand-in, which they would change.
 _REPORT_MAKERS = ("_pytest.", "leased.")
@@ -39,8 +39,10 @@ class SavedItem:
 
 
 def kind_of(report: pytest.TestReport) -> str:
-    """One of "setup", "call", "teardown" and "subtest"."""
-    return "subtest" if hasattr(report, "context") else str(report.when)
+    """One of "setup", "call", "teardown", "subtest" and "failed subtest"."""
+    if hasattr(report, "context"):
+        return "failed subtest" if report.failed else "subtest"
+    return str(report.when)
 
 
 class ReportFilter:
@@ -71,7 +73,7 @@ class ReportFilter:
             report = arguments["report"]
             kind = kind_of(report)
             self._repeats[kind] -= 1
-            repeats = self._repeats[kind] >= 0 and (report.passed or kind == "subtest")
+            repeats = self._repeats[kind] >= 0 and (report.passed or kind.endswith("subtest"))
             return None if self._is_discarding or repeats else call
         if name == "pytest_runtest_logstart":
             return None

@@ -11,7 +11,7 @@ from leased.client.plugin.queue.timers import Timers
 from leased.client.plugin.run.fixtures import SharedFixtures
 from leased.client.tenant import Tenant
 from leased.client.unmocked import monotonic
-from leased.protocol import AcquireCall, Grant, Refusal
+from leased.protocol import AcquireCall, Fixture, Grant, Refusal
 from leased.structs import changed
 from leased.terms import Shed
 
@@ -19,6 +19,7 @@ from leased.terms import Shed
 # host is still stuck. Otherwise the rest of the suite would take an hour a test.
 TIMEOUTS_BEFORE_GIVING_UP = 3
 GIVEN_UP_SECONDS = 1.0
+_SO_FAR = "(the test so far)"
 
 
 class StopWaiting(Exception):
@@ -48,7 +49,6 @@ class Queueing(WhileWaiting):
         self._timeout_seconds = timeout_seconds
         self._timeouts_in_a_row = 0
         self._has_freed = False  # fixtures have ended since the last request
-        self._is_within_test = False
         self._should_stop: Callable[[], bool] = lambda: False
         self._send_file_sizes = send_file_sizes
         self._send_plan: Callable[[], None] = lambda: None
@@ -75,11 +75,11 @@ class Queueing(WhileWaiting):
 
     def wait_within_test(self, call: AcquireCall) -> Answer:
         """Wait in the middle of a test, whose fixtures are in use and so cannot be shed."""
-        self._is_within_test = True
+        self.is_within_test = True
         try:
             return self.wait(call)
         finally:
-            self._is_within_test = False
+            self.is_within_test = False
 
     def count_timeouts(self, refusal: Refusal | None) -> None:
         """Count a refused lease or growth. None means that a test has had all that it asked for."""
@@ -112,13 +112,17 @@ class Queueing(WhileWaiting):
 
     def complete(self, call: AcquireCall) -> AcquireCall:
         self._update_daemon()
+        live = self._fixtures.as_messages()
+        if self.is_within_test:  # what it holds is part of its size, as its fixtures are
+            live.append(Fixture(name=_SO_FAR, bytes=self._footprint.gained_bytes()))
+            call = changed(call, fixtures=[*call.fixtures, _SO_FAR])
         return changed(
             call,
             held=self._footprint.held(),
-            live=self._fixtures.as_messages(),
+            live=live,
             pinned_order=self._tenant.pinned_order(),
-            sheds=not self._is_within_test,
-            keeps=self.reuses_leases and not self._is_within_test,
+            sheds=not self.is_within_test,
+            keeps=self.reuses_leases and not self.is_within_test,
             serves=call.from_plan and may_serve(),
         )
 

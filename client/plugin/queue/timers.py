@@ -13,7 +13,7 @@ from typing import Any
 
 import pytest
 
-from leased.client.meter.page import Page
+from leased.client.meter import install
 from leased.client.plugin import bugs
 from leased.client.unmocked import monotonic
 
@@ -28,8 +28,7 @@ LEAST_SECONDS = 0.25
 class Timers:
     """Wraps the function of each alarm and `threading.Timer`, so that waits extend it."""
 
-    def __init__(self, page: Page | None) -> None:
-        self._page = page
+    def __init__(self) -> None:
         self._stopped_seconds = 0.0
         self._stopped_at = 0.0  # when the current wait in Python began, if there is one
         self._deferred = weakref.WeakSet[threading.Timer]()
@@ -56,7 +55,7 @@ class Timers:
 
     def _waited_seconds(self) -> float:
         waiting = monotonic() - self._stopped_at if self._stopped_at else 0.0
-        return self._stopped_seconds + waiting + (self._page.all_waits_seconds if self._page else 0)
+        return self._stopped_seconds + waiting + install.waited_seconds()
 
     def _new_account(self) -> Callable[[], float]:
         """Return a function that says by how much to extend a timer, for waits since its last call."""

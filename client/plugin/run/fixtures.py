@@ -34,6 +34,7 @@ class LiveFixture(NamedTuple):
     argname: str
     allocated: Counter[str]  # by PyTorch, on each card
     total: Counter[str]  # by any library, on each card
+    child_contexts: int  # of the servers that it has started
     costly: bool
     for_session: bool
     request: Any
@@ -47,7 +48,8 @@ class SharedFixtures:
         """`sample` gives what NVML shows on each card, where the meter may miss some."""
         self._footprint, self._sample = footprint, sample
         self.live: dict[Any, LiveFixture] = {}  # by definition, the oldest first
-        self.failed: dict[Any, Any] = {}  # the request of each definition whose setup has raised
+        # The request of each definition whose setup has raised, or has had to do with less memory.
+        self.failed: dict[Any, Any] = {}
         self._lost: dict[str, bool] = {}  # those that were shed, and whether that has been reported
         # For each test function: its shared fixtures, and their names unless a parameter alters any.
         self._by_function: dict[tuple[object, int], tuple[list[Any], frozenset[str] | None]] = {}
@@ -83,6 +85,7 @@ class SharedFixtures:
             return (yield)
         known = set(self.live)
         allocated_before, total_before = self._measure()
+        children_before = self._footprint.child_contexts()
         began_at = perf_counter()
         try:
             value = yield
@@ -90,11 +93,15 @@ class SharedFixtures:
             self.failed[fixturedef] = request
             raise
         slow = perf_counter() - began_at > COSTLY_SECONDS
+        if self._footprint.may_have_lacked():
+            self.failed[fixturedef] = request
+        children = self._footprint.child_contexts() - children_before
         nested = [live for key, live in self.live.items() if key not in known]  # getfixturevalue
         allocated, total = self._measure()
         allocated, total = allocated - allocated_before, total - total_before
         for live in nested:
             allocated, total = allocated - live.allocated, total - live.total
+            children -= live.child_contexts
         for_session = fixturedef.scope == "session"
         can_end = not for_session or hasattr(request, "param")
         costly = can_end and (slow or total.total() > SMALL_BYTES)
@@ -104,6 +111,7 @@ class SharedFixtures:
             argname=fixturedef.argname,
             allocated=allocated,
             total=total,
+            child_contexts=max(children, 0),
             costly=costly,
             for_session=for_session,
             request=request,
@@ -136,10 +144,13 @@ class SharedFixtures:
         return True
 
     def end_failed(self, item: pytest.Item) -> bool:
-        """End the fixtures and scopes whose setup failed. Returns whether there were any.
+        """End the fixtures and scopes that a discarded run has spoiled. Returns whether any ended.
 
-        pytest would otherwise repeat their errors in a second run. Those that were built stay.
+        A second run would otherwise meet their errors again, or a server that has died. The rest stay.
         """
+        servers = {d: live for d, live in self.live.items() if live.child_contexts}
+        if sum(live.child_contexts for live in servers.values()) > self._footprint.child_contexts():
+            self.failed.update({definition: live.request for definition, live in servers.items()})
         broken = next((node for node, failed in private.open_scopes(item).items() if failed), None)
         self._end(item, self.failed)
         if broken:
@@ -189,7 +200,7 @@ class SharedFixtures:
         """Run a teardown outside any test, and report an error in it against `blamed`."""
         self._footprint.lift_cap()  # the last test's cap is not the fixture's
         with private.capturing_teardown(blamed):
-            call = pytest.CallInfo.from_call(finish, "teardown", KeyboardInterrupt)
+            call = private.run_as_teardown(blamed, finish)
         if call.excinfo:
             report = pytest.TestReport.from_item_and_call(blamed, call)
             blamed.ihook.pytest_runtest_logreport(report=report)

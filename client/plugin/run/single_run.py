@@ -155,6 +155,11 @@ class Run:
         """
         return self.footprint.refusers(assume_recovered=self.is_final or self.is_capped)
 
+    def was_refused(self) -> bool:
+        """Whether the daemon has refused it a growth. This is quick for a test that asked for none."""
+        has_asked = self._page and self._page.has_asked
+        return bool(has_asked) and Refuser.DAEMON in self.refusers().values()
+
     def measure(self, is_over: bool = False) -> Usage:
         """Return the run's usage so far. `is_over` says that its teardown has ended.
 
