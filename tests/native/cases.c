@@ -2,6 +2,8 @@
 #include "fake_driver.h"
 
 #include <assert.h>
+#include <fcntl.h>
+#include <poll.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -11,6 +13,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 bool leased_meter_use_page(const char *path, bool is_new);
@@ -20,7 +23,7 @@ void leased_meter_begin(void);
 
 enum { CONTEXT_MIB = 100, RACERS = 4 };
 static const Properties ON_THE_CARD = {.location_type = LOCATION_IS_DEVICE}, ON_THE_HOST = {.location_type = 2};
-static const char *socket_path;
+static const char *page_file, *socket_path;
 static Card *card;
 
 static uint64_t mib(uint64_t count) { return count * MIB; }
@@ -252,6 +255,82 @@ static void without_a_daemon_the_limit_stands_until_the_tenant_ends(void) {
     must_have(mib(200));
 }
 
+/* ---- Waits, on a clock that only `poll` moves. The linker sends both calls here. */
+
+int __real_poll(struct pollfd *files, nfds_t count, int ms);
+int __real_clock_gettime(clockid_t clock, struct timespec *now);
+
+enum { BEGINNING_MS = 1000000 };
+static uint64_t fake_ms; /* 0 for the real clock */
+static int polls;
+static void (*while_awaiting_answer)(void);
+
+int __wrap_poll(struct pollfd *files, nfds_t count, int ms) {
+    if (!fake_ms) return __real_poll(files, count, ms);
+    assert(ms > 0 && ++polls < 100000);
+    fake_ms += ms;
+    if (count && while_awaiting_answer) while_awaiting_answer();
+    return 0;
+}
+
+int __wrap_clock_gettime(clockid_t clock, struct timespec *now) {
+    if (!fake_ms) return __real_clock_gettime(clock, now);
+    *now = (struct timespec){.tv_sec = fake_ms / 1000, .tv_nsec = fake_ms % 1000 * 1000000};
+    return 0;
+}
+
+static uint64_t ms_until_refused(void) {
+    fake_ms = BEGINNING_MS;
+    polls = 0;
+    assert(is_refused(mib(200)));
+    return fake_ms - BEGINNING_MS;
+}
+
+static int silent_daemon(void) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    strcpy(address.sun_path, socket_path);
+    int door = socket(AF_UNIX, SOCK_STREAM, 0);
+    assert(!bind(door, (struct sockaddr *)&address, sizeof address) && !listen(door, 100));
+    return door;
+}
+
+static void after_one_refusal_a_daemon_is_awaited_for_a_second_in_steps_of_50_ms(void) {
+    page->absence_ms = page->silence_ms = 30000;
+    assert(ms_until_refused() == 30000 && polls == 600);
+    assert(ms_until_refused() == 1000);
+    int door = silent_daemon();
+    assert(ms_until_refused() == 1000 && polls == 20);
+    close(door);
+}
+
+enum { ASKS = 9 };
+static Address crumbs[ASKS];
+static uint64_t asked_at_ms[ASKS];
+static int asks;
+
+/* Frees a little, so that the growth is asked for anew. The last time, it needs no answer. */
+static void outdate_growth(void) {
+    asked_at_ms[asks] = fake_ms;
+    cuMemFree_v2(crumbs[asks++]);
+    if (asks == ASKS) page->is_guarded = false;
+}
+
+static void a_thread_asks_out_of_turn_after_250_ms_and_then_ever_later_up_to_16_s(void) {
+    int door = silent_daemon(), asker = open(page_file, O_RDWR);
+    struct flock turn = {.l_type = F_WRLCK, .l_start = MAX_SLOTS, .l_len = 1};
+    assert(!fcntl(asker, F_OFD_SETLK, &turn));
+    allow(100);
+    for (int at = 0; at < ASKS; at++) crumbs[at] = must_have(512);
+    while_awaiting_answer = outdate_growth;
+    uint64_t before_ms = fake_ms = BEGINNING_MS;
+    must_have(mib(200));
+    const uint64_t waits_ms[ASKS] = {250, 500, 1000, 2000, 4000, 8000, 16000, 16000, 16000};
+    for (int at = 0; at < ASKS; before_ms = asked_at_ms[at++])
+        assert(asked_at_ms[at] - before_ms == waits_ms[at] + 1 + 50); /* a step of each wait */
+    close(asker);
+    close(door);
+}
+
 /* ---- Processes. The parent allocates nothing, or a child that it forks could not use CUDA. */
 
 static void killed_processes_never_pass_the_limit_and_leave_nothing(void) {
@@ -301,6 +380,8 @@ static const struct {
     CASE(a_growth_outlasts_long_notices_and_a_restart),
     CASE(a_limit_of_an_earlier_epoch_is_not_taken),
     CASE(without_a_daemon_the_limit_stands_until_the_tenant_ends),
+    CASE(after_one_refusal_a_daemon_is_awaited_for_a_second_in_steps_of_50_ms),
+    CASE(a_thread_asks_out_of_turn_after_250_ms_and_then_ever_later_up_to_16_s),
     CASE(killed_processes_never_pass_the_limit_and_leave_nothing),
     CASE(a_child_that_closes_every_file_stays_counted),
 };
@@ -310,7 +391,7 @@ int main(int count, char **arguments) {
     for (size_t at = 0; at < sizeof CASES / sizeof *CASES; at++) {
         if (strcmp(arguments[1], CASES[at].name) != 0) continue;
         use_fake_driver();
-        assert(leased_meter_use_page(arguments[2], true));
+        assert(leased_meter_use_page(page_file = arguments[2], true));
         leased_meter_add_card(CARD_UUID, CARD_UUID, CARD_BYTES, mib(CONTEXT_MIB));
         leased_meter_guard(socket_path = arguments[3], "key", 0);
         leased_meter_begin();

@@ -19,7 +19,8 @@ def program(request, tmp_path_factory):
     path, native = tmp_path_factory.mktemp("native") / "cases", REPOSITORY / "native"
     options = "-g", "-O1", "-Wall", "-Werror", "-fno-sanitize-recover=all", "-no-pie", f"-I{native}"
     sources = *native.glob("*.c"), *HERE.glob("*.c")
-    command = ["cc", f"-fsanitize={request.param}", *options, *sources, "-ldl", "-o", path]
+    linking = "-Wl,--wrap=poll,--wrap=clock_gettime", "-ldl"
+    command = ["cc", f"-fsanitize={request.param}", *options, *sources, *linking, "-o", path]
     subprocess.run(command, check=True)
     return path
 
