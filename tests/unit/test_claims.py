@@ -98,3 +98,12 @@ def test_files_that_are_no_claims_or_whose_processes_have_ended_count_for_nothin
     os.mkfifo(tmp_path / "leased-claims-pipe")
     (tmp_path / "leased-claims-folder").mkdir()
     assert other.read(["c"]) == {"c": Claim()}
+
+
+@pytest.mark.parametrize(("size", "charged"), [(2**20, GIB), (2**20 + 1, 0)])
+def test_only_a_files_first_mib_is_read(pair, tmp_path, size, charged):
+    one, other = pair
+    one.publish([], {"c": Claim(GIB)})
+    [published] = tmp_path.glob("leased-claims-*")
+    published.write_text(published.read_text().strip().rjust(size))
+    assert other.read(["c"])["c"].charged_bytes == charged

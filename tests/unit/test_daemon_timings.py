@@ -1,6 +1,7 @@
 """The daemon's timings and bounds, each from both sides, on a fake clock."""
 
 import asyncio
+import itertools
 import signal
 from contextlib import closing
 from types import SimpleNamespace
@@ -17,10 +18,11 @@ from leased.daemon import checkups, handler, host, identity, intervals, inventor
 from leased.daemon.database import Database
 from leased.daemon.operations import Caller
 from leased.daemon.owners import Owners
+from leased.daemon.recorder import Recorder
 from leased.daemon.sampler import Failure
 from leased.daemon.store import Store
-from leased.driver import Simulated
-from leased.errors import Denied, NoDriver
+from leased.driver import ReadFailed, Simulated
+from leased.errors import BadInput, Denied, NoDriver
 from leased.processes import Process, digest
 from leased.protocol import AcquireCall, Demand, GrowCall, Held, HelloCall
 from leased.settings import Settings
@@ -182,3 +184,60 @@ def interval_lengths(clock, mib_by_second):
 )
 def test_an_interval_of_resident_memory_ends_by_time_or_change(clock, mib_by_second, lengths):
     assert interval_lengths(clock, mib_by_second) == lengths
+
+
+def test_the_start_goes_on_within_5_ms_of_the_last_cards_answer(hung, clock):
+    pauses = []
+
+    def sleep(seconds):
+        pauses.append(seconds)
+        hung._found[0] = [CARD]
+        hung._unanswered.clear()
+
+    clock.sleep = sleep
+    hung.wait()
+    assert pauses == [0.005]
+
+
+def test_a_card_is_asked_about_again_within_a_second_whether_it_failed_or_not(hung, clock):
+    asked, answers = [], iter([ReadFailed("it is late"), [CARD], [CARD._replace(uuid="split")]])
+
+    def describe(number):
+        asked.append(clock.now)
+        if isinstance(answer := next(answers), ReadFailed):
+            raise answer
+        return answer
+
+    hung._driver.describe = describe
+    with pytest.raises(StopIteration):
+        hung._describe(0)
+    assert list(hung.described) == ["split"]
+    assert all(0.5 <= later - earlier <= 1 for earlier, later in itertools.pairwise(asked))
+
+
+def test_the_usual_headroom_is_refused_on_a_card_of_under_512_mib(hung):
+    hung._found[0] = [CARD._replace(capacity_bytes=512 * MIB)]
+    assert hung.managed()
+    hung._found[0] = [CARD._replace(capacity_bytes=511 * MIB)]
+    with pytest.raises(BadInput, match="over half of card"):
+        hung.managed()
+
+
+def test_a_holders_end_is_noticed_within_20_ms(clock, monkeypatch):
+    looks, holder = [], [Process(7, 1, 1, "slow")]
+    monkeypatch.setattr(ending, "lives", lambda process: looks.append(1) or clock.now < 1.01)
+    monkeypatch.setattr(ending, "_send", mock.Mock())
+    ending.end_holder(holder, holder, 0, 0, lambda: True)
+    assert clock.now == pytest.approx(1.02)
+    assert len(looks) < 200
+
+
+@pytest.mark.parametrize(("state_size", "kept"), [(1, 5000), (80_000, 8000)])
+def test_the_state_is_copied_for_the_record_every_5000_events_unless_it_is_large(state_size, kept):
+    state = [events.SizesRead(0, "p", dict.fromkeys(range(state_size - 1)))]
+    copied_at = []
+    view = SimpleNamespace(as_events=lambda now: copied_at.append(now) or state)
+    recorded = Recorder(Rules(), view)
+    for now in range(13_001):
+        recorded.note(events.Tick(), now)
+    assert copied_at == [5000, 5000 + kept]

@@ -17,6 +17,7 @@ from leased.daemon.store import Store
 from leased.daemon.wire import NamedSize
 from leased.errors import CannotStart
 from leased.protocol import HelloCall, Origin
+from leased.settings import Settings
 
 RECORD = Record((5, 7), (1, 2), 1.5, 3, True)
 
@@ -185,3 +186,74 @@ def test_a_job_reads_only_the_sizes_of_its_tests(tmp_path):
         Store(opened).import_sizes(0, stale)
         found = asyncio.run(read())
     assert {name: record for name, record in found.items() if record} == {"a::t[7]": RECORD}
+
+
+def test_sizes_are_read_500_at_a_time(tmp_path):
+    names, statements = [f"t{n}" for n in range(501)], []
+    with closing(Database(tmp_path / "db")) as opened:
+        kept = Store(opened)
+        kept.import_sizes(0, [NamedSize("p", name, RECORD) for name in names])
+        assert [len(page) for page in kept.sizes(0, "p") if page] == [500, 1]
+        read = opened.read
+        opened.read = lambda sql, values: statements.append(read(sql, values)) or statements[-1]
+        kept.sizes_named(0, "p", names)
+        assert list(map(len, statements)) == [500, 1]
+
+
+def test_the_history_has_two_million_rows_at_most(tmp_path):
+    with closing(Database(tmp_path / "db")) as opened:
+        sql = "INSERT INTO stays (id, ended, seconds, cards, memory_bytes) VALUES (?, ?, 1, 'c', 1)"
+        opened.apply((sql, [number, time.time()]) for number in (1, 2, 2_000_001))
+        Store(opened).prune_history(86400)
+        assert opened.read("SELECT id FROM stays") == [(2,), (2_000_001,)]
+
+
+@pytest.mark.parametrize(
+    ("days", "rows", "sizes"), [(29, 1, 1), (31, 0, 1), (89, 0, 1), (91, 0, 0)]
+)
+def test_by_default_history_lasts_30_days_and_a_size_90(tmp_path, monkeypatch, days, rows, sizes):
+    clock = FakeClock(monkeypatch, store)
+    with closing(Database(tmp_path / "db")) as opened:
+        kept = Store(opened)
+        kept.import_sizes(0, [NamedSize("p", "t", RECORD)])
+        kept.put_interval("c", None, 1, seconds=1, ended=clock.time())
+        opened.commit()
+        clock.now = days * 86400
+        for _ in range(2):
+            kept.prune_history(Settings().history_seconds)
+            kept.expire_sizes(Settings().keep_sizes_seconds)
+        assert (len(opened.read("SELECT 1 FROM stays")), len(records(opened))) == (rows, sizes)
+
+
+def test_a_size_outlasts_a_short_keep_sizes_by_a_tenth_at_most(tmp_path, monkeypatch):
+    clock = FakeClock(monkeypatch, store)
+    with closing(Database(tmp_path / "db")) as opened:
+        kept = Store(opened)
+        kept.import_sizes(0, [NamedSize("p", "t", RECORD)])
+        for clock.now, left in ((99, 1), (108, 1), (110, 0)):
+            for _ in range(3):
+                kept.expire_sizes(100)
+            assert len(records(opened)) == left
+
+
+def test_the_log_is_moved_into_the_file_only_once_it_has_4000_pages(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "db")) as empty:
+        empty.executescript("PRAGMA page_size=512; VACUUM")  # so that this writes little
+    with closing(schema.open_for_use(tmp_path / "db")) as opened:
+        before = (tmp_path / "db").stat().st_size
+        for pages, is_moved in ((3500, False), (600, True)):
+            with opened:
+                opened.execute("INSERT INTO facts VALUES (?, zeroblob(?))", [pages, pages * 512])
+            assert ((tmp_path / "db").stat().st_size > before) == is_moved
+
+
+def test_the_loop_waits_50_ms_for_anothers_lock_on_the_file(tmp_path):
+    with closing(Database(tmp_path / "db")) as opened:  # SQLite's clock has no stand-in
+        assert opened.read("PRAGMA busy_timeout") == [(50,)]
+
+
+def test_a_copy_to_memory_waits_a_second_for_anothers_lock(tmp_path, monkeypatch):
+    with_one_size(tmp_path / "db")
+    monkeypatch.setattr(sqlite3, "connect", connect := mock.Mock(wraps=sqlite3.connect))
+    schema.copy_to_memory(tmp_path / "db").close()
+    assert connect.call_args.kwargs["timeout"] == 1

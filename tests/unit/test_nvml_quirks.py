@@ -1,10 +1,12 @@
 """What the driver's module makes of NVML's answers."""
 
+import contextlib
+import subprocess
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from fake_clock import FakeClock
+from fake_clock import FakeClock, taking
 
 from leased import driver
 from leased.units import GIB, MIB
@@ -48,3 +50,29 @@ def test_a_cards_sickness_is_asked_for_twice_a_second(library, monkeypatch):
     library.nvmlDeviceGetRemappedRows.return_value = 0, 1, True, False
     for clock.now, is_sick in ((0.4, False), (0.6, True)):
         assert bool(nvml.health(card).sickness) == is_sick
+
+
+@pytest.mark.parametrize(("seconds", "works"), [(59, True), (61, False)])
+def test_a_trial_context_has_a_minute(library, monkeypatch, seconds, works):
+    done, late = SimpleNamespace(returncode=0), subprocess.TimeoutExpired("", 0)
+    monkeypatch.setattr(subprocess, "run", taking(seconds, done, late))
+    nvml = driver.Nvml()
+    assert nvml.try_context(nvml.describe(0)[0]) == works
+
+
+@pytest.mark.parametrize(("count", "fits"), [(4096, True), (4097, False)])
+def test_one_call_has_room_to_list_4096_processes(library, count, fits):
+    nvml = driver.Nvml()
+    nvml._library = mock.Mock(
+        nvmlDeviceGetComputeRunningProcesses_v3=lambda card, room, found: 7 * (len(found) < count)
+    )
+    with contextlib.nullcontext() if fits else pytest.raises(OSError):
+        nvml._list(None, "Compute")
+
+
+def test_cards_with_nvlink_are_closer_than_any_without(library):
+    nvml = driver.Nvml()
+    [card] = nvml.describe(0)
+    library.nvmlDeviceGetTopologyCommonAncestor.side_effect = 50, 0  # the furthest, and the closest
+    library.nvmlDeviceGetP2PStatus.side_effect = 0, 1
+    assert nvml.distance(card, card) < nvml.distance(card, card)

@@ -192,3 +192,45 @@ def test_a_value_is_allowed_up_to_its_bound(tmp_path, key, allowed, refused):
     (tmp_path / "c").write_text(f'{key} = "{refused}"')
     with pytest.raises(BadInput, match=key):
         load_settings(tmp_path / "c")
+
+
+@pytest.mark.parametrize(
+    ("line", "allowed", "refused"),
+    [
+        ("max_leases_per_card =", 1, 0),
+        ("max_leases_per_card =", 1000, 1001),
+        ("users.a.weight =", 0.01, 0.009),
+        ("users.a.weight =", 100, 101),
+    ],
+)
+def test_a_number_is_allowed_up_to_its_bound(tmp_path, line, allowed, refused):
+    (tmp_path / "c").write_text(f"{line} {allowed}")
+    assert load_settings(tmp_path / "c") != Settings()
+    (tmp_path / "c").write_text(f"{line} {refused}")
+    with pytest.raises(BadInput, match="is not a number from"):
+        load_settings(tmp_path / "c")
+
+
+def test_a_file_of_over_1_mib_is_no_config(tmp_path):
+    (tmp_path / "c").write_text("#" * MIB)
+    assert load_settings(tmp_path / "c") == Settings()
+    (tmp_path / "c").write_text("#" * (MIB + 1))
+    with pytest.raises(BadInput, match="over 1 MiB"):
+        load_settings(tmp_path / "c")
+
+
+def test_an_error_quotes_only_the_beginning_of_a_long_line():
+    with pytest.raises(BadInput, match="x" * 100) as raised:
+        wire.parse_line(b'{"%s": 1}' % (b"x" * 5000))
+    assert "x" * 200 not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "refused"),
+    [({"job_name": "x" * 1024}, {"job_name": "x" * 1025}), ({"ranks": 64}, {"ranks": 65})],
+    ids=["a name's length", "cards"],
+)
+def test_a_field_is_allowed_up_to_its_bound(allowed, refused):
+    wire.parse_line(json.dumps({"hello": allowed}).encode())
+    with pytest.raises(BadInput, match=r"over 1024 characters|between 0 and 64"):
+        wire.parse_line(json.dumps({"hello": refused}).encode())

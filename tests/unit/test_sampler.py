@@ -10,6 +10,7 @@ from leased.daemon.budget import SAVED_SECONDS, ListingBudget
 from leased.daemon.owners import Owners
 from leased.daemon.sampler import Samplers
 from leased.driver import Simulated
+from leased.settings import Settings
 
 
 class FailsOnce(Simulated):
@@ -112,3 +113,9 @@ def test_a_listings_cost_ignores_a_few_slow_ones_and_follows_a_lasting_change(po
     polled.driver.processes = lambda card, used: polled.clock.sleep(0.5) or {}
     polled.poll_at(*range(45, 85, 5))
     assert polled.shared.budget.book.call_args.args[1] == pytest.approx(0.5)
+
+
+def test_by_default_a_busy_host_has_a_usual_listing_every_130_ms():
+    budget = ListingBudget(Settings().listing_share)
+    *_, before, last = (budget.book(100, 0.0045, urgent=True) for _ in range(20))
+    assert last - before == pytest.approx(0.13, abs=0.002)

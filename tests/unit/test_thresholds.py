@@ -110,6 +110,24 @@ def test_a_tenth_of_a_card_in_outside_use_is_taken_as_permanent_after_3_s(gib, s
     assert bench.started.get("large") == starts_at
 
 
+@pytest.mark.parametrize(("spare_mib", "starts"), [(250, True), (249, False)])
+def test_beside_a_display_a_test_gets_what_is_left_if_that_holds_a_context_of_250_mib(
+    spare_mib, starts
+):
+    bench = beside_outside_memory(2 * GIB)
+    bench.ask("large", 22 - spare_mib / 1024, FOR_EVER)
+    bench.run(5)
+    assert ("large" in bench.started) is starts
+
+
+def test_a_test_never_seen_starts_with_a_sixteenth_of_a_card():
+    bench = host()
+    bench.join(1, metered=True)
+    bench.request(1, "new", repeats=True)
+    bench.sample()
+    assert bench.told(1, Grant)[0].memory_bytes == 1.5 * GIB
+
+
 @pytest.mark.parametrize(("mib", "starts_at"), [(129, 5), (128, 0)])
 def test_a_whole_card_waits_5_s_for_more_than_128_mib_of_a_dead_process(mib, starts_at):
     bench = host()
@@ -529,6 +547,11 @@ def test_a_grant_lists_four_tests_for_each_quick_one_so_far(gib, quick_tests, li
 @pytest.mark.parametrize(("gib", "follows"), [(8.1, True), (7.9, False)])
 def test_a_slow_test_follows_only_if_it_uses_80_percent_of_the_lease(gib, follows):
     assert bool(reusing([10, gib], 1, seconds=5).told(1, Grant)[0].following) is follows
+
+
+@pytest.mark.parametrize(("seconds", "follows"), [(0.24, True), (0.26, False)])
+def test_a_small_test_follows_a_large_one_if_it_takes_under_250_ms(seconds, follows):
+    assert bool(reusing([10, 1], 1, seconds).told(1, Grant)[0].following) is follows
 
 
 def test_a_lease_is_recalled_for_any_waiter_once_its_test_has_taken_2_s():
