@@ -2,7 +2,7 @@
 
 import pytest
 
-from leased.core.events import CardFound, Rules
+from leased.core.events import CardFound, Rules, Tick
 from leased.core.machine import Machine
 from leased.daemon.reports import replay
 from leased.units import GIB
@@ -62,3 +62,31 @@ def test_a_wait_outside_the_schedulers_queue_counts_in_full(monkeypatch):
 def test_a_higher_priority_passes_those_outside_the_queue():
     *_, before, urgent = on_one_card([*map(job, range(20)), job(20, priority=5)])
     assert urgent.seconds < before.seconds / 2
+
+
+def ticks_in(monkeypatch, jobs):
+    """The times at which the replay wakes the scheduler."""
+    times, handle = [], Machine.handle
+
+    def noting(machine, event, now):
+        if isinstance(event, Tick):
+            times.append(round(now, 2))
+            assert len(times) < 100
+        return handle(machine, event, now)
+
+    monkeypatch.setattr(Machine, "handle", noting)
+    on_one_card(jobs)
+    return times
+
+
+def test_a_wait_behind_a_long_test_costs_ever_fewer_ticks(monkeypatch):
+    long = job(0)._replace(steps=[job(0).steps[0]._replace(seconds=40)])
+    assert ticks_in(monkeypatch, [long, job(0)])[:6] == [1, 3, 7, 15, 25, 35]
+
+
+def test_while_no_lease_runs_a_tick_comes_as_soon_as_the_daemons_would(monkeypatch):
+    """The first job keeps its context over a pause, and the second needs that room."""
+    first, second = job(0).steps
+    pausing = job(0)._replace(steps=[first._replace(pause_seconds=5), second])
+    large = job(11)._replace(steps=[job(11).steps[0]._replace(memory_bytes=21 * GIB)])
+    assert ticks_in(monkeypatch, [pausing, large])[:3] == [11.1, 11.3, 11.7]
