@@ -1,19 +1,24 @@
 """The client's time limits and bounds, on a fake clock and with no daemon."""
 
+import contextlib
 import os
+import socket
+import subprocess
 import time
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
+from fake_clock import taking
 
 from leased.client import cards, discovery, link, tenant
 from leased.client.connection import ConnectionLost
 from leased.client.environment import Environment
 from leased.client.leasing import Leasing, Waiter
-from leased.client.meter import install
+from leased.client.meter import check, install, probe
+from leased.client.meter.page import Refuser
 from leased.client.ranks import group, launch
-from leased.errors import Unreachable
+from leased.errors import NoDriver, Unreachable
 from leased.protocol import AcquireCall, Refusal, Welcome
 
 
@@ -145,3 +150,81 @@ def test_the_meter_has_a_folder_though_its_usual_name_is_taken(tmp_path, monkeyp
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (tmp_path / f"leased-meter-{os.getuid()}").symlink_to(tmp_path)
     assert install._base_folder() == tmp_path / "cache" / "leased"
+
+
+@pytest.mark.parametrize(("seconds", "hangs"), [(59, False), (61, True)])
+def test_a_child_has_a_minute_to_list_the_cards(monkeypatch, seconds, hangs):
+    done, late = Mock(returncode=0, stdout=""), subprocess.TimeoutExpired("", 0)
+    monkeypatch.setattr(subprocess, "run", taking(seconds, done, late))
+    with pytest.raises(NoDriver, match="CUDA hangs") if hangs else contextlib.nullcontext():
+        cards.probe()
+
+
+@pytest.mark.parametrize(("seconds", "problem"), [(59, ""), (61, "the check hangs")])
+def test_the_meters_check_has_a_minute(monkeypatch, seconds, problem):
+    done, late = Mock(returncode=0, stdout=""), subprocess.TimeoutExpired("", 0)
+    monkeypatch.setattr(subprocess, "run", taking(seconds, done, late))
+    assert check._run_probes("driver", "", []) == (problem, False)
+
+
+def test_the_meters_check_tries_twenty_minor_versions_of_each_cuda_from_11_3():
+    asked, newest = set(), 13000
+    driver = SimpleNamespace(
+        cuDriverGetVersion=lambda found: setattr(found._obj, "value", newest),
+        cuGetProcAddress_v2=lambda name, entry, version, *others: asked.add(version),
+    )
+    probe.check_entries(driver, "meter")
+    assert sorted(asked) == [*range(11030, 11200, 10), *range(12000, 12200, 10), 13000]
+    newest = 11080
+    with pytest.raises(SystemExit, match="the meter needs 12"):
+        probe.check_entries(driver, "meter")
+
+
+@pytest.mark.parametrize(("free_mib", "status"), [(16, None), (15, 75)])
+def test_the_meters_check_is_inconclusive_unless_16_mib_are_free(free_mib, status):
+    card = SimpleNamespace(data_bytes=0, refused_by=Refuser.DRIVER, limit=0)
+    page = Mock(read=lambda: {"c": card})
+    page.begin = lambda allowed: setattr(card, "limit", min(allowed[0].limit_bytes, free_mib << 20))
+    page.cap = lambda uuid, size: setattr(card, "limit", size)
+
+    def allocate(pointer, size):
+        if card.data_bytes + size.value > card.limit:
+            return 2
+        card.data_bytes += size.value
+        return 0
+
+    with pytest.raises(SystemExit, match=str(status)) if status else contextlib.nullcontext():
+        probe._check_memory(page, "c", allocate, lambda at: setattr(card, "data_bytes", 0), "")
+
+
+@pytest.mark.parametrize(("seconds", "is_sent"), [(0.9, True), (1.1, False)])
+def test_a_daemon_has_a_second_to_take_the_jobs_log(clock, monkeypatch, seconds, is_sent):
+    sent = []
+
+    def send_fds(sender, *message):
+        sent.append(taking(seconds, error=TimeoutError())(timeout=sender.gettimeout()))
+
+    monkeypatch.setattr(socket.socket, "connect", Mock())
+    monkeypatch.setattr(socket, "send_fds", send_fds)
+    daemon = discovery.Daemon()
+    daemon.connect = lambda since: Mock(greet=lambda hello: Welcome(tenant=1))
+    with contextlib.closing(link.Link(daemon)) as own:
+        own.connect()
+    assert bool(sent) == is_sent
+
+
+def test_rank_0_looks_four_times_a_second_whether_the_others_may_still_come(clock, monkeypatch):
+    looks = []
+
+    def accept(listener):
+        clock.sleep(listener.gettimeout())
+        raise TimeoutError
+
+    def may_have_others():
+        looks.append(clock.now - 1000)
+        return clock.now < 1001.6
+
+    for name, stand_in in (("bind", Mock()), ("listen", Mock()), ("accept", accept)):
+        monkeypatch.setattr(socket.socket, name, stand_in)
+    group.Group(SimpleNamespace(rank=0, size=2, name="run", may_have_others=may_have_others))
+    assert looks[:4] == [1, 1.25, 1.5, 1.75]

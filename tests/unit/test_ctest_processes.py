@@ -1,12 +1,17 @@
 """The processes beside ctest: when a test's tenant gives up, and how a TIMEOUT is enforced."""
 
+import json
 import os
+import shutil
 import socket
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
+from fake_clock import FakeClock
+from harness import REPOSITORY
 
 from leased.client.ctest import running, sockets, supervisor, tenant
 from leased.processes import read_process
@@ -62,3 +67,31 @@ def test_ctest_has_two_seconds_to_time_a_test_out_and_then_the_test_is_killed(mo
     for clock.now, said, killed in [(14.9, 0, 0), (15.1, 1, 0), (17.0, 1, 0), (17.2, 1, 1)]:
         test.enforce_timeout(waited_seconds=5)
         assert (test._say.call_count, test._kill.call_count) == (said, killed)
+
+
+@pytest.mark.skipif(not shutil.which("ctest"), reason="it needs CMake")
+def test_ctests_own_limit_allows_for_an_hours_wait_and_a_minute_to_spare(tmp_path):
+    (tmp_path / "leasectl").write_text("#!/bin/sh\necho 'set(LEASED_WAY metered)'\n")
+    (tmp_path / "leasectl").chmod(0o755)
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.19)\nproject(lib NONE)\nenable_testing()\n"
+        "add_test(NAME t COMMAND true)\nset_tests_properties(t PROPERTIES TIMEOUT 10)\n"
+    )
+    recipe = f"-DCMAKE_PROJECT_INCLUDE={REPOSITORY}/examples/leased.cmake"
+    subprocess.run(["cmake", "-B", "build", recipe], cwd=tmp_path, check=True)
+    shown = subprocess.check_output(
+        ["ctest", "--show-only=json-v1"],
+        cwd=tmp_path / "build",
+        env={"PATH": f"{tmp_path}:{os.environ['PATH']}"},
+    )
+    [test] = json.loads(shown)["tests"]
+    assert {"name": "TIMEOUT", "value": 3670} in test["properties"]
+
+
+def test_a_tests_timeout_is_looked_at_every_50_ms(monkeypatch):
+    clock, looks = FakeClock(monkeypatch), []
+    monkeypatch.setattr(tenant, "select", Mock(select=lambda *given: [clock.sleep(given[3])]))
+    test = Mock(is_detached=False, lives=lambda: clock.now < 0.12)
+    test.enforce_timeout = lambda: looks.append(clock.now)
+    assert not tenant.await_caller(test, None, None)
+    assert looks == [0.05, 0.1]

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import sys
 from collections import Counter
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -13,6 +14,7 @@ from leased.client.footprint import Footprint
 from leased.client.plugin import bugs, options
 from leased.client.plugin.declare.declarations import UNDECLARED, name_of
 from leased.client.plugin.judge import shortage
+from leased.client.plugin.judge.attempts import Attempts
 from leased.client.plugin.judge.verdict import Cause, Shortage, another_run
 from leased.client.plugin.queue import locks, plan, timers
 from leased.client.plugin.queue.queueing import Queueing
@@ -192,3 +194,23 @@ def test_an_absurd_number_of_reruns_is_bad_input():
     assert options._reruns("999999999") == 999_999_999
     with pytest.raises(BadInput):
         options._reruns("9" * 5000)
+
+
+@pytest.mark.parametrize(("seconds", "failed", "is_met"), [(29, 1, 1), (31, 1, 0), (9999, 0, 1)])
+def test_a_rank_waits_only_30_s_for_the_others_once_its_test_has_failed(seconds, failed, is_met):
+    tenant, met = Mock(), []
+    tenant.leasing.meet = lambda patience: met.append(patience is None or seconds < patience)
+    tenant.leasing.agree.return_value = None
+    attempts = Mock(_tenant=tenant, _has_voted=False)
+    Attempts._decide(attempts, Mock(rerun=None), AssertionError() if failed else None)
+    assert met == [is_met]
+
+
+def test_pytorch_gets_a_cap_to_trim_under_that_refuses_not_even_1_mib_of_a_large_card(monkeypatch):
+    native = Mock(_cuda_getAllocatorBackend=lambda: "native", _cuda_getMemoryFraction=lambda _: 1)
+    native._accelerator_getAllocatorSettings.return_value = ""
+    monkeypatch.setitem(sys.modules, "torch._C", native)
+    monkeypatch.setattr(Allocator, "is_started", True)
+    Allocator(Mock(total_bytes=lambda ordinal: 288 * GIB)).trim_cache([0], GIB)
+    [((fraction, _), _)] = native._cuda_setMemoryFraction.call_args_list
+    assert 0 < 288 * GIB * (1 - fraction) < MIB
