@@ -200,7 +200,7 @@ class Tenant:
     @contextlib.contextmanager
     def _borrow_card(self) -> Iterator[str]:
         """Lease room for the meter's check. Yields the card, or "" if none has room at once."""
-        grant = self._own.acquire(_CHECK, check.PROBE_SECONDS, WhileWaiting())
+        grant = self._own.acquire(_CHECK, cards.PROBE_SECONDS, WhileWaiting())
         try:
             card = grant.cards[0] if isinstance(grant, Grant) and grant.cards else ""
             yield self._cuda_names().get(card, card)

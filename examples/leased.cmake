@@ -70,7 +70,8 @@ function(leased_time test seconds)
   get_property(keeps_ctests_clock GLOBAL PROPERTY "leased_unclocked_${test}")
   set_property(GLOBAL PROPERTY "leased_timeout_${test}" "${seconds}")
   if(seconds MATCHES "^([0-9]*)[.0-9]*$" AND seconds GREATER 0 AND NOT keeps_ctests_clock)
-    math(EXPR with_wait "0${CMAKE_MATCH_1} + ${LEASED_WAIT_SECONDS} + 60")
+    set(spare_seconds 60) # so that leased, and not ctest, ends the longest wait
+    math(EXPR with_wait "0${CMAKE_MATCH_1} + ${LEASED_WAIT_SECONDS} + ${spare_seconds}")
     _set_tests_properties("${test}" PROPERTIES TIMEOUT ${with_wait} ENVIRONMENT "LEASED_TEST_TIMEOUT=${seconds}"
       TIMEOUT_AFTER_MATCH "0.01;leased: the test's TIMEOUT has passed")
   elseif(NOT seconds STREQUAL "")

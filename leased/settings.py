@@ -14,7 +14,7 @@ from leased.core.limits import OTHER_USERS, Limits, UserLimits
 from leased.defaults import parse_default
 from leased.errors import BadInput
 from leased.protocol import Demand
-from leased.terms import DEFAULT_CONTEXT_BYTES, PRIORITIES
+from leased.terms import DEFAULT_CONTEXT_BYTES, DEFAULT_HEADROOM_BYTES, PRIORITIES
 from leased.text import printable
 from leased.units import DAY_SECONDS, GIB, MIB, as_text, parse_duration, parse_size
 
@@ -27,6 +27,9 @@ HOST_CONFIG = Path("/etc/leased/config.toml")
 MAX_CONFIG_BYTES = MIB  # a larger file has been named by mistake
 MAX_CONTEXT_BYTES = 4 * GIB  # far above any measured context, so a slip
 MIN_LISTING_SHARE = 0.01  # with less, leases would wait long for a list of processes
+MIN_TIME_LIMIT_SECONDS = 1  # a shorter one is a slip, which would end nearly every test
+MAX_LEASES = 1000  # on a card: more contexts than any card holds, so a slip
+MIN_WEIGHT, MAX_WEIGHT = 0.01, 100  # they count as ratios, so none may be near 0
 
 T = TypeVar("T")
 Keys = Mapping[str, tuple[str, Callable[[Any], Any]]]  # by key: its field and its parser
@@ -37,12 +40,12 @@ class Settings:
     """The config's values. examples/config.toml describes each key."""
 
     cards: tuple[str, ...] = ()  # indexes or UUIDs; none means all
-    headroom_bytes: int = 256 * MIB
-    history_seconds: float = 30 * DAY_SECONDS
+    headroom_bytes: int = DEFAULT_HEADROOM_BYTES
+    history_seconds: float = 30 * DAY_SECONDS  # enough for a monthly report
     multi_gpu_environment: dict[str, str] = field(default_factory=dict)
-    keep_sizes_seconds: float = 90 * DAY_SECONDS
+    keep_sizes_seconds: float = 90 * DAY_SECONDS  # a quarterly job still finds its sizes
     context_bytes: int = DEFAULT_CONTEXT_BYTES
-    listing_share: float = 0.035
+    listing_share: float = 0.035  # at the usual cost, eight busy cards each get one a second
     max_hold_seconds: float = math.inf
     max_leftover_seconds: float = math.inf
     container_operators: bool = False
@@ -204,7 +207,7 @@ def _environment(value: Any) -> dict[str, str]:
 
 
 def _time_limit(value: Any) -> float:
-    if (seconds := _parse_like(parse_duration, value, "2h")) < 1:
+    if (seconds := _parse_like(parse_duration, value, "2h")) < MIN_TIME_LIMIT_SECONDS:
         raise BadInput("write at least 1s, or remove the key for no limit")
     return seconds
 
@@ -223,7 +226,7 @@ def _number(value: Any, least: float, most: float) -> float:
 
 
 def _max_leases(value: Any) -> int:
-    if (count := _number(value, 1, 1000)) % 1:
+    if (count := _number(value, 1, MAX_LEASES)) % 1:
         raise BadInput(f"{value!r} is not a whole number")
     return int(count)
 
@@ -262,7 +265,7 @@ def _users(value: Any) -> dict[str, UserLimits]:
 _USER_KEYS: Keys = {
     "max_memory": ("max_bytes", _max_memory),
     "max_priority": ("max_priority", _priority),
-    "weight": ("weight", lambda value: _number(value, 0.01, 100)),
+    "weight": ("weight", lambda value: _number(value, MIN_WEIGHT, MAX_WEIGHT)),
 }
 _KEYS: Keys = {
     "cards": ("cards", _cards),

@@ -15,6 +15,7 @@ FIRST_NOTICE_SECONDS = 5.0
 NOTICE_SECONDS = 60.0
 PORTS_PER_LEASE = 4
 MPS_COMMAND = "nvidia-cuda-mps"  # as /proc shortens its server's and its controller's names
+DEFAULT_HEADROOM_BYTES = 256 * 2**20  # never granted: it absorbs small errors in the figures
 SMALLEST_CONTEXT_BYTES = 250 * 2**20  # the least that a context is taken to need
 DEFAULT_CONTEXT_BYTES = 600 * 2**20  # charged until a project has shown its own
 # A test never seen starts with this much of a card. It is small, since growing costs little.

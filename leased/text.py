@@ -5,6 +5,8 @@ import re
 
 from leased.terms import MAX_NAME_LENGTH
 
+COMMIT_DIGITS = 12  # enough to find a commit in any repository
+
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -17,6 +17,8 @@
 
 /* LOOK_MS is how late a wait notices Ctrl-C, freed memory, or a daemon that has come back. */
 enum { LOOK_MS = 50, LINE_BYTES = 512, PROTOCOL = 1 /* as in leased/terms.py */ };
+/* Libraries try again and again after a refusal, and must not wait in full each time. */
+enum { GIVEN_UP_MS = 1000 };
 enum Answer { UNANSWERED, GROWN, REFUSED, TOO_BIG, TIMED_OUT, OUTDATED };
 
 /* One request to grow. It has copies of what it needs from the page, which it reads only with the lock. */
@@ -191,8 +193,8 @@ static Growth begin_growth(int device, Card *card, uint64_t more_bytes, uint64_t
     Growth growth = {.daemon = daemon_address(), .device = device, .began_at_ms = began_at_ms};
     growth.interruptions_before = interruptions;
     growth.heard_at_ms = growth.counted_until_ms = now_ms();
-    growth.absence_ms = page->has_given_up ? 1000 : page->absence_ms;
-    growth.silence_ms = page->has_given_up ? 1000 : page->silence_ms;
+    growth.absence_ms = page->has_given_up ? GIVEN_UP_MS : page->absence_ms;
+    growth.silence_ms = page->has_given_up ? GIVEN_UP_MS : page->silence_ms;
     uint32_t epoch = new_epoch();
     Held held = lower_limit(card, epoch);
     growth.held_bytes = total_bytes(card, held);

@@ -82,8 +82,8 @@ static bool make_room(int device, Card *card, uint64_t bytes, enum Fit found, ui
     return false;
 }
 
-/* How long a thread first waits for its turn to ask. The asker may be waiting for this very thread. */
-enum { TURN_PATIENCE_MS = 250 };
+/* How long a thread waits for its turn to ask, at first and at most. The asker may be waiting for this very thread. */
+enum { TURN_PATIENCE_MS = 250, MOST_TURN_PATIENCE_MS = 16000 };
 
 bool take(int device, uint64_t bytes) {
     if (device < 0 || device >= MAX_CARDS) return true;
@@ -107,7 +107,7 @@ bool take(int device, uint64_t bytes) {
             is_allowed = make_room(device, card, bytes, found, short_since_ms);
             /* Threads that ask out of turn can void each other's answers, so they queue again, for longer. */
             has_queued = has_turn;
-            if (patience_ms < 64 * TURN_PATIENCE_MS) patience_ms *= 2;
+            if (patience_ms < MOST_TURN_PATIENCE_MS) patience_ms *= 2;
         } else { /* the count may be out of date */
             short_since_ms = now_ms();
             clear_dead_slots();

@@ -107,13 +107,14 @@ void clear_dead_slots(void) {
    One whose growth must wait holds the others up only briefly, since it may be waiting for them. */
 
 bool await_turn(int *turn, int device, uint64_t patience_ms) {
+    enum { TURN_POLL_MS = 1 }; /* a file's lock has no time limit of its own */
     if (*turn < 0) *turn = open(page_path, O_RDWR | O_CLOEXEC);
     uint64_t until_ms = now_ms() + patience_ms;
     uint32_t epoch = page->epoch;
     while (*turn >= 0 && !lock_byte(*turn, MAX_SLOTS + device, F_WRLCK)) {
         if (now_ms() > until_ms) return false;
         unlock();
-        poll(NULL, 0, 1);
+        poll(NULL, 0, TURN_POLL_MS);
         lock();
         if (page->epoch != epoch) until_ms = now_ms() + patience_ms; /* somebody has only just asked */
         epoch = page->epoch;

@@ -21,11 +21,10 @@ from leased.protocol import (
     ReportWhatIf,
 )
 from leased.structs import to_json
-from leased.text import card_label, plural
+from leased.text import COMMIT_DIGITS, card_label, plural
 from leased.units import format_duration, format_size
 
 HIDDEN = "(not shown)"
-COMMIT_DIGITS = 12  # enough to find a commit in any repository
 Row = TypeVar(
     "Row",
     ReportAccount,

@@ -14,13 +14,12 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from leased.client.cards import VISIBLE
+from leased.client.cards import PROBE_SECONDS, VISIBLE
 from leased.client.meter import install
 from leased.client.meter.install import Unmetered
 from leased.errors import BadInput, Denied
 from leased.rpc.paths import own_folder, user_cache_dir
 
-PROBE_SECONDS = 60  # a probe that takes longer hangs, and the job runs without the meter
 INCONCLUSIVE = 75  # the probe's exit status where the card itself refuses
 _RUNTIMES = ("nvidia/*/lib/libcudart.so.*", "torch/lib/libcudart*.so*", "../../libcudart.so.??")
 

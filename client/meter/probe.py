@@ -17,7 +17,7 @@ from leased.client.meter import install
 from leased.client.meter.check import INCONCLUSIVE
 from leased.client.meter.page import Page, Refuser
 from leased.protocol import Allowance
-from leased.units import MIB
+from leased.units import MAX_BYTES, MIB
 
 # CUDA writes a version as 1000 x major + 10 x minor.
 OLDEST_CUDA = 12000  # the first with cuGetProcAddress_v2
@@ -79,7 +79,7 @@ def _starts(runtime: str) -> bool:
 def _check_memory(page: Page, card: str, allocate: Any, free: Any, route: str) -> None:
     """Check that an allocation is counted, refused above a cap, and given back when freed."""
     page.begin_test()
-    page.allow([Allowance(card=card, limit_bytes=1024 * SIZE_BYTES)])
+    page.allow([Allowance(card=card, limit_bytes=MAX_BYTES)])
     before = page.read()[card].data_bytes
     pointer = c_void_p()
     if error := allocate(byref(pointer), c_size_t(SIZE_BYTES)):

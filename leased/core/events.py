@@ -20,15 +20,14 @@ from leased.protocol import (
     ReleaseCall,
     Reply,
 )
-from leased.terms import DEFAULT_CONTEXT_BYTES
+from leased.terms import DEFAULT_CONTEXT_BYTES, DEFAULT_HEADROOM_BYTES
 from leased.text import card_label
-from leased.units import MIB
 
 
 class Rules(NamedTuple):
     """The host's settings, which are fixed for the life of a machine."""
 
-    headroom_bytes: int = 256 * MIB  # never granted: it absorbs small errors in the figures
+    headroom_bytes: int = DEFAULT_HEADROOM_BYTES
     multi_gpu_environment: Mapping[str, str] = {}
     simulated: bool = False  # the cards are imaginary, so nothing is measured or learned
     context_bytes: int = DEFAULT_CONTEXT_BYTES  # until a project has shown its own

@@ -63,7 +63,8 @@ class Handler:
         count = self._open_by_uid
         if count[uid] >= MAX_CONNECTIONS_PER_USER or count.total() >= MAX_CONNECTIONS:
             raise Denied(
-                f"too many connections: the limit is {MAX_CONNECTIONS_PER_USER} for each user"
+                f"too many connections: the limit is {MAX_CONNECTIONS_PER_USER} for each user, "
+                f"and {MAX_CONNECTIONS} in all"
             )
         count[uid] += 1
         is_trusted = self._container_operators or shares_our_pids(pid)

@@ -23,6 +23,7 @@ from leased.errors import CannotStart
 from leased.protocol import Refusal
 from leased.text import card_label
 
+# From a round trip up to the usual time limit. The library's own end at 10 s.
 WAIT_BUCKETS = (0.01, 0.1, 1, 5, 15, 60, 300, 900, 1800, 3600)
 CARD_STATES = ("ok", "drained", "lost", "silent", "sick", "prohibited", "unmetered")
 REFUSALS = ("too_big", "timeout", "deadlock", "card_lost", "cancelled")

@@ -20,6 +20,7 @@ from leased.daemon.store import SIZES_AT_ONCE
 from leased.daemon.tenants import Tenants
 from leased.daemon.users import user_name
 from leased.daemon.wire import NamedSize
+from leased.driver import USUAL_LISTING_SECONDS
 from leased.errors import BadInput, Denied, LeasedError
 from leased.processes import shares_our_pids, ticks_ago
 from leased.protocol import Done, Sizes
@@ -32,7 +33,6 @@ log = logging.getLogger(__name__)
 # `status` must answer promptly, even if the driver hangs.
 SAMPLE_WAIT_SECONDS = 0.5  # for a fresh sample; then the card is called silent
 LISTING_WAIT_SECONDS = 0.8  # for a fresh list of processes; then an older one is shown
-POLL_SECONDS = 0.005  # about as long as one listing takes
 _BECOME_OPERATOR = "use sudo, outside any container"
 Replies = AsyncIterator[protocol.Reply]
 
@@ -63,11 +63,11 @@ class Operations:
         host.samplers.request(host.cards)
         deadline = asked_at + SAMPLE_WAIT_SECONDS
         while self._awaits_sample(asked_at) and time.monotonic() < deadline:
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(USUAL_LISTING_SECONDS)
         host.samplers.request(host.view.outdated_lists(asked_at), listed=True)
         deadline = asked_at + LISTING_WAIT_SECONDS
         while host.view.outdated_lists(asked_at) and time.monotonic() < deadline:
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(USUAL_LISTING_SECONDS)
         yield status_of(host, fresh_after=asked_at)
 
     def _awaits_sample(self, since: float) -> bool:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from leased import __version__
 from leased.core.events import CardFound, CardLost, Rules
@@ -119,6 +119,7 @@ async def serve(options: Options) -> None:
     gc.set_threshold(GC_THRESHOLD)
     options.ready()
     chores = asyncio.gather(_note_intervals(host), check_up(host, options.driver))
+    chores.add_done_callback(_log_failure)
     while not stop.is_set() and not _may_leave(options, handler):
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(stop.wait(), TIDY_SECONDS)
@@ -138,6 +139,12 @@ async def serve(options: Options) -> None:
         claims.withdraw(is_own_too=True)
     log_socket(options.socket).unlink(missing_ok=True)
     options.socket.unlink(missing_ok=True)
+
+
+def _log_failure(chores: "asyncio.Future[Any]") -> None:
+    """Log a bug in work that leasing can do without."""
+    if isinstance(error := chores.exception(), Exception):
+        log.error("a background task has stopped, which is worth reporting", exc_info=error)
 
 
 async def _note_intervals(host: Host) -> None:

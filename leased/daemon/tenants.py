@@ -147,7 +147,9 @@ class Tenants:
         """Make the process a new tenant, and return its id."""
         own = sum(watch.identity.uid == uid for watch in self._watches.values())
         if own >= MAX_TENANTS_PER_USER or len(self._watches) >= MAX_TENANTS:
-            raise Denied(f"too many tenants: the limit is {MAX_TENANTS_PER_USER} for each user")
+            raise Denied(
+                f"too many tenants: the limit is {MAX_TENANTS_PER_USER} for each user, and {MAX_TENANTS} in all"
+            )
         if not self._has_cards(hello):
             managed = ", ".join(card.label for card in self._host.cards.values())
             remedy = "change CUDA_VISIBLE_DEVICES, or `cards` in the daemon's config"

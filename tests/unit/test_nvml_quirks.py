@@ -1,10 +1,12 @@
 """What the driver's module makes of NVML's answers."""
 
+import contextlib
+import subprocess
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from fake_clock import FakeClock
+from fake_clock import FakeClock, taking
 
 from leased.driver import nvidia
 from leased.units import GIB, MIB
@@ -61,3 +63,29 @@ def test_a_pid_that_mpss_server_once_had_is_not_taken_for_it(library, monkeypatc
         commands.update(listed)
         nvml.processes(card, 0)
         assert nvml.health(card).takes_one_process != is_shared
+
+
+@pytest.mark.parametrize(("seconds", "works"), [(59, True), (61, False)])
+def test_a_trial_context_has_a_minute(library, monkeypatch, seconds, works):
+    done, late = SimpleNamespace(returncode=0), subprocess.TimeoutExpired("", 0)
+    monkeypatch.setattr(subprocess, "run", taking(seconds, done, late))
+    nvml = nvidia.Nvml()
+    assert nvml.try_context(nvml.describe(0)[0]) == works
+
+
+@pytest.mark.parametrize(("count", "fits"), [(4096, True), (4097, False)])
+def test_one_call_has_room_to_list_4096_processes(library, count, fits):
+    nvml = nvidia.Nvml()
+    nvml._library = mock.Mock(
+        nvmlDeviceGetComputeRunningProcesses_v3=lambda card, room, found: 7 * (len(found) < count)
+    )
+    with contextlib.nullcontext() if fits else pytest.raises(OSError):
+        nvml._list(None, "Compute")
+
+
+def test_cards_with_nvlink_are_closer_than_any_without(library):
+    nvml = nvidia.Nvml()
+    [card] = nvml.describe(0)
+    library.nvmlDeviceGetTopologyCommonAncestor.side_effect = 50, 0  # the furthest, and the closest
+    library.nvmlDeviceGetP2PStatus.side_effect = 0, 1
+    assert nvml.distance(card, card) < nvml.distance(card, card)

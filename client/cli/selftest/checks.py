@@ -32,6 +32,8 @@ LEASE_BYTES = 2 * GIB + HELD_BYTES  # the child's context is part of it
 SPIKE_SECONDS = 0.05  # five of the daemon's polls, so it should be seen
 SLOWEST_LISTING_SECONDS = 1.5  # for each card's turn to come; a test gives up soon after
 POLL_SECONDS = 0.002  # the precision with which a killed process's memory is timed
+# A listing holds up others' allocations, so a pause of so many times its length follows each.
+PAUSE_FACTOR, LONGEST_PAUSE_SECONDS = 10, 1.0
 CONTEXT_STEP_MIB = 50  # the advice for the config is rounded up to this
 # Two of the competing jobs fit at once, so the third must wait, and a second round hands over again.
 JOBS, ROUNDS, JOB_SHARE, JOB_SECONDS = 3, 2, 0.4, 0.5
@@ -181,7 +183,7 @@ class Checks:
                 used, began_at = self._used(), time.monotonic()
                 self._driver.processes(self._card, used)
                 times.append(time.monotonic() - began_at)
-                time.sleep(min(10 * times[-1], 1))  # a listing holds up others' allocations
+                time.sleep(min(PAUSE_FACTOR * times[-1], LONGEST_PAUSE_SECONDS))
         cost = statistics.median(times)
         round_seconds = cost * len(self._status.cards)
         interval = round_seconds / self._status.listing_share

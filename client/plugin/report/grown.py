@@ -9,7 +9,7 @@ from leased.client.plugin import bugs
 from leased.client.tenant import Tenant
 from leased.errors import LeasedError
 from leased.protocol import Report, ReportCall, ReportGrowth
-from leased.text import plural, printable
+from leased.text import COMMIT_DIGITS, plural, printable
 from leased.units import format_size
 
 SINCE_SECONDS = 7 * 86400  # growth counts as news for a week
@@ -45,7 +45,7 @@ def _cells(test: ReportGrowth) -> tuple[str, str, str, str]:
     return (
         format_size(test.before_bytes),
         format_size(test.after_bytes),
-        test.commit[:12],
+        test.commit[:COMMIT_DIGITS],
         test.name,
     )
 

@@ -10,6 +10,10 @@ from typing import NamedTuple
 from leased.core.events import CardFound, Ended, Rules
 from leased.protocol import ReportCall
 
+# These keep a report readable, however long the history is.
+GROUPS_LISTED = 100  # users, projects or jobs, of which each owner looks for their own
+ROWS_LISTED = 15  # of a ranking, where only the top matters
+
 
 class Question(NamedTuple):
     """What the daemon hands to the report's process."""

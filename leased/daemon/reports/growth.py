@@ -13,7 +13,7 @@ from leased.units import MIB
 
 # A rise must pass both, or it may be only the allocator's rounding.
 LEAST_RATIO, LEAST_BYTES = 1.1, 64 * MIB
-LISTED = 50
+LISTED = 50  # one change can grow every test of a suite
 SETTLED_COMMITS = 3  # at one size, after which an earlier, larger one no longer counts
 TRUNKS = "main", "master"
 

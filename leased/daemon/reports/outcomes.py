@@ -5,13 +5,12 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from leased.daemon.reports import GROUPS_LISTED, ROWS_LISTED
 from leased.daemon.reports.totals import Group, TestTotals
 from leased.daemon.users import user_name
 from leased.protocol import ReportGroup, ReportTest
 from leased.units import GIB
 
-GROUPS_LISTED = 100
-TESTS_LISTED = 15
 # A declaration is worth correcting if it is both this many times the peak, and this far above it.
 OVERSIZED_RATIO = 2
 OVERSIZED_BYTES = GIB
@@ -81,7 +80,7 @@ def overruns(tests: Iterable[TestTotals]) -> list[ReportTest]:
 
 def _top(tests: Iterable[TestTotals], rank: Callable[[TestTotals], list[int]]) -> list[TestTotals]:
     return heapq.nsmallest(
-        TESTS_LISTED, tests, key=lambda test: (rank(test), test.name, test.project, test.uid)
+        ROWS_LISTED, tests, key=lambda test: (rank(test), test.name, test.project, test.uid)
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from sqlite3 import Connection
 from typing import NamedTuple
 
-from leased.daemon.reports import usage, views
+from leased.daemon.reports import GROUPS_LISTED, ROWS_LISTED, usage, views
 from leased.daemon.reports.totals import Group
 from leased.daemon.users import user_name
 from leased.errors import BadInput
@@ -20,7 +20,7 @@ from leased.protocol import (
     ReportRunWait,
 )
 
-RUNS_LISTED, ROWS_LISTED, JOBS_LISTED = 20, 15, 100
+RUNS_LISTED = 20  # the latest, which fill a screen. `--run` finds any other
 LEAST_WAIT_SECONDS = 0.1  # a shorter wait is only the round trip to the daemon
 LEAST_SHARE_SECONDS = 0.05  # a smaller share of a wait would be shown as 0s
 OF_RUN = "(uid, project, origin) IN chosen"
@@ -118,7 +118,7 @@ def _jobs(database: Connection) -> Iterable[ReportRunJob]:
         SELECT job, max(ended) - min({_ASKED}), max(max(workers), count(DISTINCT tenant)),
             total(waited), total(seconds)
         FROM leases WHERE {OF_RUN} GROUP BY job_number ORDER BY min({_ASKED})
-        LIMIT {JOBS_LISTED}"""
+        LIMIT {GROUPS_LISTED}"""
     for name, seconds, processes, waited, leased in database.execute(sql):
         yield ReportRunJob(
             name=name,

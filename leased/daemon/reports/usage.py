@@ -7,13 +7,12 @@ from sqlite3 import Connection
 from typing import Literal, NamedTuple
 
 from leased.core.events import CardFound
-from leased.daemon.reports import Question, timeline
+from leased.daemon.reports import GROUPS_LISTED, Question, timeline
 from leased.daemon.reports.totals import Group
 from leased.daemon.users import user_name
 from leased.protocol import ReportAccount, ReportCardUse
 from leased.units import GIB
 
-ACCOUNTS_LISTED = 100
 GIB_HOUR = GIB * 3600
 
 
@@ -99,4 +98,4 @@ class Accounts:
                 resident_gib_hours=resident,
             )
             accounts.append(account)
-        return sorted(accounts, key=lambda account: -account.gib_hours)[:ACCOUNTS_LISTED]
+        return sorted(accounts, key=lambda account: -account.gib_hours)[:GROUPS_LISTED]

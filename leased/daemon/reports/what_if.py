@@ -7,8 +7,8 @@ from sqlite3 import Connection, Row
 from typing import NamedTuple
 
 from leased.core.events import CardFound
-from leased.daemon.reports import Question, views
-from leased.daemon.reports.outcomes import GROUPS_LISTED, percentile
+from leased.daemon.reports import GROUPS_LISTED, Question, views
+from leased.daemon.reports.outcomes import percentile
 from leased.daemon.reports.replay import RecordedJob, RecordedLease, Replay, Result
 from leased.daemon.users import user_name
 from leased.protocol import ReportForecast, ReportTiming, ReportWhatIf
