@@ -13,6 +13,7 @@ from harness import GIB, Host, real_card_bytes  # noqa: E402
 
 # One at a time, since each has a daemon of its own and expects the card to be empty.
 ON_THE_REAL_CARD = pytest.mark.real_card, pytest.mark.xdist_group("real card")
+STALL_SECONDS = 30  # far beyond any stall that a loaded runner has
 HOSTS = pytest.StashKey[list]()
 LIKE_AN_H200 = (
     "--capability=9.0", "--context-mib=518", "--library-mib=92", "--handle-mib=66",
@@ -51,16 +52,20 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session")
 def checked_meter(tmp_path_factory):
     """A cache folder in which the meter has passed its check, as on a runner that has had a job."""
-    with Host() as host:
+    with Host(stall_seconds=STALL_SECONDS) as host:
         host.ctl("run", "true")
         return shutil.copytree(host.root / "cache", tmp_path_factory.mktemp("meter") / "cache")
 
 
 @pytest.fixture
 def make_host(request, checked_meter):
-    """Half of the tests' jobs write JUnit XML. `TEST_JUNIT=other` makes that the other half."""
+    """Half of the tests' jobs write JUnit XML. `TEST_JUNIT=other` makes that the other half.
+
+    A test of a driver or a daemon that falls silent passes `stall_seconds=0`, for the real limits.
+    """
     is_odd = zlib.crc32(request.node.name.encode()) % 2 == 1
     usual = {"cache": checked_meter, "junit": is_odd != (os.environ.get("TEST_JUNIT") == "other")}
+    usual["stall_seconds"] = STALL_SECONDS
     hosts = request.node.stash[HOSTS] = []
     with contextlib.ExitStack() as stack:
 

@@ -22,6 +22,7 @@ import pytest
 TESTS = Path(__file__).resolve().parent
 REPOSITORY = TESTS.parent
 RIG = [sys.executable, str(TESTS / "gpurig" / "gpurig")]
+PATIENT_DAEMON = [sys.executable, str(TESTS / "kit" / "patient_daemon.py")]
 BIN = Path(sys.executable).parent
 GIB, MIB = 2**30, 2**20
 PATIENCE_SECONDS = int(os.environ.get("TEST_PATIENCE_SECONDS", "200"))
@@ -132,7 +133,10 @@ class Process:
 
 
 class Host:
-    """`cards` is for the rig. None means this machine as it is."""
+    """`cards` is for the rig. None means this machine as it is.
+
+    With `stall_seconds`, the daemon takes no stall of the host up to that long for a hung driver.
+    """
 
     def __init__(
         self,
@@ -143,6 +147,7 @@ class Host:
         context_ms=20,
         cache=None,
         junit=False,
+        stall_seconds=0,
     ):
         self.root = Path(tempfile.mkdtemp(prefix="leased-"))  # short: a socket's path has a limit
         self.root.chmod(0o755)
@@ -177,6 +182,8 @@ class Host:
             PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
             PATH=f"{BIN}:{self.env['PATH']}",
         )
+        self.is_patient = self.is_rig and stall_seconds > 0
+        self.program = [*PATIENT_DAEMON, stall_seconds] if self.is_patient else ["leased"]
         self.daemon_options = []
         if config:
             (self.root / "config.toml").write_text(config)
@@ -228,7 +235,7 @@ class Host:
 
     def start_daemon(self, *options, env=None):
         self.daemon = self.start(
-            "leased", "--state-dir", self.state, *self.daemon_options, *options, env=env
+            *self.program, "--state-dir", self.state, *self.daemon_options, *options, env=env
         )
         self.daemon.prints(" serves ")
 
@@ -337,6 +344,8 @@ class Host:
         return {name.split("::")[-1]: size["peak_bytes"][-1] / GIB for name, size in sizes}
 
     def rig(self, *arguments):
+        is_silenced = arguments[0] in ("stall", "fail")
+        assert not (is_silenced and self.is_patient), "this needs a host with stall_seconds=0"
         return self.start(*RIG, *arguments).ends().output
 
     def counters(self):

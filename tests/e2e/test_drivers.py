@@ -51,7 +51,7 @@ def test_listings_keep_to_their_budget_and_sizes_are_still_exact(make_host):
 
 
 def test_a_card_that_hangs_holds_up_no_other(make_host):
-    host = make_host("2x24GiB")
+    host = make_host("2x24GiB", stall_seconds=0)
     host.rig("stall", 1000, "--card", 0)
     until(lambda: [card["state"] for card in host.status()["cards"]] == ["silent", "ok"])
     host.write(
@@ -70,7 +70,7 @@ def test_a_card_that_hangs_holds_up_no_other(make_host):
 
 @pytest.mark.parametrize("ailment", [("fail", 1), ("stall", 1000, "--card", 1)], ids=lambda a: a[0])
 def test_a_card_that_is_unwell_at_the_start_joins_when_it_is_well(make_host, ailment):
-    host = make_host("2x24GiB", daemon=False, config='cards = [0, "GPU-a15eed00"]')
+    host = make_host("2x24GiB", daemon=False, config='cards = [0, "GPU-a15eed00"]', stall_seconds=0)
     host.rig(*ailment)
     host.start_daemon()
     assert "Card 1: it has not answered yet" in host.ctl("status")
@@ -83,7 +83,7 @@ def test_a_card_that_is_unwell_at_the_start_joins_when_it_is_well(make_host, ail
 
 @pytest.mark.parametrize(("ailment", "cure"), [(["unload"], []), (["fail", 0], [0])])
 def test_the_daemon_waits_for_a_late_driver_or_its_only_card(make_host, ailment, cure):
-    host = make_host(daemon=False)
+    host = make_host(daemon=False, stall_seconds=0)
     host.rig(*ailment)
     host.daemon = host.start("leased", "--state-dir", host.state)
     host.daemon.prints("waiting for ")
@@ -106,8 +106,8 @@ def test_a_living_child_that_never_touches_a_gpu_is_learned_on_a_busy_host(make_
             until(lambda: all(now > was for now, was in zip(held(), before)) or max(before) > 2**31)
     """
     )
-    until(lambda: host.pytest().has(passed=3) and host.sizes())
-    assert {size["counts"][-1] for size in host.sizes().values()} == {0}
+    host.pytest().has(passed=3)
+    assert [size["counts"] for size in host.sizes().values()] == [[0]] * 3
 
 
 def test_a_listed_thread_that_has_ended_is_still_its_processs(make_host):
@@ -146,7 +146,8 @@ def test_graphics_work_is_learned_and_leased(host):
     job.has(passed=2)
 
 
-def test_graphics_memory_is_no_context_and_a_hang_does_not_hide_it(host):
+def test_graphics_memory_is_no_context_and_a_hang_does_not_hide_it(make_host):
+    host = make_host(stall_seconds=0)
     host.write(
         test_it="""
         import graphics, time
@@ -170,7 +171,7 @@ def test_graphics_memory_is_no_context_and_a_hang_does_not_hide_it(host):
 
 
 def test_a_card_is_what_the_driver_says_now_however_late_it_answers(make_host):
-    before, host = make_host("24GiB", "--mig"), make_host("16GiB", daemon=False)
+    before, host = make_host("24GiB", "--mig"), make_host("16GiB", daemon=False, stall_seconds=0)
     before.daemon.signal(signal.SIGTERM)
     before.daemon.ends()
     shutil.copytree(before.state, host.state)

@@ -5,6 +5,8 @@ import signal
 import pytest
 from harness import GIB, until
 
+from leased.daemon.sampler import IDLE_SECONDS
+
 # It never asks for a status, so only the daemon's own polling can see it.
 UNANNOUNCED = """
     import rawcuda, time
@@ -45,9 +47,10 @@ def run_unseen(host, blinding, seen):
 @pytest.mark.parametrize("blinding", ["hang", "pause"])
 @pytest.mark.parametrize(("large", "seen"), [(IN_PROCESS, 1), (IN_CHILD, 0)], ids=["own", "child"])
 def test_without_the_meter_a_gap_sets_no_first_size_and_lowers_none(
-    unmetered, blinding, large, seen
+    make_host, blinding, large, seen
 ):
-    host = unmetered
+    host = make_host(stall_seconds=0)
+    host.env["LEASED_METER"] = "off"
     host.write(test_it=UNANNOUNCED.format(large=large))
     run_unseen(host, blinding, seen)
     assert host.sizes() == {}
@@ -60,15 +63,17 @@ def test_without_the_meter_a_gap_sets_no_first_size_and_lowers_none(
 
 @pytest.mark.parametrize("blinding", ["hang", "pause"])
 @pytest.mark.parametrize("large", [IN_PROCESS, IN_CHILD], ids=["own", "child"])
-def test_the_meters_count_teaches_across_a_gap(host, blinding, large):
+def test_the_meters_count_teaches_across_a_gap(make_host, blinding, large):
+    host = make_host(stall_seconds=0)
     declared = 'pytestmark = pytest.mark.gpu(memory="17GiB")'
     host.write(test_it=f"{UNANNOUNCED.format(large=large)}\n    {declared}")
     run_unseen(host, blinding, 0)
     assert 15 <= host.peaks()["test_it"] < 15.6
 
 
-def test_the_daemons_own_polling_sees_what_nobody_announces(unmetered):
-    host = unmetered
+def test_the_daemons_own_polling_sees_what_nobody_announces(make_host):
+    host = make_host(stall_seconds=0.95 * IDLE_SECONDS)  # so an idle card's polls are still too few
+    host.env["LEASED_METER"] = "off"
     host.write(
         test_it="""
         import rawcuda

@@ -125,7 +125,8 @@ def test_a_reboot_or_a_reused_pid_revives_no_lease(host, change):
     assert host.holders() == []
 
 
-def test_a_lease_that_ended_while_the_driver_hung_is_not_revived(host):
+def test_a_lease_that_ended_while_the_driver_hung_is_not_revived(make_host):
+    host = make_host(stall_seconds=0)
     holder = host.python("""
         import json, socket
         with socket.socket(socket.AF_UNIX) as door, door.makefile() as replies:
@@ -162,8 +163,9 @@ def test_a_damaged_database_does_not_stop_leasing(host):
 def test_a_full_disk_does_not_stop_leasing(make_host):
     host = make_host(daemon=False)
     host.state.mkdir()
-    script = f"mount -t tmpfs -o size=1m tmpfs {host.state} && exec leased --state-dir {host.state}"
-    host.daemon = host.start("unshare", "--map-root-user", "--mount", "sh", "-c", script)
+    script = f'mount -t tmpfs -o size=1m tmpfs {host.state} && exec "$@"'
+    mounted = "unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"
+    host.daemon = host.start(*mounted, *host.program, "--state-dir", host.state)
     host.daemon.prints(" serves ")
     filler = f"/proc/{host.daemon.pid}/root{host.state}/filler"
     with pytest.raises(OSError, match="No space"), open(filler, "wb") as file:
@@ -232,7 +234,7 @@ def test_jobs_share_a_card_where_no_process_can_be_named(make_host, blindness):
         "24GiB", "--pids", "hidden" if blindness == "the driver" else "exact", daemon=False
     )
     host.daemon = host.start(
-        *CONTAINER * (blindness == "the daemon"), "leased", "--state-dir", host.state
+        *CONTAINER * (blindness == "the daemon"), *host.program, "--state-dir", host.state
     )
     host.daemon.prints(" serves ")
     pair = [host.holding(name, "5GiB", holds=5) for name in ("one", "two")]
@@ -278,7 +280,8 @@ def test_a_lost_card_leaves_service_and_the_others_go_on(make_host):
     assert "card 0 is lost" in host.pytest().has(passed=1, error=1).output
 
 
-def test_while_the_driver_hangs_nothing_is_granted_and_status_says_so(host):
+def test_while_the_driver_hangs_nothing_is_granted_and_status_says_so(make_host):
+    host = make_host(stall_seconds=0)
     host.rig("stall", "600")
     until(lambda: host.status()["problems"])
     waiter = host.queued("patient", "1GiB")
@@ -311,12 +314,12 @@ def test_a_card_without_memory_figures_takes_one_lease_at_a_time(make_host, opti
 def test_a_short_chaos_run(make_host):
     from chaos import run_chaos
 
-    tally = run_chaos(make_host("2x24GiB"), seconds=20, seed=1)
+    tally = run_chaos(make_host("2x24GiB", stall_seconds=0), seconds=20, seed=1)
     assert tally["daemon kills"] and tally["tests passed"]
 
 
 def test_a_card_that_gives_only_errors_holds_up_no_other(make_host):
-    host = make_host("2x24GiB")
+    host = make_host("2x24GiB", stall_seconds=0)
     victim = host.holding("both", "20GiB", count=2)
     host.rig("fail", "1")
     victim.kill_all()

@@ -116,7 +116,7 @@ def test_one_wheel_has_a_meter_for_each_processor(place):
 @pytest.mark.variants
 @pytest.mark.parametrize("source", ["from_wheel", "from_git"])
 def test_it_does_the_main_job(request, make_host, source):
-    host = make_host(daemon=False)
+    host = make_host(daemon=False, stall_seconds=0)  # so that it runs the installed daemon
     host.env["PATH"] = f"{request.getfixturevalue(source)}:/usr/bin:/bin"
     host.start_daemon("--metrics", f"127.0.0.1:{free_port()}")
     host.write(test_it=THREE_JOBS)

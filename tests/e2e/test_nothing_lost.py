@@ -28,8 +28,6 @@ def on_small_disk(make_host):
     keeper.prints("mounted")
     host.disk = Path(f"/proc/{keeper.pid}/root{host.state}")
 
-    host.program = ["leased"]
-
     def start_daemon():
         enter = "nsenter", "--target", keeper.pid, "--user", "--mount", "--preserve-credentials"
         host.daemon = host.start(*enter, *host.program, "--state-dir", host.state)

@@ -66,7 +66,7 @@ def test_only_an_explicit_size_or_count_skips_a_test(host):
 
 
 def test_a_card_that_has_yet_to_answer_skips_no_test(make_host):
-    host = make_host("2x24GiB", daemon=False)
+    host = make_host("2x24GiB", daemon=False, stall_seconds=0)
     host.rig("stall", 1000, "--card", 1)
     host.start_daemon()
     host.write(

@@ -113,7 +113,7 @@ def test_a_competing_job_that_is_refused_memory_fails(host):
 
 @pytest.mark.thorough
 def test_it_takes_the_card_that_is_named_and_says_why_it_cannot_run(make_host):
-    host = make_host("2x24GiB")
+    host = make_host("2x24GiB", stall_seconds=0)
     host.rig("stall", 1000, "--card", 0)
     selftest(host, "--card", " 1 ")
     host.rig("heal", 0)
