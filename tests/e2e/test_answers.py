@@ -35,8 +35,8 @@ def test_fixtures_outsiders_and_running_leases_all_count(host):
     host.pytest(env=ci(1, job="keeper"))
     host.hears("idle")
     host.python("with raw(4.5): say('outside'); hear('end')")
-    host.holding("runner", "2GiB", holds=2, env=ci(2, job="runner"))
     host.hears("outside")
+    host.holding("runner", "2GiB", holds=2, env=ci(2, job="runner"))
     until(lambda: max(h["held_seconds"] for h in host.holders() if h["name"] == "runner") > 4)
     found = report(host, "--since=2s")
     [card] = found["cards"]

@@ -141,7 +141,13 @@ def test_cancel_refuses_a_waiter_and_ends_a_holder_with_its_children(host):
 
 def test_the_log_has_a_line_for_each_wait_and_refusal(host):
     host.holding("hog", "20GiB")
-    host.ctl("run", "--memory=9GiB", "--name=late", "--timeout=1s", "--", "true", status=75)
+    command = host.start("leasectl", "run", "--memory=9GiB", "--name=late", "--", "true")
+    host.daemon.prints("waiting:")
+    late = host.waits("late")
+    until(lambda: host.waits("late")["waited_seconds"] > late["waited_seconds"] + 0.5)  # some ticks
+    with host.connect() as line:
+        line.ask(cancel={"id": late["id"]})
+    command.ends(75)
     lines = [line for line in host.daemon.output.splitlines() if " late " in line]
     assert [line.split()[2] for line in lines] == ["waiting:", "refused"]
 

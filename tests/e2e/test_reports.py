@@ -7,7 +7,7 @@ import time
 import urllib.request
 
 import pytest
-from harness import GIB, REPOSITORY, add_history, free_port, needs, until
+from harness import GIB, PATIENCE_SECONDS, REPOSITORY, add_history, free_port, needs, until
 from playwright.sync_api import sync_playwright
 
 NASTY = '</rect></svg><script>document.title="owned"</script><b x="\'&amp;'
@@ -85,6 +85,7 @@ def test_the_page_stands_alone_shows_each_test_on_hover_and_keeps_names_as_text(
         page = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=quiet
         ).new_page()
+        page.set_default_timeout(PATIENCE_SECONDS * 1000)
         fetched, errors = [], []
         page.on("request", lambda request: fetched.append(request.url))
         page.on("pageerror", errors.append)
@@ -119,6 +120,7 @@ def test_prometheus_scrapes_the_daemon_and_the_rules_fire(make_host):
     host.start_daemon("--metrics", daemon, "--config", "config.toml")
     host.holding("a secret name", "4GiB", holds=4)
     host.rig("lose", "1")
+    assert [card["state"] for card in host.status()["cards"]] == ["ok", "lost"]  # and so sampled
     rules = REPOSITORY / "examples" / "alerts.yml"
     config = {
         "global": {"scrape_interval": "200ms", "evaluation_interval": "200ms"},
@@ -135,8 +137,10 @@ def test_prometheus_scrapes_the_daemon_and_the_rules_fire(make_host):
         f"--web.listen-address={web}",
     )
     until(lambda: "LeasedCardLost" in fetch(f"http://{web}/api/v1/alerts"))
-    used = json.loads(fetch(f"http://{web}/api/v1/query?query=max(leased_card_used_bytes)"))
-    assert int(used["data"]["result"][0]["value"][1]) == 4 * GIB + 450 * 2**20
+    query = f"http://{web}/api/v1/query?query=max(leased_card_used_bytes)"
+    # A scrape may take no longer than its interval, and after one that has, there is no value.
+    [used] = until(lambda: json.loads(fetch(query))["data"]["result"], "a scrape in time")
+    assert int(used["value"][1]) == 4 * GIB + 450 * 2**20
     assert "7 rules found" in host.start("promtool", "check", "rules", rules).ends().output
     host.start("sh", "-c", "promtool check metrics < metrics.txt").ends()
     exposed = (host.suite / "metrics.txt").read_text()
