@@ -24,7 +24,8 @@ from harness import (
     until,
 )
 
-pytestmark = pytest.mark.xdist_group("installed")
+# The first test also compiles the meter for two processors, which takes minutes on a loaded host.
+pytestmark = [pytest.mark.xdist_group("installed"), pytest.mark.timeout(1200)]
 SYSTEM_PYTHON = "/usr/bin/python3"  # an unprivileged user cannot run one from a home folder
 # The oldest that pyproject.toml allows, so that the ranges are known to hold.
 OLDEST = ["click==8.0.0", "grpcio==1.60.0", "nvidia-ml-py==11.525.150", "prometheus-client==0.18.0",
