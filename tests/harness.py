@@ -19,8 +19,6 @@ from pathlib import Path
 
 import pytest
 
-from leased.core.events import CardFound
-
 TESTS = Path(__file__).resolve().parent
 REPOSITORY = TESTS.parent
 RIG = [sys.executable, str(TESTS / "gpurig" / "gpurig")]
@@ -199,24 +197,9 @@ class Host:
             if self._wants_daemon:
                 self.start_daemon()
                 if self.is_patient:
-                    self._await_cards()
+                    self.status()  # which waits for each card's first sample
             on_failure.pop_all()
         return self
-
-    def _await_cards(self):
-        """Until each card has a sample and its distances, which decide a job's order of cards.
-
-        The daemon serves before it has either, and takes a distance that it lacks to be the least.
-        """
-        count = len(self.status()["cards"])
-
-        def has_distances():
-            with contextlib.closing(sqlite3.connect(self.state / "leased.db")) as database:
-                [(fact,)] = database.execute("SELECT value FROM facts WHERE name = 'cards'")
-            return all(len(CardFound(*card).distances) >= count - 1 for card in json.loads(fact)[1])
-
-        if count > 2:
-            until(has_distances, "the cards' distances")
 
     def __exit__(self, *error):
         for process in self._processes:

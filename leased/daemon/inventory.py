@@ -39,6 +39,7 @@ class Inventory:
         self._known = () if driver.simulated else known
         self._found: dict[int, list[CardFound]] = {}  # each card, or its slices
         self._distances: dict[str, dict[str, int]] = {}
+        self._measuring: list[threading.Thread] = []  # one for each pair of cards
         # What has yet to answer, each with its last error. That is empty while it only hangs.
         self._unanswered: dict[int | None, str] = {_DRIVER: ""}
         self._fatal: Exception | None = None
@@ -59,10 +60,11 @@ class Inventory:
         """Describe a card again and again, since it may be split or joined at any time."""
         self._found[number] = self._keep_asking(number, lambda: self._driver.describe(number))
         self._heard_at = time.monotonic()
+        for other in self._found.copy().keys() - {number}:  # a later card measures its own
+            thread = threading.Thread(target=self._measure, args=[number, other], daemon=True)
+            thread.start()
+            self._measuring.append(thread)
         del self._unanswered[number]
-        for other in list(self._found):  # a card that answers later measures its own distances
-            if other != number:
-                threading.Thread(target=self._measure, args=[number, other], daemon=True).start()
         while True:
             time.sleep(REPARTITION_SECONDS)
             with contextlib.suppress(ReadFailed):  # the card's samples report errors
@@ -98,6 +100,7 @@ class Inventory:
     def wait(self, ever_had: Sequence[CardFound] = ()) -> None:
         """Wait until there is a card to serve, and the others have had their chance to answer.
 
+        That includes their distances, since the first job's order of cards is fixed as it joins.
         A name in the config that fits no card is a slip, unless the host has `ever_had` such a card.
         """
         while True:
@@ -106,9 +109,11 @@ class Inventory:
             if not unanswered:
                 self._check_config(ever_had)
             all_heard = _DRIVER not in unanswered and all(unanswered.values())
-            if self.managed() and (all_heard or now > self._heard_at + STRAGGLER_SECONDS):
-                return
-            if not unanswered or now > self._began_at + DRIVER_SECONDS:
+            is_known = all_heard and not any(thread.is_alive() for thread in self._measuring)
+            if self.managed():
+                if is_known or now > self._heard_at + STRAGGLER_SECONDS:
+                    return
+            elif not unanswered or now > self._began_at + DRIVER_SECONDS:
                 raise _no_card(unanswered, bool(self.cards()))
             time.sleep(POLL_SECONDS)
 

@@ -158,6 +158,17 @@ def test_the_start_waits_three_seconds_for_a_second_card(hung, clock):
     assert round(clock.now, 1) == 3
 
 
+@pytest.mark.parametrize(("answers_at", "starts_at"), [(1, 1), (1000, 3)])
+def test_the_start_waits_as_long_for_the_cards_distances(hung, clock, answers_at, starts_at):
+    hung._found[0] = [CARD]
+    inventory.threading.Thread().is_alive = lambda: clock.now < answers_at
+    with mock.patch.object(clock, "sleep", side_effect=EOFError), pytest.raises(EOFError):
+        hung._describe(1)  # as far as its first pause
+    del hung._unanswered[0]
+    hung.wait()
+    assert round(clock.now, 1) == starts_at
+
+
 def test_the_start_gives_up_after_25_s_without_any_card(hung, clock):
     with pytest.raises(NoDriver, match="does not answer"):
         hung.wait()
