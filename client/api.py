@@ -10,9 +10,10 @@ from contextvars import ContextVar
 from leased.client.block import Lease, hello_for, holding
 from leased.client.demand import demand_of
 from leased.client.leasing import WhileWaiting
+from leased.client.unmocked import monotonic
 from leased.errors import LeasedError
 from leased.text import wire_name
-from leased.units import parse_duration
+from leased.units import format_duration, parse_duration
 
 # A process has one lease at a time: a nested block shares it, and another thread waits for it.
 _turn = threading.RLock()
@@ -36,21 +37,30 @@ def lease(
     """
     caller = sys._getframe(2)  # noqa: SLF001 (frame 1 is contextlib's)
     name = str(name or f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}")
-    with _taking_turn():
-        demand = demand_of(memory, count, exclusive)
-        with holding(name, demand, parse_duration(timeout), hello_for()) as block:
-            yield block.lease
+    demand = demand_of(memory, count, exclusive)
+    with (
+        _taking_turn(parse_duration(timeout)) as seconds_left,
+        holding(name, demand, seconds_left, hello_for()) as block,
+    ):
+        yield block.lease
     if block.overrun:
         WhileWaiting().tell(f"{wire_name(name)} {block.overrun}")
 
 
 @contextlib.contextmanager
-def _taking_turn() -> Iterator[None]:
-    """Wait until no other thread has the process's lease.
+def _taking_turn(timeout_seconds: float) -> Iterator[float]:
+    """Wait until no other thread has the process's lease. Gives what is left of the time limit.
 
     Raises if another task in this thread has it, since that can be neither shared nor waited for.
     """
-    with _turn:
+    began_at = monotonic()
+    if not _turn.acquire(timeout=timeout_seconds):
+        raise LeasedError(
+            f"waited {format_duration(timeout_seconds)} for another thread, which holds the "
+            "process's lease: take one around both"
+        )
+    with contextlib.ExitStack() as on_exit:
+        on_exit.callback(_turn.release)
         enclosing = _enclosing_block.get()
         if _open_blocks and enclosing not in _open_blocks:
             raise LeasedError(
@@ -58,9 +68,7 @@ def _taking_turn() -> Iterator[None]:
             )
         block = object()
         _open_blocks.append(block)
+        on_exit.callback(_open_blocks.remove, block)
         _enclosing_block.set(block)
-        try:
-            yield
-        finally:
-            _open_blocks.remove(block)
-            _enclosing_block.set(enclosing)
+        on_exit.callback(_enclosing_block.set, enclosing)
+        yield max(timeout_seconds - (monotonic() - began_at), 0.0)

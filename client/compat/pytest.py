@@ -65,6 +65,12 @@ def is_skipped(item: pytest.Item) -> bool:
     return bool(xfail and not xfail.run and not item.config.option.runxfail)
 
 
+def is_skip(error: BaseException | None) -> bool:
+    """Whether a test that raises this is reported as skipped, or as expected to fail."""
+    of_unittest = getattr(sys.modules.get("unittest"), "SkipTest", ())
+    return isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception, of_unittest))
+
+
 def skip_at_the_test(reason: str) -> BaseException:
     """Return an exception that skips a test, and is reported at the test's own line."""
     skipped = pytest.skip.Exception(reason)

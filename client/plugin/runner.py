@@ -184,6 +184,8 @@ class Runner:
         declaration = self._declarations.of(item)
         attempts.declare(declaration)
         demand = self._declarations.demand_for(item, declaration)
+        if not demand and self.footprint.was_denied():  # a skip's condition may have caught that
+            demand = self._declarations.demand_for(item, declaration._replace(may_skip=False))
         if demand and self.tenant.visible.cards and self.tenant.visible.cards.fixed() == []:
             demand = NO_GPU  # the suite has hidden every card
         if self.leasing.has_ranks:  # the other ranks may not skip the test
@@ -235,7 +237,7 @@ class Runner:
     ) -> None:
         """Start a run with `answer`, or wait for one. `waited` is the test's earlier waits."""
         item = self.queueing.item = attempts.item
-        self.fixtures.failed.clear()
+        self.fixtures.begin_run()
         reply, seconds = answer or self._wait(item, demand)
         self.summary.note_wait(item.nodeid, seconds)
         attempts.events += self.fixtures.take_new_losses()

@@ -102,3 +102,17 @@ def test_a_block_that_ends_while_the_daemon_is_down_stays_ended(host):
     host.holding("other", "20GiB")
     host.say("again")
     program.ends()
+
+
+def test_a_thread_that_waits_for_the_processs_lease_keeps_to_its_time_limit(host):
+    job = host.python("""
+        import leased.client
+        from concurrent.futures import ThreadPoolExecutor
+
+        def work():
+            with leased.client.lease("1GiB", timeout="0.1s"): pass
+
+        with ThreadPoolExecutor() as pool, leased.client.lease("4GiB"):
+            pool.submit(work).result()
+    """)
+    assert "LeasedError: waited 0.1s for another thread" in job.ends(1).output

@@ -25,6 +25,10 @@ SUITE = """
             threading.Thread(target=unlock).start()
             fcntl.flock(other, fcntl.LOCK_EX)
 """
+SERVER = """
+    keep(9); print("up", flush=True)
+    for line in sys.stdin: say("holding"); use(6); print("done", flush=True)
+"""
 BUGS = {
     "subtest": """
     def test_it(subtests):
@@ -73,10 +77,12 @@ def test_a_bug_that_the_refused_run_missed_is_found(contested, where):
     assert "AssertionError: a real bug" in output and "1 run again" in output
 
 
-def test_a_second_run_that_skips_on_a_remembered_refusal_fails(contested):
-    remembers = """
+@pytest.mark.parametrize("skips", ["pytest.skip()", "pytest.xfail()", "raise unittest.SkipTest"])
+def test_a_second_run_that_skips_on_a_remembered_refusal_fails(contested, skips):
+    remembers = f"""
     has_room = functools.cache(fits)
-    def test_it(): has_room() or pytest.skip("too little memory")
+    def test_it():
+        if not has_room(): {skips}
     """
     contested.write(test_it=SUITE + remembers)
     assert "skipped itself without trying again" in contested.pytest().has(failed=1).output
@@ -101,18 +107,56 @@ def test_a_fixtures_server_that_has_died_of_a_refusal_is_started_again(contested
     def server():
         with subprocess.Popen([sys.executable, "server.py"], stdin=-1, stdout=-1, bufsize=0) as child:
             child.stdout.readline(); yield child
+        assert child.returncode == 0
 
     @pytest.mark.parametrize("n", range(2))
     def test_it(server, n):
         server.stdin.write(b"go\\n")
         assert server.stdout.readline() or not server.wait()
     """
-    serves = """
-    keep(9); print("up", flush=True)
-    for line in sys.stdin: say("holding"); use(6); print("done", flush=True)
-    """
-    contested.write(test_it=SUITE + asks, server=serves)
+    contested.write(test_it=SUITE + asks, server=SERVER)
     contested.pytest().has(passed=2)
+
+
+def test_a_teardown_between_tests_that_catches_a_refusal_is_an_error(contested):
+    changes = """
+    @pytest.fixture(scope="module", params=["a", "b"])
+    def model(request):
+        with raw(0.1):
+            yield
+            assert request.param == "b" or not fits(), "a real bug"
+
+    def test_it(model): pass
+    """
+    contested.write(test_it=SUITE + changes)
+    assert "teardown was refused memory" in contested.pytest().has(passed=2, error=1).output
+
+
+def test_the_closing_check_of_a_dead_server_counts_if_earlier_tests_have_used_it(contested):
+    asks = """
+    @pytest.fixture(scope="module")
+    def server():
+        with subprocess.Popen([sys.executable, "server.py"], stdin=-1, stdout=-1, bufsize=0) as child:
+            child.stdout.readline(); child.faults = []; yield child
+        assert not child.faults
+
+    def test_first(server): server.faults.append("a real bug")
+    def test_it(server):
+        server.stdin.write(b"go\\n")
+        assert server.stdout.readline() or not server.wait()
+    """
+    contested.write(test_it=SUITE + asks, server=SERVER)
+    assert "a real bug" in contested.pytest().has(passed=2, error=1).output
+
+
+def test_a_skips_condition_that_is_refused_memory_skips_nothing(host):
+    probes = """
+    @pytest.mark.skipif("not fits()")
+    def test_it(): assert False, "a real bug"
+    """
+    host.write(test_it=SUITE + probes)
+    host.holding("neighbour", "10GiB", holds=10)
+    assert "refused memory" in host.pytest("--leased-timeout=1s").has(error=1).output
 
 
 def test_a_refusal_during_collection_stops_the_run(host):
@@ -137,3 +181,16 @@ def test_after_a_lock_a_test_does_not_wait_for_what_it_holds_already(host):
     host.write(test_it=SUITE + holds)
     host.holding("neighbour", "8GiB", holds=8)
     assert "warning" not in host.pytest().has(passed=1).output
+
+
+def test_a_lock_does_not_bring_back_the_cap_in_a_modules_teardown(host):
+    ends = """
+    @pytest.fixture(scope="module")
+    def model():
+        yield
+        wait_for_a_lock(); use(12)
+
+    def test_it(model): use(1)
+    """
+    host.write(test_it=SUITE + ends)
+    host.pytest("--leased-strict").has(passed=1)

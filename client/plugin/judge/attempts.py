@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from leased.client.compat.pytest import held_error, skip_at_the_test
+from leased.client.compat.pytest import held_error, is_skip, skip_at_the_test
 from leased.client.plugin import bugs
 from leased.client.plugin.declare.declarations import UNDECLARED, Declaration
 from leased.client.plugin.judge import shortage, size_checks
@@ -185,7 +185,7 @@ class Attempts:
         if run.rerun or (leasing.has_ranks and (self._has_voted or self.phase == "call")):
             return
         self._has_voted = True
-        has_failed = error is not None and not isinstance(error, pytest.skip.Exception)
+        has_failed = error is not None and not is_skip(error)
         leasing.meet(AFTER_FAILURE_SECONDS if has_failed else None)
         run.rerun = leasing.agree(self._request_rerun(run, error))
         if run.rerun:
@@ -203,7 +203,7 @@ class Attempts:
         in_doubt = bool(lack) and not self._tenant.is_forked
         # Ranks all take this step, in doubt or not.
         usage = leasing.measure_if_in_doubt(run.activity, in_doubt)
-        if isinstance(error, pytest.skip.Exception) and not lack and self._stopped_short(run):
+        if is_skip(error) and not lack and self._stopped_short(run):
             self.denial = Refusal(message="Its second run skipped itself without trying again.")
         if self.cancellation or not lack:
             return None
@@ -218,7 +218,7 @@ class Attempts:
             return rerun
         if lack.cause is Cause.REFUSED and self._tenant.page:
             self.denial = denial or Refusal(message="See its log for the cause.")
-        elif rerun and isinstance(error, pytest.skip.Exception):
+        elif rerun and is_skip(error):
             self.denial = Refusal(message="It skipped itself, and could not be run again.")
         return None
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Container, Generator, Iterable
 from typing import Any, NamedTuple
 
 import pytest
@@ -20,6 +20,9 @@ __tracebackhide__ = True
 # Building a quicker one on each worker costs less than that loss of choice.
 COSTLY_SECONDS = 0.02
 PARAMETER_CHARACTERS = 80  # in a fixture's name, which each request and plan carries
+_REFUSED_IN_TEARDOWN = (
+    "leased: a fixture's teardown was refused memory, and cannot run again. The log has the cause."
+)
 _SCOPE_NODES: dict[str, Any] = {
     "class": pytest.Class,
     "module": pytest.Module,
@@ -49,7 +52,8 @@ class SharedFixtures:
         self._footprint, self._sample = footprint, sample
         self.live: dict[Any, LiveFixture] = {}  # by definition, the oldest first
         # The request of each definition whose setup has raised, or has had to do with less memory.
-        self.failed: dict[Any, Any] = {}
+        self._failed: dict[Any, Any] = {}
+        self._older: set[Any] = set()  # the definitions that were live when the latest run began
         self._lost: dict[str, bool] = {}  # those that were shed, and whether that has been reported
         # For each test function: its shared fixtures, and their names unless a parameter alters any.
         self._by_function: dict[tuple[object, int], tuple[list[Any], frozenset[str] | None]] = {}
@@ -77,6 +81,10 @@ class SharedFixtures:
     def allocated_bytes(self) -> int:
         return sum(live.allocated.total() for live in self.live.values())
 
+    def begin_run(self) -> None:
+        self._failed.clear()
+        self._older = set(self.live)
+
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
         self, fixturedef: Any, request: Any
@@ -90,11 +98,11 @@ class SharedFixtures:
         try:
             value = yield
         except BaseException:
-            self.failed[fixturedef] = request
+            self._failed[fixturedef] = request
             raise
         slow = perf_counter() - began_at > COSTLY_SECONDS
         if self._footprint.may_have_lacked():
-            self.failed[fixturedef] = request
+            self._failed[fixturedef] = request
         children = self._footprint.child_contexts() - children_before
         nested = [live for key, live in self.live.items() if key not in known]  # getfixturevalue
         allocated, total = self._measure()
@@ -147,15 +155,16 @@ class SharedFixtures:
         """End the fixtures and scopes that a discarded run has spoiled. Returns whether any ended.
 
         A second run would otherwise meet their errors again, or a server that has died. The rest stay.
+        A teardown's error is discarded with the run, unless earlier tests have used that fixture.
         """
         servers = {d: live for d, live in self.live.items() if live.child_contexts}
         if sum(live.child_contexts for live in servers.values()) > self._footprint.child_contexts():
-            self.failed.update({definition: live.request for definition, live in servers.items()})
+            self._failed.update({definition: live.request for definition, live in servers.items()})
         broken = next((node for node, failed in private.open_scopes(item).items() if failed), None)
-        self._end(item, self.failed)
+        self._end(item, self._failed, discarded=self._failed.keys() - self._older)
         if broken:
             self.leave_scopes(item, keep=broken.parent)
-        return bool(self.failed or broken)
+        return bool(self._failed or broken)
 
     def shed(self, blamed: pytest.Item) -> str:
         """End the fixtures that hold memory, and later ones, which may refer to them.
@@ -192,16 +201,30 @@ class SharedFixtures:
         if any(node not in needed for node in private.open_scopes(blamed)):
             self._between_tests(blamed, lambda: private.end_scopes(blamed, keep))
 
-    def _end(self, blamed: pytest.Item, requests: dict[Any, Any]) -> None:
+    def _end(
+        self, blamed: pytest.Item, requests: dict[Any, Any], discarded: Container[Any] = ()
+    ) -> None:
+        """End these fixtures, the newest first. The errors of those in `discarded` do not count."""
         for definition, request in reversed(requests.items()):
-            self._between_tests(blamed, functools.partial(private.end_fixture, definition, request))
+            finish = functools.partial(private.end_fixture, definition, request)
+            self._between_tests(blamed, finish, counts=definition not in discarded)
 
-    def _between_tests(self, blamed: pytest.Item, finish: Callable[[], None]) -> None:
+    def _between_tests(
+        self, blamed: pytest.Item, finish: Callable[[], None], counts: bool = True
+    ) -> None:
         """Run a teardown outside any test, and report an error in it against `blamed`."""
-        self._footprint.lift_cap()  # the last test's cap is not the fixture's
+        footprint = self._footprint
+        footprint.lift_cap()  # the last test's cap is not the fixture's
+        was_denied = footprint.was_denied()
+
+        def finish_unharmed() -> None:
+            finish()
+            if footprint.was_denied() and not was_denied:  # it has caught the error
+                pytest.fail(_REFUSED_IN_TEARDOWN, pytrace=False)
+
         with private.capturing_teardown(blamed):
-            call = private.run_as_teardown(blamed, finish)
-        if call.excinfo:
+            call = private.run_as_teardown(blamed, finish_unharmed)
+        if call.excinfo and counts:
             report = pytest.TestReport.from_item_and_call(blamed, call)
             blamed.ihook.pytest_runtest_logreport(report=report)
 

@@ -65,6 +65,7 @@ class Run:
         self.began_at = monotonic()
         footprint.begin(grant)
         self.is_capped = self._needs_cap()
+        self._is_cap_lifted = False
         self._set_cap()
 
     def _needs_cap(self) -> bool:
@@ -78,7 +79,7 @@ class Run:
         return bool(self.grant.cards) and (self.declares_size or not self.is_final)
 
     def _set_cap(self) -> None:
-        if self.is_capped:
+        if self.is_capped and not self._is_cap_lifted:
             own = self._fixtures.named(self._fixtures.used_by(self.item))
             self.footprint.cap(self.grant, held_by(own) if self._page else allocated_by(own))
         elif not self._page:
@@ -112,7 +113,7 @@ class Run:
 
         What other tests left in that fixture ends with it, so the teardown cannot be repeated.
         """
-        self.is_final = True
+        self.is_final = self._is_cap_lifted = True
         self.footprint.lift_cap()
 
     def note(self, report: pytest.TestReport) -> None:
