@@ -162,7 +162,8 @@ class Daemon:
             GpuProcess(-id_, "", size, id_) for id_, size in card.children.items() if size
         ]
         processes += [GpuProcess(0, "", size) for size in card.outside.values()]
-        event = Sample(card.uuid, now, card.used, processes if self.names_processes else [])
+        began_at = now - 1e-9  # or it would pass for later than a release of this same instant
+        event = Sample(card.uuid, began_at, card.used, processes if self.names_processes else [])
         if now < self._listed_at[card.uuid] + self.list_seconds:
             event = event._replace(processes=None)
         else:

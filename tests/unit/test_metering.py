@@ -55,3 +55,18 @@ def test_a_shared_card_that_gains_memory_is_listed_though_nobody_waits():
         bench.ask(name, 4, seconds=99)
     bench.now = 1.0
     assert events.SampleSoon(["c0"], listed=True) in bench.feed(Sample("c0", 1.0, 4 * GIB, None))
+
+
+def test_what_a_thread_takes_between_a_count_and_a_list_is_not_learned_as_context():
+    bench = Bench(timed=False)
+    bench.ask("serves", 12, seconds=99, metered=True)
+    bench.now = 0.5
+    bench.feed(events.Measured(1, MeasureCall(activity=RAW)))
+    bench.show("c0", bench.now, {1: CONTEXT + 10 * GIB})
+    bench.now = 0.6
+    bench.feed(events.Released(1, ReleaseCall(activity=RAW)))
+    bench.feed(Sample("c0", bench.now, CONTEXT, processes=None))
+    bench.now = 0.7
+    bench.show("c0", bench.now, {1: CONTEXT})
+    assert not bench.state.leases
+    assert bench.state.tenants[1].project.facts.context_bytes == CONTEXT

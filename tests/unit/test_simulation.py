@@ -274,7 +274,7 @@ PLANTED = [
     (each_worker_has_a_turn, 7, "most of the turns"),
     (priority_is_ignored, "priorities", "priority counts for nothing"),
     (grants_never_expire, "a_stopped_job", "lies unused"),
-    (an_expired_grant_is_confirmed, 3, "oversubscribed"),
+    (an_expired_grant_is_confirmed, 8, "oversubscribed"),
     (nothing_is_overdue, "behind_a_hung_test", "idle behind a hung"),
     (max_hold_is_ignored, "max_hold", "ends nothing"),
     (max_hold_ends_a_bystander, "max_hold", "for nothing"),

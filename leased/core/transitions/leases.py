@@ -8,7 +8,7 @@ from leased.core.metering import runs, samples
 from leased.core.queue import reuse
 from leased.core.state import Blocked, Tenant
 from leased.core.transitions import grants, learning
-from leased.core.transitions.step import Step, measure_context
+from leased.core.transitions.step import Step, measure_context, set_use
 from leased.protocol import Activity, Done, Recall, ReleaseCall, Usage
 from leased.structs import changed
 
@@ -127,6 +127,7 @@ def answer_those_sampled(step: Step) -> None:
 
 def _answer_if_sampled(step: Step, tenant: Tenant, lease: Lease) -> None:
     is_sampled, used = not runs.cards_to_sample(tenant, lease), Measurement()
+    contexts = {h: h.use.context_bytes for h in tenant.holdings.values() if h.use.process_bytes}
     if is_sampled:
         for holding in tenant.holdings.values():
             if holding.card.use.listed_at >= lease.told_at:
@@ -139,6 +140,11 @@ def _answer_if_sampled(step: Step, tenant: Tenant, lease: Lease) -> None:
         step.put(lease.answer() if is_sampled else lease.give_up())
     if is_sampled and not lease.is_running:
         _close(step, tenant, lease, used)
+    elif is_sampled and tenant.is_metered:
+        # Under a running lease, a thread may have allocated between the count and the list. That
+        # would pass for context, so the figure serves only this answer.
+        for holding, context_bytes in contexts.items():
+            set_use(holding, holding.use._replace(context_bytes=context_bytes))
 
 
 def _close(step: Step, tenant: Tenant, lease: Lease, used: Measurement) -> None:
