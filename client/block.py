@@ -21,6 +21,9 @@ from leased.terms import PRIORITIES
 from leased.text import wire_name
 
 MODES = ("auto", "require", "off")
+# A rank that has finished waits so long for the others, so that their size is learned. Then it
+# leaves, since they may be waiting for that.
+OTHER_RANKS_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -142,15 +145,15 @@ def leased(
         raise
     finally:
         if not tenant.is_forked:
-            _release(tenant, footprint, block)
+            _release(tenant, footprint, block, min(timeout_seconds, OTHER_RANKS_SECONDS))
 
 
-def _release(tenant: Tenant, footprint: Footprint, block: Block) -> None:
+def _release(tenant: Tenant, footprint: Footprint, block: Block, patience_seconds: float) -> None:
     tenant.link.hurry()
     footprint.hand_back()
     footprint.allocator.uninstall()
     # A launcher ends its other ranks only once it hears that this one has failed.
-    tenant.leasing.meet(None if block.outcome == "passed" else 0.0)
+    tenant.leasing.meet(patience_seconds if block.outcome == "passed" else 0.0)
     if footprint.was_denied():
         block.harm = "it was refused memory."
     with contextlib.suppress(Unreachable):  # a daemon that has gone holds nothing against the work
@@ -160,3 +163,6 @@ def _release(tenant: Tenant, footprint: Footprint, block: Block) -> None:
         block.overrun, block.peak_bytes = usage.overrun, usage.peak_bytes
         if usage.denial and (block.harm or usage.denial.cause == "cancelled"):
             block.harm = "" if usage.denial.cause == "too_big" else usage.denial.message
+        elif tenant.leasing.has_ranks:  # if they are out of step, no release has been answered
+            tenant.link.say_hello(tenant.link.hello)
+            block.harm = tenant.link.welcome.cancellation or block.harm

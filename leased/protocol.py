@@ -69,6 +69,7 @@ class Welcome(Message):
     meter_folder: str = ""
     context_bytes: int = 0
     ram_bytes: int = 0
+    cancellation: str = ""
 
 
 class Demand(Message):

@@ -72,7 +72,8 @@ static void show_view(const char *path) {
 void ask_for_page(const char *visible) {
     char path[PATH_BYTES];
     copy_inherited_path(path);
-    bool hides_cards = visible && (!visible[0] || visible[0] == '-');
+    /* A card's name begins as a number does, or with "GPU-" or "MIG-". */
+    bool hides_cards = visible && strspn(visible, "0123456789+ GgMm") == 0;
     if (page || hides_cards || !is_socket(path)) return;
     lock();
     watch_signals();

@@ -19,7 +19,7 @@ def cancel_holder(holder: Holder, before: Status, status: Callable[[], Status]) 
     """End the holder's test or processes, and wait for their memory. Returns what to print."""
     named = (Process(p.pid, 0, p.start_ticks, p.command) for p in holder.processes)
     members = list(filter(lives, named))
-    if not (processes := with_descendants(members)):
+    if not members:
         raise Denied(f"the holder of {holder.id} cannot be seen from here: run this on the host")
 
     def still_holds() -> bool:
@@ -30,9 +30,9 @@ def cancel_holder(holder: Holder, before: Status, status: Callable[[], Status]) 
             return any(other.id == holder.id and other.state == "running" for other in holders)
         return True
 
-    interrupt = holder.interrupt_signal if processes[0].pid == holder.pid else 0
+    interrupt = holder.interrupt_signal if members[0].pid == holder.pid else 0
     try:
-        ended = end_holder(members, processes, holder.began_ticks, interrupt, still_holds)
+        ended = end_holder(members, with_descendants, holder.began_ticks, interrupt, still_holds)
     except PermissionError:
         raise Denied(f"you may not signal {holder.user}'s pid {holder.pid}: use sudo") from None
     for process in filter(lives, ended):
@@ -40,10 +40,10 @@ def cancel_holder(holder: Holder, before: Status, status: Callable[[], Status]) 
             f"pid {process.pid} survives SIGKILL, so it hangs in the driver: drain its card"
         )
     _await_memory(holder, {process.pid for process in ended}, before, status)
-    if processes[0] not in ended:
+    if members[0] not in ended:
         return f"Lease {holder.id} has ended. Its job, pid {holder.pid}, goes on."
     others = f" and {len(ended) - 1} more" if len(ended) > 1 else ""
-    return f"Ended pid {processes[0].pid}{others}, which held {holder.id}."
+    return f"Ended pid {members[0].pid}{others}, which held {holder.id}."
 
 
 def _await_memory(

@@ -1,11 +1,13 @@
 """`leasectl run`. It uses the plain socket, since gRPC's threads and child processes do not mix."""
 
 import contextlib
+import errno
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 from leased import commands
@@ -14,6 +16,7 @@ from leased.client.demand import demand_of
 from leased.client.link import Link
 from leased.client.ranks import launch
 from leased.errors import Refused
+from leased.processes import environment_of
 from leased.text import printable
 from leased.units import parse_duration
 
@@ -78,7 +81,7 @@ def _run(command: list[str], link: Link | None) -> int:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     try:
-        child = subprocess.Popen(command, close_fds=False, preexec_fn=in_child)
+        child = _start(command, in_child)
     except OSError as error:
         _complain(f"{command[0]}: {error.strerror}")
         return CANNOT_EXECUTE
@@ -92,6 +95,24 @@ def _run(command: list[str], link: Link | None) -> int:
                 return child.returncode
         elif received.si_code != _SENT_BY_KERNEL or received.si_signo == signal.SIGHUP:
             os.kill(child.pid, received.si_signo)  # the child gets a terminal's Ctrl-C by itself
+
+
+def _start(command: list[str], in_child: Callable[[], None]) -> subprocess.Popen[bytes]:
+    """Start the command as `env` or `timeout` would."""
+    # Where no locale is set, Python has set this variable for itself.
+    environment = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
+    if (locale := environment_of(os.getpid()).get("LC_CTYPE")) is not None:
+        environment["LC_CTYPE"] = locale
+
+    def start(words: list[str]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(words, env=environment, close_fds=False, preexec_fn=in_child)
+
+    try:
+        return start(command)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    return start(["/bin/sh", shutil.which(command[0]) or command[0], *command[1:]])  # it has no #!
 
 
 def _complain(text: str) -> None:

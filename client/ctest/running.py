@@ -30,7 +30,7 @@ class RunningTest:
     def lives(self) -> bool:
         return lives(self.process)
 
-    def enforce_timeout(self, waited_seconds: float = 0.0) -> None:
+    def enforce_timeout(self, waited_seconds: float = 0.0, is_ctests_child: bool = True) -> None:
         """Have ctest time the test out once it has run for its TIMEOUT, not counting its waits.
 
         ctest's own clock cannot be stopped, so that has been set to allow for the longest wait.
@@ -39,15 +39,17 @@ class RunningTest:
         is_up = seconds_since_start(self.process) - waited_seconds > self._limit_seconds
         if self._timed_out_at is None and is_up:
             self._timed_out_at = now
+            if is_ctests_child:  # ctest may miss the line, as under --repeat, and it must not pass
+                _send(self.process, signal.SIGSTOP)
             if not self._say(TIME_IS_UP):  # it has sent its output elsewhere
-                self._kill()
+                kill_all(self.process)
         elif self._timed_out_at is not None and now - self._timed_out_at > GRACE_SECONDS:
-            self._kill()
+            kill_all(self.process)
 
     def fail(self, reason: str) -> None:
         """Say why, and kill the test. WILL_FAIL or a pattern could pass one that merely exits."""
         self._say(f"leased: {printable(reason)}")
-        self._kill()
+        kill_all(self.process)
 
     def pipes(self) -> list[str]:
         """The pipes that the test writes its output to, as /proc names them."""
@@ -66,10 +68,17 @@ class RunningTest:
                     return True
         return False
 
-    def _kill(self) -> None:
-        for process in with_descendants([self.process]) if self.lives() else ():
-            with contextlib.suppress(OSError):
-                os.kill(process.pid, signal.SIGKILL)
+
+def kill_all(root: Process) -> None:
+    """Kill a process, and then its descendants, so that it cannot take their end for success."""
+    for process in with_descendants([root]) if lives(root) else ():
+        _send(process, signal.SIGKILL)
+
+
+def _send(process: Process, number: int) -> None:
+    with contextlib.suppress(OSError):
+        if lives(process):
+            os.kill(process.pid, number)
 
 
 def pipe_at(descriptor: Path) -> str:

@@ -74,6 +74,7 @@ class _Supervisor(WhileWaiting):
     def serve(self, project: str, timeout_seconds: float) -> None:
         """Choose how the run is guarded (metered, locked or not at all), and guard it to its end."""
         os.setsid()  # so that it can tidy up after a Ctrl-C
+        signal.signal(signal.SIGTERM, self._end)
         self._use_ctests_stderr()
         is_nested = SOCKET in environment_of(self._ctest.pid)
         os.environ.pop(SOCKET, None)  # ctest reads the recipe again for each step of a dashboard
@@ -81,7 +82,7 @@ class _Supervisor(WhileWaiting):
         try:
             if is_nested or mode() == "off" or runs_no_test:
                 return self._tell_recipe("aside")
-            hello = hello_for(project)
+            hello = changed(hello_for(project), interrupt_signal=signal.SIGTERM.value)
             own = Tenant(changed(hello, supervisor=True), timeout_seconds, mode() == "require")
             with contextlib.closing(own) as tenant:
                 if tenant.link.welcome.shared:
@@ -99,6 +100,12 @@ class _Supervisor(WhileWaiting):
             self._tell_recipe("aside")
         except LeasedError as error:
             self._tell_recipe("error", LEASED_ERROR=printable(str(error)))
+
+    def _end(self, number: int, frame: object) -> NoReturn:
+        """Kill ctest before leaving, since its further tests would have no leases."""
+        self.tell("this run has been ended, so ctest is killed.")
+        running.kill_all(self._ctest)
+        sys.exit()
 
     def still_waiting(self) -> None:
         if not lives(self._ctest):
@@ -155,10 +162,10 @@ class _Supervisor(WhileWaiting):
             install.remove(files)
 
     def _usual_timeout(self) -> str:
-        """The limit of a test without TIMEOUT. Empty where a preset or a script may have set one."""
+        """The limit of a test without TIMEOUT. Empty where only ctest can know that."""
         words = " ".join(self._arguments)
-        found = re.search(r" --timeout[ =]([\d.]+)", words)
-        if not (found or re.search(r" (--preset|-S|--script)", words)):
+        found = re.match(r".* --timeout[ =]([\d.]+)", words, re.S)  # the last counts
+        if not (found or re.search(r" (--preset|-S|--script|--overwrite)", words)):
             with contextlib.suppress(OSError):
                 text = Path("DartConfiguration.tcl").read_text(errors="replace")
                 found = re.search(r"^TimeOut: *([\d.]+)", text, re.M)
@@ -221,7 +228,7 @@ class _Supervisor(WhileWaiting):
         for test in tests:
             if test.name not in timed and self._is_awaited(test):
                 timed.add(test.name)
-                test.enforce_timeout()
+                test.enforce_timeout(is_ctests_child=test.process.parent == self._ctest.pid)
 
     def _is_awaited(self, test: RunningTest) -> bool:
         """Whether ctest waits for this process: a test's own, or one that keeps its output open."""

@@ -4,10 +4,12 @@ import contextlib
 import os
 import re
 import select
+import signal
 import socket
+import sys
 import time
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from leased.client.block import leased
 from leased.client.cards import VISIBLE, Local
@@ -24,6 +26,7 @@ from leased.structs import changed
 from leased.text import wire_name
 
 LOOK_SECONDS = 0.05  # how late a test's end or its TIMEOUT may be noticed
+_ENDED = "the test's lease has been ended."
 _GPU_RESOURCE = re.compile(r"CTEST_RESOURCE_GROUP_\d+_\w*(GPU|CUDA)\w*")
 
 
@@ -61,7 +64,8 @@ class CtestTenant(WhileWaiting):
     def serve(self) -> None:
         """Lease for the test until it ends. A test that cannot have its lease is killed."""
         hello = changed(self._run.hello, may_use_any=not self._reserved)
-        reason = "the test's lease has been ended."
+        reason = _ENDED
+        signal.signal(signal.SIGTERM, self._end)
         try:
             tenant = Tenant(hello, self._run.timeout_seconds, local=self._run.local)
             with contextlib.closing(tenant):
@@ -76,6 +80,11 @@ class CtestTenant(WhileWaiting):
         finally:
             if reason:
                 self._test.fail(reason)  # unless it is over, as is usual
+
+    def _end(self, number: int, frame: object) -> NoReturn:
+        """Kill the test before its lease ends, and before anything else can tell it to stop."""
+        self._test.fail(_ENDED)
+        sys.exit()
 
     def _hold(self, tenant: Tenant, page: Page) -> None:
         is_detached = self._test.is_detached
@@ -115,8 +124,10 @@ class CtestTenant(WhileWaiting):
         if not (cards := tenant.visible.cards):
             return
         page.note_visible(self._inherited or "", cards.for_cuda(order))
-        if order and self._inherited is None and not cards.has_slices:  # then NVML can agree
-            page.number(dict.fromkeys([*order, *cards.local]))
+        has_numbers = re.fullmatch(r"[\d, ]+", self._inherited or "0")
+        if order and has_numbers and not cards.has_slices:  # then NVML and children can agree
+            moved = dict(zip(cards.allowed, dict.fromkeys([*order, *cards.allowed]), strict=False))
+            page.number(moved.get(uuid, uuid) for uuid in cards.local)
 
     def _answer_callers(self, tenant: Tenant, page: Page) -> None:
         """Give the page to each process that starts CUDA, and enforce the TIMEOUT, until the end."""

@@ -91,11 +91,12 @@ class Runner:
         attempts = self._attempts
         if not (attempts and attempts.run and attempts.phase):
             return
-        if self.tenant.link.is_busy or self.tenant.is_forked:
+        is_cleaning_up = attempts.was_interrupted and attempts.phase == "teardown"
+        if is_cleaning_up or self.tenant.link.is_busy or self.tenant.is_forked:
             return
         denial = self.leasing.measure(attempts.run.activity()).denial
         if denial and denial.cause == "cancelled":
-            attempts.cancellation = denial.message
+            attempts.cancellation, attempts.was_interrupted = denial.message, True
             pytest.fail(f"leased: {denial.message}")
 
     def _run_is_stopping(self) -> bool:

@@ -38,6 +38,7 @@ _LAUNCHERS = (
     _Launcher("LOCAL_RANK", "", "WORLD_SIZE", _TORCH_RUN),  # a script's own loop
     _Launcher("RANK", "", "WORLD_SIZE", _TORCH_RUN),
 )
+_NEVER_COPIED = "TORCHELASTIC_RUN_ID", "LOCAL_SIZE"  # so torchrun or DeepSpeed has really run
 _THIS_HOST = ("127.0.0.1", "localhost", "::1", "")
 _MAX_DIGITS = 7  # no launcher has more ranks, and `int` refuses a very long number
 
@@ -77,6 +78,7 @@ def find(environment: Mapping[str, str] = os.environ) -> Launch | None:
     if "LEASED_TENANT" in environment or "LEASED_CTEST" in environment:
         return None
     launchers = [names for names in _LAUNCHERS if _number(environment, names.rank) is not None]
+    launchers = [names for names in launchers if not _is_copy(names, launchers, environment)]
     launchers.sort(key=lambda names: _find_launcher(names, environment).distance)
     # If a nearer launcher has only this rank here, a bare WORLD_SIZE counts other hosts' ranks.
     is_alone_here = False
@@ -90,6 +92,17 @@ def find(environment: Mapping[str, str] = os.environ) -> Launch | None:
         if size == 1:
             is_alone_here = True
     return None
+
+
+def _is_copy(names: _Launcher, launchers: list[_Launcher], environment: Mapping[str, str]) -> bool:
+    """Whether these are PyTorch's variables, and a wrapper has only copied MPI's or Slurm's to them."""
+    if names.run != _TORCH_RUN or any(name in environment for name in _NEVER_COPIED):
+        return False
+
+    def figures(of: _Launcher) -> tuple[int | None, int | None]:
+        return _number(environment, of.rank), _number(environment, of.world)
+
+    return any(other.run != _TORCH_RUN and figures(other) == figures(names) for other in launchers)
 
 
 def _place(names: _Launcher, environment: Mapping[str, str]) -> tuple[int, int]:

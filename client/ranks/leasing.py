@@ -164,7 +164,8 @@ class Ranks:
                 self._order = _order_of(requests)
             self._call = changed(merge.requests(calls), pinned_order=self._order)
             self._others_held = [entry for other in calls[1:] for entry in other.held]
-            if len({call.name for call in calls}) > 1:
+            is_suite = self._link.hello.job_id  # a command's name varies with its arguments
+            if is_suite and len({call.name for call in calls}) > 1:
                 self._others_run_on = True
                 raise OutOfStep
             return self._own.acquire(self._call, timeout_seconds, _ForAll(waiter))

@@ -64,6 +64,11 @@ class Snapshots:
     def has_lease(self, tenant: int) -> bool:
         return self._state.tenants[tenant].running_lease is not None
 
+    def cancellation(self, tenant: int) -> str:
+        lease = self._state.tenants[tenant].running_lease
+        denial = lease.denial if lease else None
+        return denial.message if denial and denial.cause == "cancelled" else ""
+
     def enclosing_lease(self, tenant: int) -> protocol.Grant | None:
         """The grant that a process which the tenant has started may use as its enclosing lease."""
         owner = self._state.tenants[tenant]

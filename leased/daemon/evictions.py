@@ -6,6 +6,7 @@ import functools
 import logging
 import os
 import time
+from collections.abc import Sequence
 
 from leased.core import events
 from leased.daemon.host import Host
@@ -60,22 +61,27 @@ class Evictions:
             )
         held_seconds = functools.partial(self._host.view.held_seconds, action.id)
         began_ticks = ticks_ago(held_seconds(time.monotonic()) or 0.0)
-        family = await asyncio.to_thread(with_descendants, processes)
-        # Only what the job's user could end, so that nobody borrows the daemon's right.
-        family = [process for process in family if uid in (0, owner_of(process))]
+
+        def is_users(process: Process) -> bool:
+            """Only what the job's user could end, so that nobody borrows the daemon's right."""
+            return uid in (0, owner_of(process))
+
+        def family_of(known: Sequence[Process]) -> list[Process]:
+            return list(filter(is_users, with_descendants(known)))
+
         await self._host.logs.write(action.tenant, action.text)
-        if not family:
+        if not (members := list(filter(is_users, processes))):
             return None
 
         def still_holds() -> bool:
             is_leftover = action.id == action.tenant
             return is_leftover or held_seconds(0.0) is not None
 
-        has_own = family[0] == processes[0]
+        has_own = members[0] == processes[0]
         interrupt = self._tenants.interrupt_signal(action.tenant) if has_own else 0
         try:
             ended = await asyncio.to_thread(
-                end_holder, processes, family, began_ticks, interrupt, still_holds
+                end_holder, members, family_of, began_ticks, interrupt, still_holds
             )
         except PermissionError:
             return log.error("cannot end pid %d: %s", processes[0].pid, _LACKS_CAP_KILL)

@@ -177,7 +177,8 @@ class Handler:
             ],
         )
         if hello.joins_as and (own := self._tenants.add_member(caller.uid, caller.pid, hello)):
-            return changed(welcome, tenant=own, order=host.view.order(own))
+            order, cancellation = host.view.order(own), host.view.cancellation(own)
+            return changed(welcome, tenant=own, order=order, cancellation=cancellation)
         if hello.observer or hello.joins_as:
             return welcome
         tenant = self._tenants.resume(caller.uid, hello) or caller.tenant
@@ -199,6 +200,7 @@ class Handler:
             own_numbers=facts.numbers == "own" and len(host.cards) > 1,
             context_bytes=facts.context_bytes or host.rules.context_bytes,
             ram_bytes=facts.ram_bytes,
+            cancellation=host.view.cancellation(tenant),
         )
 
     def _prepare_event(self, caller: Caller, call: TenantCall) -> events.Event:

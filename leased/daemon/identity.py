@@ -1,13 +1,13 @@
 """Which processes make up a tenant. This is saved, so that a new daemon knows them too."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from leased import structs
 from leased.daemon import wire
-from leased.processes import Process, find_process
+from leased.processes import Process, find_process, lineage
 from leased.protocol import HelloCall
 from leased.structs import changed
 
@@ -51,6 +51,22 @@ class Identity:
         """Return the living processes, the tenant's own first."""
         known = [(self.pid, self.start_ticks), *((m.pid, m.start_ticks) for m in self.members)]
         return [process for pid, ticks in known if (process := find_process(pid, ticks))]
+
+    def detached_parents(self, processes: Iterable[Process]) -> list[Process]:
+        """Return the ancestors that the tenant has started and lost, such as a server's master.
+
+        One of those would restart a worker that was ended. Each is younger than the tenant.
+        """
+        speakers = {self.pid, *(m.pid for m in self.members if m.part != "child")}
+        older = {process.pid for process in lineage(self.pid)}
+        chains = (list(lineage(process.pid)) for process in processes)
+        return [
+            parent
+            for chain in chains
+            if speakers.isdisjoint(process.pid for process in chain)
+            for parent in chain[1:]
+            if parent.start_ticks >= self.start_ticks and parent.pid not in older
+        ]
 
     def add(self, process: Process, part: str) -> bool:
         """Add a member, and forget those that have ended. Return whether it was added."""

@@ -60,6 +60,8 @@ class Tenants:
         who = self.identity(tenant) if tenant in self._watches else self._exited.get(tenant)
         on_cards = filter(None, map(read_process, self._host.view.gpu_pids(tenant)))
         found = {process.pid: process for process in (*(who.processes() if who else ()), *on_cards)}
+        if who and who.start_ticks > 0:
+            found |= {p.pid: p for p in who.detached_parents(found.values()) if p.pid not in found}
         return list(found.values())
 
     def interrupt_signal(self, tenant: int) -> int:

@@ -162,7 +162,7 @@ def test_a_test_goes_to_the_free_card_and_cancel_ends_it(make_host, inherited):
     configure(host, f"""py(a "keep(14)|import pynvml as n|n.nvmlInit()|{LOOKS}|hear('never')")""")
     host.holding("neighbour", "20GiB", holds=20, env={"CUDA_VISIBLE_DEVICES": "0"})
     job = ctest(host, env={"CUDA_VISIBLE_DEVICES": inherited})
-    assert host.hears("in") == ["0" if inherited else "14"]  # the neighbour's memory is hidden
+    assert host.hears("in") == ["14"]  # the neighbour's memory is hidden
     [holder] = host.status()["cards"][1]["holders"]
     assert holder["used_bytes"] > 14 * GIB
     host.ctl("cancel", holder["id"])
@@ -249,3 +249,68 @@ def test_it_steps_aside_without_a_gpu_and_never_runs_unguarded(make_host):
     ctest(host, env={"CUDA_VISIBLE_DEVICES": ""}).ends()
     job = ctest(host, env={"LEASED_RESTART_WAIT": "100ms"}).ends(None)
     assert job.status and "no daemon answers" in job.output and not verdicts(job)
+
+
+@pytest.mark.parametrize("is_metered", [True, False])
+def test_a_cancelled_test_does_not_pass_by_answering_sigterm_and_none_runs_unguarded(
+    host, is_metered
+):
+    tests = """
+    py(polite "import signal|signal.signal(15, lambda *_: os._exit(0))|keep(1)|say('in')|hear('never')")
+    py(next "say('next')")
+    """
+    configure(host, tests)
+    job = ctest(host, env={} if is_metered else {"LEASED_METER": "off"})
+    host.hears("in")
+    host.ctl("cancel", host.holders()[0]["id"])
+    assert verdicts(job) == (
+        {"polite": "Subprocess killed", "next": "Passed"} if is_metered else {}
+    )
+    assert job.status and bool(host.said("next")) == is_metered
+
+
+def test_a_late_test_does_not_pass_where_ctest_misses_the_line_that_says_so(host):
+    tests = """
+    add_test(NAME late COMMAND bash -c "exec 2> >(grep -q TIMEOUT); wait $!")
+    set_tests_properties(late PROPERTIES TIMEOUT 1)
+    """
+    configure(host, tests)
+    assert verdicts(ctest(host))["late"] in ("Subprocess killed", "Timeout")
+
+
+@pytest.mark.parametrize("options", ["--timeout 900 --timeout 1", "--overwrite TimeOut=1"])
+def test_the_limit_that_ctest_would_take_holds(host, options):
+    configure(host, "add_test(NAME late COMMAND sleep 600)")
+    assert verdicts(ctest(host, *options.split())) == {"late": "Timeout"}
+
+
+def test_a_tests_arguments_mean_nothing_to_the_recipe_and_a_word_hides_the_cards(host):
+    tests = """
+    add_test(NAME CACHE COMMAND sh -c [[test "$*" = "CACHE PARENT_SCOPE"]] sh CACHE PARENT_SCOPE)
+    add_test(NAME modifies COMMAND ${CMAKE_COMMAND} -E env --modify LD_LIBRARY_PATH=path_list_append:/x
+      sh -c "echo $LD_LIBRARY_PATH | grep -q 'leased-meter.*:/x$'")
+    py(hides "assert rawcuda.device_count() == 0")
+    set_tests_properties(hides CACHE PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=none)
+    """
+    configure(host, tests)
+    host.holding("neighbour", "15GiB")
+    assert verdicts(ctest(host)) == dict.fromkeys(["CACHE", "modifies", "hides"], "Passed")
+
+
+def test_a_childs_card_1_is_not_its_parents_card_0_under_an_inherited_list(make_host):
+    host = make_host("2x24GiB")
+    child = f"CUDA_VISIBLE_DEVICES=1 {sys.executable} ${{CMAKE_SOURCE_DIR}}/work.py $CHILD"
+    configure(host, f"""py(both "keep(14)|assert not os.system('{child}')")""")
+    host.holding("neighbour", "2GiB", env={"CUDA_VISIBLE_DEVICES": 0})
+    job = ctest(host, env={"CUDA_VISIBLE_DEVICES": "0,1", "CHILD": "use(14)"})
+    assert verdicts(job) == {"both": "Passed"}
+
+
+def test_a_refusal_fails_a_test_whose_own_process_has_gone(host):
+    line = (
+        f"(while kill -0 $$; do :; done; {sys.executable} ${{CMAKE_SOURCE_DIR}}/work.py 'use(1)') &"
+    )
+    tests = f'add_test(NAME left COMMAND sh -c "{line}")'
+    configure(host, tests, "build", RECIPE, "-DLEASED_WAIT_SECONDS=1")
+    host.holding("neighbour", "23GiB")
+    assert "refused GPU memory" in ctest(host).ends(8).output

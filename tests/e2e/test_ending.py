@@ -6,6 +6,8 @@ import pytest
 from harness import GIB, until
 from test_processes import SERVER
 
+from leased.processes import read_process
+
 HANGS = """
     @pytest.fixture(scope="session")
     def server():
@@ -97,3 +99,37 @@ def test_a_drained_card_lets_its_job_finish_and_says_when_it_is_empty(host):
     job.has(passed=2), drain.ends()
     assert "and empty" in host.ctl("status") and not host.said("newcomer")
     newcomer.signal(signal.SIGTERM)
+
+
+def test_a_test_that_catches_the_interrupt_gets_another_and_its_teardown_none(host):
+    host.write(
+        test_it="""
+        import time
+
+        @pytest.fixture
+        def slow():
+            yield
+            time.sleep(1.5); say("cleaned up")
+
+        def test_hangs(subtests, slow):
+            use(1)
+            with subtests.test(): say("in"); hear("never")
+            hear("never")
+
+        def test_next(): say("next")
+    """
+    )
+    job = host.pytest()
+    host.hears("in")
+    assert "goes on" in host.ctl("cancel", host.holders()[0]["id"])
+    job.ends(1)
+    assert host.said("cleaned up") and host.said("next")
+
+
+def test_cancel_ends_the_detached_master_that_would_restart_a_worker(host):
+    host.write(worker="keep(19); say('in', os.getppid()); hear('never')")
+    master = "setsid -f sh -c 'while [ -d $KIT_SIGNALS ]; do python worker.py; done'; sleep 600"
+    host.start("leasectl", "run", "--memory=20GiB", "--", "sh", "-c", master)
+    host.hears("in")
+    host.ctl("cancel", host.holders()[0]["id"])
+    assert not read_process(int(host.said("in")[0]))

@@ -199,3 +199,12 @@ def test_the_slurm_recipe_runs_as_written(make_host):
     for _ in range(2):
         host.start("sh", "-c", recipe.replace("-n 8", "-n 2"), env=slurm).ends()
     assert host.said("got") == ["((2,), 1)", "((2,), 2)"]
+
+
+def test_a_command_starts_as_it_would_under_env(host):
+    script = host.suite / "no-first-line"
+    script.write_text('echo "$1, ${LC_CTYPE-unset}"')
+    script.chmod(0o755)
+    no_locale = dict.fromkeys(["LANG", "LC_ALL", "LC_CTYPE"])
+    assert host.ctl("run", script, "word", env=no_locale) == "word, unset\n"
+    assert host.ctl("run", script, "word", env={**no_locale, "LC_CTYPE": "C"}) == "word, C\n"

@@ -215,3 +215,37 @@ def test_a_command_does_not_wait_for_ranks_that_its_shell_only_names(host):
     host.start(
         "python", "-c", code, "run", "true", env=LAUNCHERS["variables"](0, free_port())
     ).ends()
+
+
+def commands(host, *each, options=()):
+    """Start each of these lines of Python as a rank, under a `leasectl run` of its own."""
+    run, wrapper = free_port(), ("leasectl", "run", *options, "--")
+    return [
+        host.python(code, *wrapper, env=LAUNCHERS["variables"](rank, run))
+        for rank, code in enumerate(each)
+    ]
+
+
+def test_ranks_whose_commands_differ_keep_their_size(make_host):
+    host = make_host("2x24GiB")
+    host.holding("neighbour", "2GiB", count=2)
+    for rank in commands(host, "use(1)", "use(1, 1)", options=["--memory=1GiB"]):
+        rank.ends()
+
+
+def test_a_finished_rank_leaves_and_one_that_is_then_cancelled_does_not_pass(make_host):
+    host = make_host("2x24GiB")
+    polite = "import signal; signal.signal(15, lambda *_: os._exit(0)); say('in'); hear('never')"
+    first, second = commands(host, "hear('in')", polite, options=["--timeout=2s"])
+    first.ends()
+    host.ctl("cancel", host.holders()[0]["id"])
+    assert "was cancelled" in second.ends(75).output
+
+
+@needs("mpiexec.mpich")
+def test_a_wrapper_that_copies_mpis_variables_is_no_launcher(make_host):
+    host = make_host("2x24GiB")
+    copies = 'export {MY_,LOCAL_,}RANK=$PMI_RANK WORLD_SIZE=$PMI_SIZE; "$@"; exit $?'
+    host.write(test_it=SUITE)
+    job = host.pytest(wrapper=["mpiexec.mpich", "-n", 2, "bash", "-c", copies, "bash"])
+    assert "by itself" not in job.ends().output and not host.refused()

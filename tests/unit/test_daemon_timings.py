@@ -126,7 +126,7 @@ def test_a_holder_has_ten_seconds_for_each_signal(clock, monkeypatch):
     sent, stubborn = [], [Process(7, 1, 1, "stubborn")]
     monkeypatch.setattr(ending, "lives", lambda process: True)
     monkeypatch.setattr(ending, "_send", lambda to, number: sent.append((round(clock.now), number)))
-    ending.end_holder(stubborn, stubborn, 0, 0, lambda: True)
+    ending.end_holder(stubborn, list, 0, 0, lambda: True)
     assert sent == [(0, signal.SIGTERM), (10, signal.SIGKILL)]
 
 
@@ -236,11 +236,22 @@ def test_the_usual_headroom_is_refused_on_a_card_of_under_512_mib(hung):
         hung.wait()
 
 
+def test_an_interrupt_comes_each_second_and_each_signal_reaches_new_children(clock, monkeypatch):
+    sent, own = [], Process(7, 1, 1, "script")
+    monkeypatch.setattr(ending, "lives", lambda process: True)
+    monkeypatch.setattr(
+        ending, "_send", lambda to, number: sent.extend((number, p.pid) for p in to)
+    )
+    late = [Process(8, 7, 2, "late")]
+    ending.end_holder([own], lambda known: [own, *late * (clock.now > 15)], 0, 61, lambda: True)
+    assert sent == [(61, 7)] * 11 + [(signal.SIGTERM, 7), (signal.SIGKILL, 7), (signal.SIGKILL, 8)]
+
+
 def test_a_holders_end_is_noticed_within_20_ms(clock, monkeypatch):
     looks, holder = [], [Process(7, 1, 1, "slow")]
     monkeypatch.setattr(ending, "lives", lambda process: looks.append(1) or clock.now < 1.01)
     monkeypatch.setattr(ending, "_send", mock.Mock())
-    ending.end_holder(holder, holder, 0, 0, lambda: True)
+    ending.end_holder(holder, list, 0, 0, lambda: True)
     assert clock.now == pytest.approx(1.02)
     assert len(looks) < 200
 

@@ -54,7 +54,8 @@ class Attempts:
         self._refusal = ""  # why the test gets no lease
         self._refusal_skips = False
         self.denial: Refusal | None = None  # of a growth, with no other run to make up for it
-        self.cancellation = ""  # who has interrupted the test, and why
+        self.cancellation = ""  # who has interrupted the test, and why, until that is reported
+        self.was_interrupted = False
         self.events: list[str] = []  # what leased has done to the test, for JUnit XML
 
         self.logged: Counter[str] = Counter()  # the reports that plugins have seen, by kind
