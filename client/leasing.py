@@ -70,6 +70,7 @@ class Leasing:
         self.notices: dict[str, None] = {}  # about the host's limits that requests have met
         self.next_tests: dict[str, GrantNext] = {}  # that may yet run under the last grant
         self.sizes: list[LearnedSize] = []  # as measured, if the job writes a file of sizes
+        self.sized_on: set[str] = set()  # the cards on which those were measured
         self.may_hold = False  # the daemon may think that this process has a lease
         self._sequence = 0
         self._unsent_release: ReleaseCall | None = None
@@ -233,6 +234,8 @@ class Leasing:
         self.may_hold = False
         if usage.size:
             self.sizes.append(usage.size)
+            if any(usage.size.counts):
+                self.sized_on.update(self._last_grant.cards or self._last_grant.order[:1])
         return usage
 
 

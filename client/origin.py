@@ -66,7 +66,11 @@ def origin() -> Origin | None:
     known = {name: value.strip() for name, value in os.environ.items() if value.strip()}
     if known.get("BUILDKITE_COMMIT", "").upper() == "HEAD":  # of a build that was started by hand
         del known["BUILDKITE_COMMIT"]
-    if known.get("GITHUB_EVENT_NAME") == "pull_request_target":
+    # A container may lack the event's name. Only a pull request has a head.
+    is_on_base = "GITHUB_HEAD_REF" in known and known.get("GITHUB_REF", "").startswith(
+        "refs/heads/"
+    )
+    if known.get("GITHUB_EVENT_NAME") == "pull_request_target" or is_on_base:
         known = _as_pull_request(known)
 
     def filled(patterns: str) -> str:

@@ -75,7 +75,7 @@ class Tenant:
         self.link = _link_for(daemon, self.local)
         self._own = Leasing(self.link)
         self.leasing: Leasing | Ranks = self._own
-        self.measured_sizes = self._own.sizes
+        self.measured_sizes, self.measured_on = self._own.sizes, self._own.sized_on
         self.page: Page | None = None
         self.fallback = ""  # why it has no meter
         try:

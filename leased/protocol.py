@@ -39,6 +39,7 @@ class HelloCall(Message):
     interrupt_signal: int = 0
     writes_sizes: bool = False
     may_use_any: bool = False
+    is_command: bool = False
 
 
 class Origin(Message):

@@ -17,6 +17,7 @@ from leased.client.link import Link
 from leased.client.ranks import launch
 from leased.errors import Refused
 from leased.processes import environment_of
+from leased.structs import changed
 from leased.text import printable
 from leased.units import parse_duration
 
@@ -48,7 +49,7 @@ def run_under_lease(
         _complain(f"{command[0]}: {'cannot be executed' if exists else 'command not found'}")
         sys.exit(CANNOT_EXECUTE if exists else NOT_FOUND)
     name = name.strip() or commands.name_of(command)
-    hello = hello_for(project.strip(), priority)
+    hello = changed(hello_for(project.strip(), priority), is_command=True)
     ranks = launch.find()
     if ranks:  # a shell or a pod may export a rank's variables for a launcher that is yet to run
         ranks = ranks._replace(is_patient=False)

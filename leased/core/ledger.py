@@ -189,10 +189,23 @@ def is_exclusive(state: State, card: Card, need: Need, wanted: int) -> bool:
     return need.exclusive or bool(card.unmetered) or wanted == whole_card_bytes(state, card)
 
 
+def must_be_only_process(tenant: Tenant, card: Card) -> bool:
+    """Whether the card's mode keeps the tenant off it beside any other. An open context stays open."""
+    if not card.health.takes_one_process:
+        return False
+    holding = tenant.holdings.get(card.uuid)
+    return not (holding and holding.use.held.context)
+
+
 def is_barred(
-    state: State, card: Card, takes_whole: bool, others: Sequence[Holding], busy: Sequence[Holding]
+    state: State,
+    tenant: Tenant,
+    card: Card,
+    takes_whole: bool,
+    others: Sequence[Holding],
+    busy: Sequence[Holding],
 ) -> bool:
-    """Whether other holders would keep a lease off the card, however much memory were free.
+    """Whether other holders would keep the tenant's lease off the card, however much memory were free.
 
     `busy` are those of them whose leases would go on.
     """
@@ -200,7 +213,7 @@ def is_barred(
     return (
         sum(holding.has_work for holding in busy) >= most_leases
         or any(holding.is_exclusive for holding in busy)
-        or (card.health.takes_one_process and bool(others))
+        or (must_be_only_process(tenant, card) and bool(others))
     )
 
 

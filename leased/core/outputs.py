@@ -172,6 +172,7 @@ def saved(tenant: Tenant) -> Saved:
         lease=tenant.lease,
         needs_ahead=tenant.job.needs_ahead(),
         fixtures=tenant.footprint.fixtures,
+        began_on=sorted(card.uuid for card in tenant.job.began_on),
     )
 
 

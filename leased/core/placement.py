@@ -100,8 +100,8 @@ def homes(tenant: Tenant, cards: Sequence[Card]) -> Sequence[Card]:
     """Pick those of `cards` that can be the tenant's first.
 
     A suite or a test of ctest's keeps to the kind that it would have alone, since it may skip on
-    another, unless it is known to need a larger one. A command can have any that holds its
-    project's largest test.
+    another, unless it is known to need a larger one. Any other tenant can have any that holds its
+    project's largest test. `choose` also gives a command any that holds its own size.
     """
     if len({(card.name, card.capacity_bytes) for card in cards}) < 2:
         return cards
@@ -175,7 +175,10 @@ def choose(tenant: Tenant, need: Need, possible: list[Card], open_: list[Card]) 
         return []
     if tenant.placement.pinned or need.grows_on:
         return open_
-    allowed = homes(tenant, possible)
+    allowed = list(homes(tenant, possible))
+    if tenant.joined.hello.is_command and need.bytes and need.source in ("declared", "learned"):
+        wanted = need.bytes + HOME_CONTEXTS * tenant.project.context_bytes
+        allowed += [card for card in possible if card.capacity_bytes >= wanted]
     sets = [_nearest(card, open_, need.count) for card in open_ if card in allowed]
     return min(sets, key=_drawbacks, default=[])
 

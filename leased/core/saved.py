@@ -34,6 +34,7 @@ class Saved:
     lease: Lease | None
     needs_ahead: Sequence[Need] = ()
     fixtures: Sequence[Fixture] = ()
+    began_on: Sequence[str] = ()  # as in `Job`
 
 
 NOTHING_SAVED = Saved(order=(), pinned=False, holdings={}, lease=None)

@@ -1,14 +1,21 @@
 """The database's formats, and how a file of an earlier one is opened, copied and brought up to date."""
 
+import logging
 import os
 import shutil
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from leased.commands import without_arguments
 from leased.errors import CannotStart
 
+log = logging.getLogger(__name__)
+
+_NOT_WIPED = (
+    "commands' arguments may still be in %s or its copies (%s). "
+    "Free some disk space, and restart the daemon."
+)
 _HIDE_ARGUMENTS = """
     UPDATE OR REPLACE sizes SET name = as_hidden(CAST(name AS BLOB)) WHERE name LIKE '% %';
     UPDATE history SET name = as_hidden(CAST(name AS BLOB)) WHERE name LIKE '% %';
@@ -90,9 +97,16 @@ def open_for_use(path: Path) -> sqlite3.Connection:
         connection.execute(f"PRAGMA wal_autocheckpoint={_CHECKPOINT_PAGES}")
         if 0 < version < len(MIGRATIONS):
             _keep_copy(connection, path, version)
-        _migrate(connection, version)
+        to_wipe = Path(f"{path}.to-wipe")  # so that a wipe which is cut short is not forgotten
         if 0 < version < _FIRST_WITHOUT_ARGUMENTS:
-            _wipe_arguments(connection, path)
+            to_wipe.touch()
+        _migrate(connection, version)
+        if to_wipe.exists():
+            try:
+                _wipe_arguments(connection, path)
+                to_wipe.unlink()
+            except sqlite3.OperationalError as error:
+                log.error(_NOT_WIPED, path, error)
     except BaseException:
         connection.close()
         raise
@@ -178,8 +192,11 @@ def _keep_copy(connection: sqlite3.Connection, path: Path, version: int) -> None
 def _wipe_arguments(connection: sqlite3.Connection, path: Path) -> None:
     """Erase commands' arguments from the pages that SQLite has marked as free, and from copies."""
     wipe = "VACUUM; PRAGMA wal_checkpoint(TRUNCATE)"
-    with suppress(sqlite3.Error):
-        connection.executescript(wipe)
+    connection.executescript(wipe)
     for copy_path in path.parent.glob(f"{path.name}.v?"):
-        with suppress(sqlite3.Error), closing(_connect(copy_path)) as copy:
-            copy.executescript(_HIDE_ARGUMENTS + wipe)
+        try:
+            with closing(_connect(copy_path)) as copy:
+                copy.executescript(_HIDE_ARGUMENTS + wipe)
+        except sqlite3.DatabaseError as error:
+            if isinstance(error, sqlite3.OperationalError):  # or else the copy is damaged for good
+                raise

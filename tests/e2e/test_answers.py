@@ -130,3 +130,17 @@ def test_the_idle_start_of_a_period_counts(host):
     )
     [card] = report(host, "--since=10h")["cards"]
     assert card["leased_share"] == pytest.approx(1 / 60, rel=0.05)
+
+
+def test_the_legs_of_a_build_that_names_no_commit_are_no_growth(host):
+    host.write(test_it="def test_it(): use(int(os.environ['GIB']))")
+    for gib in (1, 5):
+        host.pytest(env={"GIB": gib, "BUILDKITE_BUILD_ID": "b", "BUILDKITE_COMMIT": "HEAD"}).ends()
+    assert report(host)["grown"] == []
+
+
+def test_what_if_gives_no_time_though_the_present_cards_would_refuse_the_test_too(host):
+    host.python("use(14)", "leasectl", "run", "--memory=14GiB", "--").ends()
+    host.rig("split", 0, "2x10GiB")
+    until(lambda: len(host.status()["cards"]) == 2)
+    assert report(host, "--what-if=8GiB")["what_if"]["overall"]["forecast"]["job_seconds"] is None

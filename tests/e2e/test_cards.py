@@ -187,3 +187,61 @@ def test_two_cards_are_the_closest_free_pair_and_no_better_one_is_waited_for(
         host.holding(f"busy{number}", "20GiB", env={"CUDA_VISIBLE_DEVICES": number})
     host.holding("pair", "20GiB", count=2)
     assert set(ast.literal_eval(host.said("pair")[0])) == expected
+
+
+@pytest.mark.parametrize("size", ["declared", "learned"])
+def test_a_command_takes_a_free_slice_that_holds_it_whatever_its_project_has_had(make_host, size):
+    host = split(make_host, "80GiB", 0, "40GiB,10GiB")
+    if size == "learned":
+        host.python("use(1)", "leasectl", "run", "--").ends()
+    host.holding("large", "38GiB", holds=37)
+    host.python("use(1)", "leasectl", "run", *["--memory=2GiB"] * (size == "declared"), "--").ends()
+
+
+def test_a_card_that_takes_one_process_can_be_sick_too(make_host):
+    host = make_host("2x24GiB")
+    host.holding("works", "1GiB", holds=1, env={"CUDA_VISIBLE_DEVICES": 1})
+    host.rig("set", 0, "mode", 3)
+    host.rig("set", 0, "context_error", 214)
+    until(lambda: "one process" in host.status()["cards"][0]["note"])
+    host.python("use(1)", "leasectl", "run", "--", env={"CUDA_VISIBLE_DEVICES": 0}).ends(1)
+    until(lambda: state_of(host, 0) == "sick")
+
+
+def test_two_jobs_that_each_need_both_such_cards_take_turns(make_host):
+    host = make_host("2x24GiB")
+    for number in (0, 1):
+        host.rig("set", number, "mode", 3)
+    until(lambda: all("one process" in card["note"] for card in host.status()["cards"]))
+    host.write(
+        test_it="""
+        meet("collecting", 2)
+
+        @pytest.mark.gpu(memory="1GiB")
+        def test_one():
+            use(1); say("in")
+            until(lambda: len(said("in")) == 2 or status()["waiting"])
+
+        @pytest.mark.gpu(memory="1GiB", count=2)
+        def test_two(): use(1); use(1, 1)
+    """
+    )
+    for job in [host.pytest(), host.pytest()]:
+        job.has(passed=2)
+
+
+def test_jobs_that_have_their_contexts_go_on_when_the_mode_changes(host):
+    host.write(
+        test_it="""
+        pytestmark = pytest.mark.gpu(memory="1GiB")
+        def test_grows(): use(1); say("in"); hear("go"); use(3)
+        def test_next(): use(1)
+    """
+    )
+    jobs = [host.pytest(), host.pytest()]
+    host.hears("in", 2)
+    host.rig("set", 0, "mode", 3)
+    until(lambda: "one process" in host.status()["cards"][0]["note"])
+    host.say("go")
+    for job in jobs:
+        job.has(passed=2)

@@ -133,3 +133,32 @@ def test_cancel_ends_the_detached_master_that_would_restart_a_worker(host):
     host.hears("in")
     host.ctl("cancel", host.holders()[0]["id"])
     assert not read_process(int(host.said("in")[0]))
+
+
+def test_a_job_that_holds_nothing_at_a_restart_still_finishes_on_its_drained_card(host):
+    host.write(
+        child="use(1)",
+        test_it="""
+        def test_before(): subprocess.run([sys.executable, "child.py"], check=True)
+        @pytest.mark.no_gpu
+        def test_between(): say("in"); hear("go")
+        def test_after(): test_before()
+    """,
+    )
+    job = host.pytest()
+    host.hears("in")
+    host.ctl("drain", "0")
+    host.kill_daemon()
+    host.start_daemon()
+    host.say("go")
+    job.has(passed=3)
+
+
+def test_max_hold_ends_a_test_whose_port_another_waits_for(make_host):
+    host = make_host(config='max_hold = "1s"')
+    host.write(test_it="def test_it(): use(1); say('in'); hear(os.environ['UNTIL'])")
+    (host.suite / "sizes").write_text("test_it.py::test_it = 1GiB, needs port")
+    hung = host.pytest("--leased-sizes=sizes", env={"UNTIL": "never"})
+    host.hears("in")
+    host.pytest("--leased-sizes=sizes", env={"UNTIL": "in"}).has(passed=1)
+    assert "max_hold" in hung.has(failed=1).output

@@ -1,5 +1,6 @@
 """A full disk or a daemon that stands still costs nothing that was stored, and no job."""
 
+import shutil
 import signal
 import sqlite3
 import sys
@@ -7,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from harness import GIB, until
+from harness import GIB, TESTS, until
 
 NEWER = """
 from leased.daemon import main, schema
@@ -134,3 +135,23 @@ def test_the_daemon_still_reaches_a_log_that_is_a_pipe(host):
     host.hears("in")
     host.ctl("cancel", host.holders()[0]["id"], "--reason=enough")
     assert "as it ran: enough" in job.ends().output
+
+
+def test_arguments_that_an_upgrade_had_no_room_to_wipe_go_at_the_next_start(on_small_disk):
+    host, old = on_small_disk, on_small_disk.root / "old.db"
+    with closing(sqlite3.connect(old)) as database, database:
+        database.executescript((TESTS / "formats" / "learned-3.sql").read_text())
+        columns = ", ".join(row[1] for row in database.execute("PRAGMA table_info(history)"))
+        others = columns.removeprefix("id, ")
+        for _ in range(3000):
+            database.execute(f"INSERT INTO history ({others}) SELECT {others} FROM history LIMIT 1")
+        database.execute("UPDATE history SET name = 'deploy --token=hunter2' WHERE id % 10 = 0")
+    shutil.copy(old, host.disk / "leased.db")
+    spare = shutil.disk_usage(host.disk).free - int(2.6 * old.stat().st_size)
+    (host.disk / "filler").write_bytes(bytes(spare))
+    host.start_daemon()
+    assert "arguments may still be in" in host.daemon.output
+    (host.disk / "filler").unlink()
+    host.kill_daemon()
+    host.start_daemon()
+    assert [path for path in host.disk.iterdir() if b"hunter2" in path.read_bytes()] == []

@@ -143,3 +143,16 @@ def test_an_import_that_has_a_test_twice_keeps_the_larger(host):
     with host.connect() as line:
         line.ask(import_sizes={"sizes": [{**size, "peak_bytes": [n * GIB]} for n in (9, 1)]})
     assert max(host.sizes()["t"]["peak_bytes"]) == 9 * GIB
+
+
+def test_a_job_that_ran_on_a_hosts_small_slice_lowers_no_size(make_host):
+    host = make_host("80GiB", daemon=False)
+    host.rig("split", 0, "40GiB,20GiB")
+    host.start_daemon()
+    host.write(test_it="def test_it(): use(int(os.environ['GIB']))")
+    update = "--leased-sizes=sizes", "--leased-sizes-update"
+    host.pytest(*update, env={"GIB": 8}).has(passed=1)
+    before = (host.suite / "sizes").read_text()
+    host.holding("neighbour", "36GiB", holds=35)
+    host.pytest(*update, env={"GIB": 4}).has(passed=1)
+    assert (host.suite / "sizes").read_text() == before

@@ -81,6 +81,7 @@ def test_a_rise_before_the_period_is_no_news():
         ("BUILDKITE_BUILD_ID=u BUILDKITE_COMMIT=HEAD", ["u", "", "", "", ""]),
         (f"{FROM_A_FORK} GITHUB_EVENT_PATH=event.json", ["5", "fork", "main", "12", ""]),
         (FROM_A_FORK, ["5", "", "main", "?", ""]),
+        (FROM_A_FORK.partition(" GITHUB_EVENT")[0], ["5", "", "main", "?", ""]),
         ("GITHUB_SHA=abc LEASED_RUN_ID=own", ["own", "abc", "", "", ""]),
     ],
 )

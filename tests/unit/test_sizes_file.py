@@ -112,6 +112,13 @@ def test_a_test_that_a_union_merge_lists_twice_gets_the_larger_of_each_figure(tm
     ]
 
 
+def test_a_byte_order_mark_that_a_merge_has_moved_is_no_part_of_its_line(tmp_path):
+    path = tmp_path / "f"
+    path.write_text("a = 1GiB\n\ufeff# theirs\n\ufeffa = 2GiB\n")
+    assert sizes_update.update(path, [measured("c", 1)], HOST) == 1
+    assert entries(path)[-2:] == ["a = 2GiB, 0.1s", "c = 1GiB, 0.1s"]
+
+
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_an_update_keeps_the_line_ends(tmp_path, end):
     path = tmp_path / "f"

@@ -86,7 +86,8 @@ def _parse(path: Path, lines: Iterable[str]) -> SizesFile:
         if number == 1:
             found.line_end = typed.removeprefix(typed.rstrip("\r\n")) or found.line_end
         try:
-            if not (line := typed.strip()).isascii() and re.search("[\udc80-\udcff]", line):
+            line = typed.removeprefix("\ufeff").strip()  # a merge can move a file's first line
+            if not line.isascii() and re.search("[\udc80-\udcff]", line):
                 raise BadInput("it is not UTF-8 text: save it as UTF-8")
             if header := _HEADER_LINE.fullmatch(" ".join(line.split())):
                 host = (

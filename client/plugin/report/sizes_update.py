@@ -41,28 +41,28 @@ class Updater:
 
     def __init__(self, tenant: Tenant, path: Path) -> None:
         self._tenant, self._path = tenant, path
-        self._sizes = tenant.measured_sizes
+        self._sizes, self._measured_on = tenant.measured_sizes, tenant.measured_on
         self._outcome = ""
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        sent = getattr(node, "workeroutput", {}).pop("leased_sizes", "{}")
+        sent, cards = getattr(node, "workeroutput", {}).pop("leased_sizes", ("{}", ()))
+        self._measured_on.update(cards)
         self._sizes += structs.read(Sizes, json.loads(sent)).sizes
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if (output := getattr(session.config, "workeroutput", None)) is not None:
-            output["leased_sizes"] = structs.to_json(Sizes(sizes=self._sizes))
+            output["leased_sizes"] = structs.to_json(Sizes(sizes=self._sizes)), [*self._measured_on]
             return
         # A collection has no name, and a controller matters only if it has servers on a card.
         tests = [s for s in self._sizes if s.name and (s.name != CONTROLLER or any(s.counts))]
         cards = [self._tenant.card(uuid) for uuid in self._tenant.link.welcome.order]
-        host = HostCards(
-            cards=max(sum(card.slice is None for card in cards), 1),
-            card_bytes=advertised_bytes(max(card.capacity_bytes for card in cards)),
-        )
+        used = [card for card in cards if card.uuid in self._measured_on] or cards
+        sizes = [advertised_bytes(card.capacity_bytes) for card in used]
+        host = HostCards(max(sum(card.slice is None for card in cards), 1), card_bytes=max(sizes))
         try:
-            count = update(self._path, tests, host)
+            count = update(self._path, tests, host, is_mixed=min(sizes) < max(sizes))
             self._outcome = f"{plural(count, 'size')} changed in {self._path}"
         except LeasedError as error:
             self._outcome = f"the sizes were not written: {error}"
@@ -72,22 +72,29 @@ class Updater:
         terminalreporter.write_line(f"leased: {printable(self._outcome)}")
 
 
-def update(path: Path, measured: Iterable[LearnedSize], host: HostCards) -> int:
-    """Write a job's sizes to the file. Returns how many entries have changed."""
+def update(
+    path: Path, measured: Iterable[LearnedSize], host: HostCards, is_mixed: bool = False
+) -> int:
+    """Write a job's sizes to the file. Returns how many entries have changed.
+
+    With `is_mixed`, some tests ran on smaller cards than `host` says, so no size is lowered.
+    """
     path = path.resolve()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)  # shards of one suite may end together
-            return _update_locked(path, measured, host)
+            return _update_locked(path, measured, host, is_mixed)
         finally:
             os.close(folder)
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from None
 
 
-def _update_locked(path: Path, measured: Iterable[LearnedSize], host: HostCards) -> int:
+def _update_locked(
+    path: Path, measured: Iterable[LearnedSize], host: HostCards, is_mixed: bool
+) -> int:
     file = sizes_file.read(path, may_be_missing=True)
     runs: dict[str, LearnedSize] = {}
     for run in measured:  # under --dist each, a test has several
@@ -96,7 +103,7 @@ def _update_locked(path: Path, measured: Iterable[LearnedSize], host: HostCards)
     for name, run in runs.items():
         old = file.sizes.get(name)
         new = _updated(old, run)
-        if old and not _may_lower(old, host, file.largest_host):
+        if old and (is_mixed or not _may_lower(old, host, file.largest_host)):
             new = larger(old, new)
         if new != old:
             changes[name] = sizes_file.line_for(new)

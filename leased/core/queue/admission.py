@@ -146,7 +146,14 @@ def _unfinished(
             if not left.isdisjoint(tenant.job.workers):
                 return False
             held = {}
-        return all(size - held.get(card, 0) <= free[card] for card, size in ahead[tenant].items())
+        return all(
+            size - held.get(card, 0) <= free[card] and not is_shut_out(tenant, card)
+            for card, size in ahead[tenant].items()
+        )
+
+    def is_shut_out(tenant: Tenant, card: Card) -> bool:
+        others = (staying[other] for other in left if other is not tenant)
+        return ledger.must_be_only_process(tenant, card) and any(card in held for held in others)
 
     while finishing := [tenant for tenant in left if can_finish(tenant)]:
         for tenant in finishing:

@@ -66,7 +66,7 @@ def _fits_beside(
     def fits(card: Card, test: Test, need: Need) -> bool:
         holdings = [h for h in card.occupants() if h.tenant in others]
         growing = [holding for holding in holdings if holding.tenant.growths]
-        if ledger.is_barred(state, card, need.exclusive, holdings, busy=growing):
+        if ledger.is_barred(state, tenant, card, need.exclusive, holdings, busy=growing):
             return False
         if need.alone and any(h.tenant not in tenant.job.supervisors for h in holdings):
             return False

@@ -4,14 +4,16 @@ import math
 from collections.abc import Iterator
 
 from leased.core import ledger, placement
+from leased.core.queue import growth, ports
 from leased.core.state import Blocked, Card, Holding, Request, State
+from leased.terms import PortTurn
 
 # Running leases end in their own time, so holding a user back for these waiters cannot deadlock.
 _FOR_LEASES = (Blocked.MEMORY, Blocked.TURN, Blocked.CARD_LIMIT, Blocked.OVERDUE)
 # Ending a holder may help a request that waits for one of these.
 _FOR_HOLDERS = (
     Blocked.MEMORY, Blocked.OVERDUE, Blocked.CARD_LIMIT, Blocked.RESIDENTS, Blocked.ADMISSION,
-    Blocked.OUTSIDE, Blocked.ONE_PROCESS,
+    Blocked.OUTSIDE, Blocked.ONE_PROCESS, Blocked.PORT, Blocked.FIRST_RUN,
 )  # fmt: skip
 LEAST_WAIT_SECONDS = 1.0  # nobody is ended for a waiter that the next samples may let in
 EVICTION_SECONDS = 30.0  # for a process to die, and its memory to come back
@@ -48,6 +50,9 @@ def to_end(state: State, now: float) -> Iterator[tuple[Holding, Request]]:
         holders = (holding.tenant for card in cards for holding in card.holdings.values())
         if any(now - holder.evicted_at < EVICTION_SECONDS for holder in holders):
             continue
+        if request.blocked in (Blocked.PORT, Blocked.FIRST_RUN):
+            yield from ((holding, request) for holding in _taking_turns(state, request, now)[:1])
+            continue
         ways = [
             way for card in cards if (way := _in_the_way(state, request, card, now)) is not None
         ]
@@ -65,6 +70,18 @@ def _may_be_ended(state: State, holding: Holding, request: Request, now: float) 
         return is_old and tenant.evicted_at < lease.granted_at
     waited = now - max(request.arrived_at, tenant.idle_since)
     return waited > rules.max_leftover_seconds and tenant.is_leftover
+
+
+def _taking_turns(state: State, request: Request, now: float) -> list[Holding]:
+    """The holders with which the waiter takes turns, at a port or a first run, if all may be ended."""
+    test, need = request.candidates[0]
+    others = growth.could_cross_with(state, request.tenant, need)
+    if need.port_turn:
+        others += ports.possible_users(state, request, test, need, now)
+    holdings = [h for other in others for h in other.holdings.values() if h.lease]
+    holdings = [holding for holding in holdings if _may_be_ended(state, holding, request, now)]
+    waits_for_jobs = need.port_turn >= PortTurn.AFTER_JOBS  # which outlast their tests
+    return holdings if {h.tenant for h in holdings} == set(others) and not waits_for_jobs else []
 
 
 def _in_the_way(state: State, request: Request, card: Card, now: float) -> list[Holding] | None:
@@ -88,7 +105,7 @@ def _in_the_way(state: State, request: Request, card: Card, now: float) -> list[
         freed = sum(h.charged_bytes + min(h.charged_bytes, card.use.unnamed_bytes) for h in ended)
         return (
             wanted - ledger.charged_bytes(tenant, card) <= room.free_bytes + freed
-            and not ledger.is_barred(state, card, is_exclusive, left, busy=left)
+            and not ledger.is_barred(state, tenant, card, is_exclusive, left, busy=left)
             and not (request.blocked is Blocked.ADMISSION and any(map(_has_tests_ahead, left)))
         )
 

@@ -78,10 +78,10 @@ class Round:
         reasons: list[Blocked] = []
         most = self._most_bytes(tenant) if len(request.candidates) > 1 else math.inf
         for test, need in request.candidates:
-            if need.port_turn and ports.may_be_in_use(self.state, request, test, need, self.now):
+            if need.port_turn and ports.possible_users(self.state, request, test, need, self.now):
                 reasons.append(Blocked.PORT)
                 continue
-            if growth.could_cross(self.state, tenant, need):
+            if growth.could_cross_with(self.state, tenant, need):
                 reasons.append(Blocked.FIRST_RUN)
                 continue
             if need.count == 0:
@@ -154,7 +154,9 @@ class Round:
         is_restarting = self.now < self.state.frozen_until
         if request.awaits_sample(card, self.now) or is_restarting or is_closing:
             return Blocked.SAMPLE
-        if card.health.takes_one_process and _has_another_process(tenant, room, self.now):
+        if ledger.must_be_only_process(tenant, card) and _has_another_process(
+            tenant, room, self.now
+        ):
             return Blocked.ONE_PROCESS
         wanted = ledger.wanted_bytes(self.state, tenant, card, test, need)
         extra = wanted - (own.charged_bytes if own else 0)

@@ -73,8 +73,8 @@ def is_beside_overdue(cards: Sequence[Card], now: float) -> bool:
     return any(h.lease.is_overdue(now) for h in holdings if h.lease and not h.tenant.growths)
 
 
-def could_cross(state: State, tenant: Tenant, need: Need) -> bool:
-    """Whether this first run and another could each get a whole card, and then grow onto the other's.
+def could_cross_with(state: State, tenant: Tenant, need: Need) -> list[Tenant]:
+    """The first runs that have a whole card, and could grow onto this one's while it grows onto theirs.
 
     Neither could run again, so a deadlock would fail one.
     """
@@ -83,8 +83,9 @@ def could_cross(state: State, tenant: Tenant, need: Need) -> bool:
         is_new = wanted.source == "default" and wanted.exclusive
         return owner.joined.hello.may_use_any and is_new and len(owner.order) > 1
 
-    return is_open_ended(tenant, need) and any(
-        lease.is_running and is_open_ended(state.tenants[lease.tenant], lease.need)
-        for lease in state.leases.values()
+    return [
+        state.tenants[lease.tenant]
+        for lease in (state.leases.values() if is_open_ended(tenant, need) else ())
+        if lease.is_running and is_open_ended(state.tenants[lease.tenant], lease.need)
         if set(lease.cards) & {card.uuid for card in tenant.order}
-    )
+    ]

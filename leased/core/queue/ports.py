@@ -12,8 +12,10 @@ from leased.terms import PortTurn
 _FOR_OTHER_JOBS = (Blocked.PORT, Blocked.RESIDENTS, Blocked.ADMISSION)
 
 
-def may_be_in_use(state: State, request: Request, test: Test, need: Need, now: float) -> bool:
-    """Whether a worker of another job may have the port that this test binds."""
+def possible_users(
+    state: State, request: Request, test: Test, need: Need, now: float
+) -> list[Tenant]:
+    """The workers of other jobs that may have the port that this test binds."""
 
     def may_have_it(other: Tenant) -> bool:
         if any(own.blocked in _FOR_OTHER_JOBS for own in other.requests):
@@ -27,4 +29,4 @@ def may_be_in_use(state: State, request: Request, test: Test, need: Need, now: f
         return is_alike or (need.port_turn >= PortTurn.AFTER_TESTS and was_running)
 
     jobs = (job for job in state.jobs.values() if job is not request.tenant.job)
-    return any(may_have_it(worker) for job in jobs for worker in job.workers)
+    return [worker for job in jobs for worker in job.workers if may_have_it(worker)]

@@ -13,6 +13,8 @@ from leased.protocol import Activity, Done, Recall, ReleaseCall, Usage
 from leased.structs import changed
 
 ANSWER_SECONDS = 2.0  # a tenant does not wait longer than this for a silent driver
+# What CUDA may say of a card that another process has to itself: unavailable, invalid, in use.
+_TAKEN_ERRORS = 46, 101, 216
 
 
 def confirmed(step: Step, event: events.Confirmed) -> None:
@@ -110,8 +112,8 @@ def _note_contexts(step: Step, lease: Lease) -> None:
     for held in lease.activity.held:
         if not (card := step.state.cards.get(held.card)):
             continue
-        is_by_mode = card.health.is_prohibited or card.health.takes_one_process
-        if held.context_error and not is_by_mode:
+        is_taken = card.health.takes_one_process and held.context_error in _TAKEN_ERRORS
+        if held.context_error and not (is_taken or card.health.is_prohibited):
             card.context_error = held.context_error
             step.actions.append(SampleSoon([card.uuid]))
         elif (held.context or held.peak_bytes) and not lease.resident_bytes(card.uuid):

@@ -85,8 +85,7 @@ def adopted(step: Step, event: events.Adopted) -> None:
                 holding.is_exclusive |= saved.lease.exclusive and not saved.lease.grown_bytes
     if saved.lease:
         step.put(saved.lease.adopt(tenant.id, leased))
-    if saved.lease or saved.pinned or tenant.job.saved_needs:
-        tenant.job.began_on.update(c for c in order if not c.drained_by or c.uuid in saved.holdings)
+    tenant.job.began_on.update(c for c in order if c.uuid in (*saved.began_on, *leased))
     state.frozen_until = step.now + RESTART_GRACE_SECONDS
     step.save(tenant)
 

@@ -24,6 +24,7 @@ class Source(NamedTuple):
     commit: str = ""
     pull_request: str = ""
     branch: str = ""
+    run_id: str = ""
 
 
 class Rise(NamedTuple):
@@ -53,9 +54,9 @@ def select_tests(database: Connection, scope: Scope, condition: str) -> list[Tes
 def grown(database: Connection, tests: Iterable[TestTotals], start: float) -> list[ReportGrowth]:
     """List the tests that have grown most since `start`."""
     sources: dict[int, Source] = defaultdict(Source)
-    sql = "SELECT id, commit_id, pull_request, branch FROM origins"
-    for origin, commit, pull_request, branch in database.execute(sql):
-        sources[origin] = Source("" if commit == "HEAD" else commit, pull_request, branch)
+    sql = "SELECT id, commit_id, pull_request, branch, run_id FROM origins"
+    for origin, commit, *others in database.execute(sql):
+        sources[origin] = Source("" if commit == "HEAD" else commit, *others)
     found = []
     for test in sorted(tests, key=lambda test: (test.uid, test.project, test.name)):
         if not test.packed_passes:
@@ -85,11 +86,11 @@ def rise_in(
     Every commit since the first that is well above the earlier size must be well above it too, so
     that a noisy test stays out.
     """
-    # The legs of a matrix share a commit, and the largest counts.
+    # The legs of a matrix share a commit or a CI run, and the largest counts.
     by_commit: dict[str | int, int] = {}
     first_runs = []
     for run in _runs_leading_to_last(sources):
-        commit = sources[run].commit or run
+        commit = sources[run].commit or sources[run].run_id or run
         if commit not in by_commit:
             by_commit[commit] = run_peaks[run]
             first_runs.append(run)

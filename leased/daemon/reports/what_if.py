@@ -87,7 +87,7 @@ def _forecast(runs: Sequence[_Results], refused: int) -> ReportForecast:
     recorded = changed(_timing([run.recorded for run in runs]), refused=refused)
     replayed = _timing([run.on_own_cards for run in runs])
     forecast = _timing([run.on_other_cards for run in runs])
-    if forecast.refused > replayed.refused:  # a refusal takes no time, so jobs would seem quicker
+    if forecast.refused:  # a refusal takes no time, so jobs would seem quicker
         forecast = changed(forecast, job_seconds=None)
     return ReportForecast(runs=len(runs), recorded=recorded, replayed=replayed, forecast=forecast)
 
