@@ -64,9 +64,13 @@ def room_on(state: State, card: Card) -> Room:
         )
         outside += max(card.claim.charged_bytes - listed, 0)
         leases += card.claim.leases
-    # The headroom also covers what the leases may each take beyond their size.
-    headroom = max(state.rules.headroom_bytes, (leases + 1) * TOLERANCE_BYTES if leases else 0)
-    return Room(card, outside, card.size_bytes - headroom - outside - charged, leases, exclusive)
+    free = card.size_bytes - headroom_bytes(state, leases) - outside - charged
+    return Room(card, outside, free, leases, exclusive)
+
+
+def headroom_bytes(state: State, leases: int) -> int:
+    """What is kept free beside so many leases. It covers what each may take beyond its size."""
+    return max(state.rules.headroom_bytes, (leases + 1) * TOLERANCE_BYTES if leases else 0)
 
 
 def _surely_held_bytes(holding: Holding) -> int:
@@ -161,10 +165,10 @@ def allowance(tenant: Tenant, card: Card) -> Allowance:
     own_job = (h for h in card.holdings.values() if h.tenant.job is tenant.job and h is not holding)
     if holding:
         held = holding.use.held
-        limit = max(holding.promised_bytes, holding.floor_bytes) - holding.uncounted_bytes
+        tolerance = TOLERANCE_BYTES if holding.lease else 0  # the headroom covers this
+        limit = max(holding.promised_bytes + tolerance, holding.floor_bytes)
+        limit -= holding.uncounted_bytes
         limit = max(limit, held.counted_bytes + (context if held.context else 0))
-        if holding.lease:  # the headroom covers this
-            limit += TOLERANCE_BYTES
     return Allowance(
         card=card.uuid,
         epoch=tenant.footprint.epochs.get(card.uuid, 0),

@@ -68,7 +68,7 @@ def main():
                 total, failures = total + leases, failures + bool(error)
                 excuses += excused
                 if error:
-                    print(f"seed {seed}: {error[:200]}", flush=True)
+                    print(f"seed {seed}: {error[:600]}", flush=True)
             if total >= options.leases or failures >= 10:
                 break
     seeds, seconds = first + 20 - options.first, time.monotonic() - began_at

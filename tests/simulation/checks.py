@@ -37,6 +37,11 @@ class Judge:
     # Sizes
 
     def learned(self, worker_jobs, name, record):
+        ending = [
+            c for c in self._daemon.clients.values() if c.is_releasing and c.job in worker_jobs
+        ]
+        if sum(client.case.name == name for client in ending if client.case) > 1:
+            return  # the run that has passed may be the other. The last of them is checked
         for job in worker_jobs:
             case = next((case for case in job.cases if case.name == name), None)
             if case and name in job.passed and record.is_trusted():
@@ -92,7 +97,8 @@ class Judge:
         wanted = 1 if worker.grows else case.count or 1
         assert len(open_cards) < wanted, f"{case} was refused, with no deadlock"
         if worker.grows and not worker.job.repeats:
-            others = (other for other in self._others_on(worker, cards[0]) if other.grows)
+            there = self._others_on(worker, cards[0])  # refusing one that holds no data frees none
+            others = (o for o in there if o.grows and cards[0].holds(o.id) > o.memory.context)
             is_last = not any(o.job.repeats and o.grows[0] == cards[0].uuid for o in others)
             assert is_last, f"{case} was refused before a test that could run again"
         return self._unforeseen(worker, cards)

@@ -27,10 +27,10 @@ class Worker:
         self.case = None  # the test that it runs, or waits for by name
         self.waits_since = self.runs_since = None
         self.grows = None  # the card and the size that it waits to grow to
-        self.is_exclusive = self.is_again = False
+        self.is_exclusive = self.is_again = self.is_releasing = False
         self._sequence, self._planned_with, self._recalled = 0, None, 0
         self._last_grant = None  # a grant that may list more tests, and the machine that made it
-        self._has_asked = self._has_given_up = False
+        self._has_asked = self._has_given_up = self._has_freed = False
         self.steps = self._live()
         job.collecting.add(self)
 
@@ -119,6 +119,8 @@ class Worker:
 
     def _acquire(self, call):
         self._sequence, self.waits_since = self._sequence + 1, self.clock.now
+        if self._has_freed:  # the daemon must look again at what it holds
+            call, self._has_freed = changed(call, shed=Shed.CACHES), False
         while True:
             answers = Grant | Refusal | protocol.Shed
             reply = yield from self._call(lambda call=call: self._request(call), answers)
@@ -210,7 +212,10 @@ class Worker:
     def _release(self, call):
         self.runs_since, self.is_exclusive = None, False
         call = changed(call, activity=changed(call.activity, epoch=self._settle()))
-        return (yield from self._call(lambda: events.Released(self.id, call), Usage))
+        self.is_releasing = True
+        usage = yield from self._call(lambda: events.Released(self.id, call), Usage)
+        self.is_releasing = False
+        return usage
 
     # Its life
 
@@ -266,7 +271,7 @@ class Worker:
         """
         if not self.fixture or self.fixture.fixture == case.fixture:
             return False
-        self.fixture = None
+        self.fixture, self._has_freed = None, True
         self._free()
         return True
 

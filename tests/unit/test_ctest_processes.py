@@ -63,10 +63,11 @@ def test_ctest_has_two_seconds_to_time_a_test_out_and_then_the_test_is_killed(mo
     monkeypatch.setattr(running, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(running, "seconds_since_start", lambda process: clock.now)
     test = running.RunningTest(ENDED, {running.TIMEOUT: "10"})
-    test._say, test._kill = Mock(return_value=True), Mock()
+    test._say = Mock(return_value=True)
+    monkeypatch.setattr(running, "kill_all", Mock())
     for clock.now, said, killed in [(14.9, 0, 0), (15.1, 1, 0), (17.0, 1, 0), (17.2, 1, 1)]:
         test.enforce_timeout(waited_seconds=5)
-        assert (test._say.call_count, test._kill.call_count) == (said, killed)
+        assert (test._say.call_count, running.kill_all.call_count) == (said, killed)
 
 
 @pytest.mark.skipif(not shutil.which("ctest"), reason="it needs CMake")

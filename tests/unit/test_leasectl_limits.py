@@ -78,7 +78,7 @@ def test_a_commands_daemon_is_revived_every_two_seconds(monkeypatch):
         return SimpleNamespace(si_signo=signal.SIGCHLD) if clock.now > 7 else None
 
     monkeypatch.setattr(run, "signal", Mock(SIGCHLD=signal.SIGCHLD, sigtimedwait=await_signal))
-    monkeypatch.setattr(run, "subprocess", Mock())
+    monkeypatch.setattr(run, "_start", Mock())
     run._run(["true"], Mock(revive_daemon=lambda: revived.append(clock.now)))
     assert revived == [2, 4, 6]
 

@@ -103,9 +103,10 @@ def add_runs(database, *origins):
 
 
 def test_each_list_of_a_report_is_bounded(database):
-    add_runs(database, *range(1, 102))
-    for ago, gib in ((500, 1), (50, 2)):
-        store(database, [of_job(lease(ago, gib, name=f"t{n}"), n, n) for n in range(1, 102)])
+    add_runs(database, *range(1, 203))
+    for ago, gib, first_run in ((500, 1, 0), (50, 2, 101)):
+        ended = (of_job(lease(ago, gib, name=f"t{n}"), n, first_run + n) for n in range(1, 102))
+        store(database, list(ended))
     found = report(database)
     lists = found.jobs, found.job_accounts, found.grown, found.runs, found.largest
     assert list(map(len, lists)) == [100, 100, 50, 20, 15]

@@ -589,3 +589,25 @@ def test_no_lease_gets_pytorchs_default_port():
     bench = host()
     bench.last_id = (29500 - 12000) // 4 - 1
     assert bench.told(bench.ask("test", 1, 1), Grant)[0].port == 29504
+
+
+def test_growths_that_lack_only_the_headroom_of_their_many_leases_are_a_deadlock():
+    bench, tenants = host(), range(1, 10)
+    for tenant in tenants:
+        bench.join(tenant, metered=True)
+        bench.request(tenant, f"t{tenant}", 1)
+        bench.sample()
+    # All hold a context, and each would fit beside 256 MiB of headroom, but not beside ten times 32.
+    held = 24 * GIB - 300 * MIB - 15 * GIB
+    for tenant in tenants:
+        data = held - 8 * CONTEXT if tenant == 1 else 0
+        call = GrowCall(
+            epoch=1,
+            held=Held(card="c0", context=True, counted_bytes=data),
+            wanted_bytes=15 * GIB if tenant > 1 else 24 * GIB,
+            timeout_ms=10**6,
+        )
+        bench.feed(events.GrowthAsked(tenant, 100 + tenant, call))
+    tick(bench, 1)
+    refusals = [refusal for tenant in tenants for refusal in bench.told(tenant, Refusal)]
+    assert [refusal.cause for refusal in refusals] == ["deadlock"]

@@ -80,7 +80,9 @@ def _fits_beside(
             if need.exclusive and card.claim.leases:
                 return False
             taken += 0 if outside and card in outside else card.claim.charged_bytes
-        return wanted + taken <= state.usable_bytes(card)
+        own = tenant.holdings.get(card.uuid) if request.growth else None
+        leases = sum(holding.has_work for holding in [*growing, own] if holding)
+        return wanted + taken <= card.size_bytes - ledger.headroom_bytes(state, leases)
 
     return any(
         sum(fits(card, test, need) for card in placement.possible_cards(tenant, need)) >= need.count
