@@ -81,6 +81,7 @@ class Card:
         self.uuid, self.capacity = uuid, capacity
         self.held, self.children = Counter(), Counter()  # by tenant id
         self.entitled = {}  # by tenant id: the most that it may hold. Infinite: all that is left
+        self._exclusive_at = 0.0  # when the latest exclusive lease was granted
         self.lingering = 0
         self.outside = {}  # size by the time that it came
         self.lost = False
@@ -113,8 +114,10 @@ class Card:
                 self.entitled[t] > max(self.holds(t), CONTEXT) + ROUNDING for t in others
             )
             assert not is_shared, "an exclusive lease is shared"
+            self._exclusive_at = granted_at
         elif any(self.entitled[t] == math.inf for t in others):
-            raise AssertionError("an exclusive lease is shared")
+            is_older_context = size <= CONTEXT + ROUNDING and granted_at < self._exclusive_at
+            assert is_older_context, "an exclusive lease is shared"
         else:
             over = self.committed(granted_at - NOTICE_SECONDS) - self.capacity
             assert over <= 0, f"{self.uuid} is oversubscribed by {over // MIB} MiB"
