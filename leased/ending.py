@@ -63,7 +63,8 @@ def end_holder(
 
 
 def _send(processes: Sequence[Process], number: int) -> None:
-    for process in filter(lives, processes):
+    """Signal the oldest first, or a parent could replace a child that has just ended."""
+    for process in filter(lives, sorted(processes, key=lambda process: process.start_ticks)):
         with contextlib.suppress(ProcessLookupError):
             os.kill(process.pid, number)
 

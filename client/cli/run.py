@@ -86,13 +86,16 @@ def _run(command: list[str], link: Link | None) -> int:
     except OSError as error:
         _complain(f"{command[0]}: {error.strerror}")
         return CANNOT_EXECUTE
+    # Not sigtimedwait: if its time runs out while this process is stopped, Python returns garbage.
+    signal.setitimer(signal.ITIMER_REAL, LOOK_SECONDS, LOOK_SECONDS)
     while True:
-        received = signal.sigtimedwait(awaited, LOOK_SECONDS)
-        if received is None:
+        received = signal.sigwaitinfo(awaited)
+        if (received.si_signo, received.si_code) == (signal.SIGALRM, _SENT_BY_KERNEL):
             if link:
                 link.revive_daemon()
         elif received.si_signo == signal.SIGCHLD:
             if child.poll() is not None:
+                signal.setitimer(signal.ITIMER_REAL, 0)
                 return child.returncode
         elif received.si_code != _SENT_BY_KERNEL or received.si_signo == signal.SIGHUP:
             os.kill(child.pid, received.si_signo)  # the child gets a terminal's Ctrl-C by itself

@@ -116,12 +116,13 @@ def test_a_test_that_catches_the_interrupt_gets_another_and_its_teardown_none(ho
             with subtests.test(): say("in"); hear("never")
             hear("never")
 
-        def test_next(): say("next")
+        def test_next(): hear("cancelled"); say("next")
     """
     )
     job = host.pytest()
     host.hears("in")
     assert "goes on" in host.ctl("cancel", host.holders()[0]["id"])
+    host.say("cancelled")
     job.ends(1)
     assert host.said("cleaned up") and host.said("next")
 

@@ -208,3 +208,13 @@ def test_a_command_starts_as_it_would_under_env(host):
     no_locale = dict.fromkeys(["LANG", "LC_ALL", "LC_CTYPE"])
     assert host.ctl("run", script, "word", env=no_locale) == "word, unset\n"
     assert host.ctl("run", script, "word", env={**no_locale, "LC_CTYPE": "C"}) == "word, C\n"
+
+
+def test_a_run_that_is_stopped_for_a_while_goes_on_and_its_command_gets_no_signal(host):
+    job = host.python("say('in'); hear('go')", "leasectl", "run", "--")
+    host.hears("in")
+    job.signal(signal.SIGSTOP)
+    until(lambda: host.holders()[0]["held_seconds"] > 3)  # beyond its next look at the daemon
+    job.signal(signal.SIGCONT)
+    host.say("go")
+    job.ends()

@@ -71,16 +71,15 @@ def test_a_watched_status_is_fetched_every_second(monkeypatch):
 
 
 def test_a_commands_daemon_is_revived_every_two_seconds(monkeypatch):
-    clock, revived = FakeClock(monkeypatch), []
-
-    def await_signal(awaited, seconds):
-        clock.sleep(seconds)
-        return SimpleNamespace(si_signo=signal.SIGCHLD) if clock.now > 7 else None
-
-    monkeypatch.setattr(run, "signal", Mock(SIGCHLD=signal.SIGCHLD, sigtimedwait=await_signal))
+    tick = SimpleNamespace(si_signo=signal.SIGALRM, si_code=0x80)
+    end = SimpleNamespace(si_signo=signal.SIGCHLD, si_code=1)
+    signals = Mock(SIGCHLD=signal.SIGCHLD, SIGALRM=signal.SIGALRM)
+    signals.sigwaitinfo.side_effect = [tick, tick, end]
+    monkeypatch.setattr(run, "signal", signals)
     monkeypatch.setattr(run, "_start", Mock())
-    run._run(["true"], Mock(revive_daemon=lambda: revived.append(clock.now)))
-    assert revived == [2, 4, 6]
+    run._run(["true"], link := Mock())
+    assert link.revive_daemon.call_count == 2
+    assert [call.args[1:] for call in signals.setitimer.call_args_list] == [(2, 2), (0,)]
 
 
 @pytest.mark.parametrize(("since", "sent"), [("0s", 0.001), ("2s", 2)])
