@@ -9,9 +9,7 @@ from collections.abc import Callable, Sequence
 from leased.processes import Process, lives
 
 GRACE_SECONDS = 10.0  # for each signal to work, so that teardowns can run
-_REPEAT_SECONDS = (
-    1.0  # between interrupts, since a subtest or a `with` may catch one and hang again
-)
+_REPEAT_SECONDS = 1.0  # between interrupts: a subtest or a `with` may catch one and hang again
 _POLL_SECONDS = 0.02  # short, since waiters get the memory only afterwards
 
 

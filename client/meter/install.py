@@ -126,15 +126,13 @@ def load(files: Files) -> ctypes.CDLL:
     """Return this process's meter, which is loaded from `files` unless it has one."""
     if not _loaded:
         _loaded.append(_inherited_meter() or _load_by_path(files))
+        _loaded[0].leased_meter_waited_ms.restype = ctypes.c_uint64
     return _loaded[0]
 
 
 def waited_seconds() -> float:
     """How long all growths have waited so far, of this process's tenant or of the enclosing one."""
-    if not _loaded:
-        return 0.0
-    _loaded[0].leased_meter_waited_ms.restype = ctypes.c_uint64
-    return float(_loaded[0].leased_meter_waited_ms() / 1000)
+    return float(_loaded[0].leased_meter_waited_ms() / 1000) if _loaded else 0.0
 
 
 def _load_by_path(files: Files) -> ctypes.CDLL:

@@ -204,9 +204,7 @@ class Session:
                 grant, outcome, footprint.activity({}), footprint.is_blind
             )
             denial = usage.denial or Refusal(message="See the daemon's log for the cause.")
-            if (
-                was_denied and denial.cause != "too_big"
-            ):  # a probe may have caught that, and skipped
+            if was_denied and denial.cause != "too_big":  # a probe may have caught it, and skipped
                 raise Refused(f"the suite was refused memory as it was collected. {denial.message}")
 
     def _leave(self) -> None:

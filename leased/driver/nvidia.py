@@ -62,9 +62,7 @@ class Nvml:
         self._nvml = bindings.load()
         self._handles: dict[str, Any] = {}
         self._sickness: dict[str, tuple[float, str]] = {}  # with when it was asked for
-        self._is_mps_server: dict[
-            str, dict[int, bool]
-        ] = {}  # by card, for each pid of its last list
+        self._is_mps_server: dict[str, dict[int, bool]] = {}  # by card and listed pid
         self._unsupported = (
             self._nvml.NVML_ERROR_NOT_FOUND,
             self._nvml.NVML_ERROR_NOT_SUPPORTED,

@@ -23,12 +23,7 @@ MARKERS = (
 UNDECLARED, NO_GPU = Demand(), Demand(count=0)
 _SOME_GPU = Demand(if_used=False)  # gives no figure, but outranks a farther no_gpu
 _ARGUMENTS = ("memory", "count", "exclusive", "alone")
-_BESIDE_A_SIZE = (
-    "count",
-    "all_cards",
-    "exclusive",
-    "alone",
-)  # which a closer size does not replace
+_BESIDE_A_SIZE = "count", "all_cards", "exclusive", "alone"  # a closer size does not replace these
 _COUNT_KEYWORDS = ("gpu_num", "num_gpus", "gpus", "count", "n")
 _SHORT_PARAMETERS = 9  # characters. Most tests have no more, which is too few to hold an address
 # An object's address: in hexadecimal, or as `id()` gives one of Linux's heap or mappings.
