@@ -5,8 +5,7 @@ import http.client
 import json
 
 from harness import free_port, needs
-
-CONTAINER = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+from test_faults import CONTAINER
 
 
 def test_a_size_does_not_undo_a_card_to_itself_that_is_asked_for_elsewhere(host):
